@@ -1,0 +1,49 @@
+"""Run one PyTorch training job anywhere, and resume it exactly after any crash."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from paceline import core, errors, pytorch, util
+    from paceline.client import Run, get_run, submit
+    from paceline.core.cluster_info import get_cluster_info
+    from paceline.errors import InvalidHP
+    from paceline.util import import_from_path
+
+__version__ = "0.1.0"
+
+LOG_FORMAT = "%(levelname)s: [%(process)s] %(name)s: %(message)s"
+
+__all__ = [
+    "LOG_FORMAT",
+    "InvalidHP",
+    "Run",
+    "__version__",
+    "core",
+    "errors",
+    "get_cluster_info",
+    "get_run",
+    "import_from_path",
+    "pytorch",
+    "submit",
+    "util",
+]
+
+# Exports are lazy: the command line must not pay for torch, nor a pod for pydantic.
+_SUBMODULES = ("core", "errors", "pytorch", "util")
+_HOMES = {
+    "InvalidHP": "errors",
+    "Run": "client",
+    "get_cluster_info": "core.cluster_info",
+    "get_run": "client",
+    "import_from_path": "util",
+    "submit": "client",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"paceline.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"paceline.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'paceline' has no attribute {name!r}")

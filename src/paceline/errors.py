@@ -1,0 +1,50 @@
+"""The exceptions that paceline raises. Each message says what, where, and what to do next."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PacelineError(Exception):
+    """Its message stands alone, so it is shown without a traceback."""
+
+
+class UsageError(PacelineError):
+    """Bad input. Trying again cannot help, so a run that meets one is not restarted."""
+
+
+class InvalidValue(UsageError, ValueError):
+    """An argument has the right type and a wrong value."""
+
+
+class InvalidType(UsageError, TypeError):
+    """An argument, or a class, has the wrong shape."""
+
+
+class InvalidCall(UsageError, RuntimeError):
+    """A call, or a result handed to paceline, makes no sense at this point."""
+
+
+class InvalidExperimentException(UsageError):
+    """A trial is put together wrongly."""
+
+
+class CheckpointNotFound(UsageError):
+    """No whole checkpoint answers to the given id or path."""
+
+
+class FormatError(UsageError):
+    """A stored file is not in a format that this release reads."""
+
+
+class CheckpointError(PacelineError):
+    """A checkpoint could not be written."""
+
+
+class InvalidHP(Exception):
+    """Raise this in a trial to reject its hyperparameters. The process exits with status 0."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence, with a leading space, that names the nearest choice; empty if none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

@@ -1,0 +1,62 @@
+"""What the launcher and the ranks need to know of a job, resolved to plain JSON."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+# Variables that a backend sets for a pod, and that its ranks inherit.
+RUN_FOLDER_VARIABLE = "PACELINE_RUN_FOLDER"
+POD_INDEX_VARIABLE = "PACELINE_POD_INDEX"
+POD_ADDRESS_VARIABLE = "PACELINE_POD_ADDRESS"
+SCRATCH_VARIABLE = "PACELINE_SCRATCH"
+OUTPUT_VARIABLE = "PACELINE_OUTPUT"
+
+# How a pod of a composed job exits.
+EXIT_DONE = 0
+EXIT_FAILED = 1
+EXIT_REPLACE_ME = 143
+
+DEFAULT_MAX_RESTARTS = 5
+DEFAULT_HANG_TIMEOUT = 300.0
+DEFAULT_GRACE_SECONDS = 600
+DEFAULT_KEEP_LATEST = 3
+
+
+@dataclass(frozen=True)
+class Program:
+    """What each rank runs: `python TARGET`, `python -m TARGET`, or any command."""
+
+    kind: Literal["script", "module", "command"]
+    target: str
+    args: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """The one trial of an experiment config."""
+
+    config: dict[str, Any]
+    hparams: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    workdir: str
+    seed: int
+    nproc: int = 1
+    nodes: int = 1
+    min_nodes: int = 1
+    max_nodes: int = 1
+    max_restarts: int = DEFAULT_MAX_RESTARTS
+    hang_timeout: float = DEFAULT_HANG_TIMEOUT
+    grace_seconds: int = DEFAULT_GRACE_SECONDS
+    keep_latest: int = DEFAULT_KEEP_LATEST
+    keep_best: int = 1
+    spawn: bool = False
+    test: bool = False
+    experiment: Experiment | None = None
+    number: int = 0
+    """The run's number in its store; trials see it as their trial id."""
+    launch: int = 1
+    """Counts `run` and each `resume`. Each launch has a restart budget of its own."""
+    suspended: bool = False

@@ -1,0 +1,32 @@
+"""Seeds for the three global generators: `random`, NumPy and torch."""
+
+import hashlib
+import random
+
+
+def derive(seed: int, *purpose: object) -> int:
+    """A 63-bit seed that depends only on the arguments."""
+    digest = hashlib.blake2b(repr((seed, *purpose)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def rank_seed(seed: int, rank: int) -> int:
+    """Rank 0 keeps the seed, so one rank draws what a plain script would."""
+    return seed if rank == 0 else derive(seed, "rank", rank)
+
+
+def seed_host(seed: int) -> None:
+    """Seed the generators on the CPU. This is cheap enough to do for every batch."""
+    import numpy as np
+    import torch
+
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_all(seed: int) -> None:
+    import torch
+
+    seed_host(seed)
+    torch.manual_seed(seed)

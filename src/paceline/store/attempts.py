@@ -1,0 +1,169 @@
+"""The job-wide record of attempts. An attempt is one start of all the ranks.
+
+The launchers agree through these files. Each is created once, exclusively, so whichever pod gets
+there first decides, and losing any pod loses nothing.
+"""
+
+import enum
+from dataclasses import dataclass, field
+
+from paceline.store.folder import Document, Folder, Format
+
+_FORMAT = Format("paceline.attempt")
+
+
+@dataclass(frozen=True)
+class Member:
+    index: int
+    name: str
+    incarnation: str
+    """Tells a pod from its replacement, which has the same name."""
+
+
+@dataclass(frozen=True)
+class Start:
+    number: int
+    launch: int
+    time: float
+    members: list[Member]
+    nproc: int
+    address: str
+    port: int
+
+    @property
+    def world_size(self) -> int:
+        return len(self.members) * self.nproc
+
+    def ranks_of(self, member: Member) -> range:
+        first = self.members.index(member) * self.nproc
+        return range(first, first + self.nproc)
+
+
+class Outcome(str, enum.Enum):
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    PREEMPTED = "preempted"
+    RESIZED = "resized"
+    STOPPED = "stopped"
+    ABANDONED = "abandoned"
+    """Every pod was killed, and a later launch found the attempt open."""
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    """Asks every pod to let its ranks save and exit."""
+
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class KillRequest:
+    """Asks every pod to end its ranks now."""
+
+    hung_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class RankError:
+    """An exception that ended a rank."""
+
+    time: float
+    summary: str
+    traceback: str
+    place: str
+    """The exception's type and innermost line: what makes two exceptions the same."""
+    is_mistake: bool = False
+    is_consequence: bool = False
+
+
+@dataclass(frozen=True)
+class RankReport:
+    rank: int
+    pod: str
+    step: int | None = None
+    exit_code: int | None = None
+    """Negative for a signal. None if the rank ran until its launcher ended it."""
+    exited_at: float | None = None
+    error: RankError | None = None
+    preempted: bool = False
+    out_of_memory: bool = False
+    frozen: bool = False
+    stack: str | None = None
+
+
+@dataclass(frozen=True)
+class PodReport:
+    ranks: list[RankReport]
+    problem: str | None = None
+    """What went wrong in the pod outside its ranks."""
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    """exception, mistake, signal, exit, hang, pod or lost."""
+    message: str
+    rank: int | None = None
+    pod: str | None = None
+    step: int | None = None
+    signal: str | None = None
+    exit_code: int | None = None
+    traceback: str | None = None
+    place: str | None = None
+    consequences: list[str] = field(default_factory=list)
+    stacks: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class End:
+    time: float
+    outcome: Outcome
+    step: int | None = None
+    cause: Cause | None = None
+    gave_up: str | None = None
+    """Why a failure is not followed by a restart."""
+    delay: float = 0.0
+    """Seconds to wait before the next attempt."""
+
+    @property
+    def is_final(self) -> bool:
+        return self.outcome is Outcome.SUCCEEDED or self.gave_up is not None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    start: Start
+    end: End | None
+
+
+class AttemptFiles:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self.start = Document(folder, "start.json", _FORMAT, Start)
+        self.save_request = Document(folder, "save.json", _FORMAT, SaveRequest)
+        self.kill_request = Document(folder, "kill.json", _FORMAT, KillRequest)
+        self.end = Document(folder, "end.json", _FORMAT, End)
+
+    def report(self, member: Member) -> Document[PodReport]:
+        return Document(self._folder, f"pod-{member.index}.json", _FORMAT, PodReport)
+
+
+class Attempts:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._ended: list[Attempt] = []
+
+    def files(self, number: int) -> AttemptFiles:
+        return AttemptFiles(self._folder / f"{number:06d}")
+
+    def history(self) -> list[Attempt]:
+        """Every attempt, oldest first. Only the last can still be open."""
+        while True:
+            files = self.files(len(self._ended) + 1)
+            start = files.start.read()
+            if start is None:
+                return list(self._ended)
+            end = files.end.read()
+            if end is None:
+                return [*self._ended, Attempt(start, None)]
+            self._ended.append(Attempt(start, end))

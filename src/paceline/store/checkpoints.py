@@ -1,0 +1,179 @@
+"""Checkpoints are whole or absent: a folder counts once its manifest, written last, is there."""
+
+import contextlib
+import dataclasses
+import hashlib
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from paceline.store.folder import DamagedFile, Document, Folder, Format, sync
+
+MANIFEST = "manifest.json"
+_FORMAT = Format("paceline.checkpoint")
+_DAMAGE_NOTE = "DAMAGED.txt"
+
+
+@dataclass(frozen=True)
+class FileDigest:
+    path: str
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    id: str
+    step: int
+    number: int = 0
+    """Orders the checkpoints of a run: the newest has the highest number."""
+    fit: int = 0
+    time: float = 0.0
+    reason: str = "period"
+    validation: dict[str, Any] | None = None
+    """The metrics of a validation at this very step."""
+    score: float | None = None
+    """Lower is better. It decides which checkpoint is the best."""
+    origin: str | None = None
+    """The checkpoint that `fit` was told to start from, if this one descends from it."""
+    train_seconds: float = 0.0
+    machine: dict[str, Any] = field(default_factory=dict)
+    """What must stay the same for a resume to give the same bits."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """The training loop's own counters."""
+    files: list[FileDigest] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+def new_checkpoint_id() -> str:
+    return str(uuid.uuid4())
+
+
+def manifest_of(checkpoint: Folder) -> Document[Manifest]:
+    return Document(checkpoint, MANIFEST, _FORMAT, Manifest)
+
+
+def find_damage(checkpoint: Folder) -> str | None:
+    """Check every file against the manifest, and say what is wrong."""
+    try:
+        manifest = manifest_of(checkpoint).read()
+    except DamagedFile:
+        return f"{MANIFEST} cannot be read"
+    if manifest is None:
+        return f"{MANIFEST} is missing"
+    for file in manifest.files:
+        size = checkpoint.size(file.path)
+        if size is None:
+            return f"{file.path} is missing"
+        if size != file.size:
+            return f"{file.path} has {size} bytes instead of {file.size}"
+        with checkpoint.fs.open(f"{checkpoint.path}/{file.path}", "rb") as content:
+            if _sha256(content) != file.sha256:
+                return f"{file.path} does not match its checksum"
+    return None
+
+
+class Checkpoints:
+    """The checkpoints in one folder."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+
+    def published(self) -> list[Manifest]:
+        """Oldest first, without those that were found damaged."""
+        manifests = []
+        for name in self._not_known_as_damaged():
+            with contextlib.suppress(DamagedFile):
+                if manifest := manifest_of(self.folder / name).read():
+                    manifests.append(manifest)
+        return sorted(manifests, key=lambda manifest: (manifest.number, manifest.time))
+
+    def newest_whole(self, fit: int) -> tuple[Manifest | None, list[str]]:
+        """The newest checkpoint that passes its checksums, and a notice for each that did not."""
+        published = self.published()
+        readable = {manifest.id for manifest in published}
+        notices = [
+            self._set_aside(name, name, f"{MANIFEST} cannot be read")
+            for name in self._not_known_as_damaged()
+            if name not in readable and (self.folder / name).size(MANIFEST) is not None
+        ]
+        for manifest in reversed(published):
+            if manifest.fit == fit:
+                damage = find_damage(self.folder / manifest.id)
+                if damage is None:
+                    return manifest, notices
+                notices.append(self._set_aside(manifest.id, f"of step {manifest.step}", damage))
+        return None, notices
+
+    def remove_unfinished(self) -> int:
+        """Remove what killed saves left. Only the one writer of this folder may call this."""
+        folders = [self.folder / name for name in self._not_known_as_damaged()]
+        unfinished = [folder for folder in folders if folder.size(MANIFEST) is None]
+        for folder in unfinished:
+            folder.remove()
+        return len(unfinished)
+
+    @contextlib.contextmanager
+    def writing(self, manifest: Manifest) -> Iterator[Path]:
+        """Yield a local folder to fill. When the block ends well, it is published."""
+        target = self.folder / manifest.id
+        try:
+            with self._staging(target) as staged:
+                yield staged
+                paths = sorted(staged.rglob("*"))
+                files = [_digest(staged, path) for path in paths if path.is_file()]
+                if target.is_local:
+                    for path in (*paths, staged, staged.parent):
+                        sync(path)
+                else:
+                    for file in files:
+                        target.fs.put_file(str(staged / file.path), f"{target.path}/{file.path}")
+            manifest_of(target).write(dataclasses.replace(manifest, files=files, time=time.time()))
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.remove(manifest.id)
+            raise
+
+    def remove(self, checkpoint_id: str) -> None:
+        folder = self.folder / checkpoint_id
+        folder.delete(MANIFEST)  # first, so that a half-removed checkpoint is absent
+        folder.remove()
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _staging(target: Folder) -> Iterator[Path]:
+        if target.is_local:
+            Path(target.path).mkdir(parents=True)
+            yield Path(target.path)
+        else:
+            with tempfile.TemporaryDirectory(prefix="paceline-") as staged:
+                yield Path(staged)
+
+    def _not_known_as_damaged(self) -> list[str]:
+        names = self.folder.names()
+        return [name for name in names if (self.folder / name).size(_DAMAGE_NOTE) is None]
+
+    def _set_aside(self, checkpoint_id: str, label: str, damage: str) -> str:
+        folder = self.folder / checkpoint_id
+        with contextlib.suppress(OSError):
+            folder.write(_DAMAGE_NOTE, f"{damage}\n".encode())
+        return f"skipping the damaged checkpoint {label}: {damage} in {folder}"
+
+
+def _digest(root: Path, path: Path) -> FileDigest:
+    with path.open("rb") as content:
+        return FileDigest(path.relative_to(root).as_posix(), path.stat().st_size, _sha256(content))
+
+
+def _sha256(content: IO[bytes]) -> str:
+    digest = hashlib.sha256()
+    while chunk := content.read(4 * 2**20):
+        digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,74 @@
+"""TensorBoard events for metric reports, with one value for each step even after a resume."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paceline.store.metrics import TRAINING, Report
+
+_TAG_PREFIX = "Determined/"  # saved dashboards and filters of existing trials use it
+
+
+@dataclass(frozen=True)
+class EventMark:
+    """How far the events had got when a checkpoint was taken."""
+
+    file: str
+    size: int
+
+
+class EventWriter:
+    """Raises ImportError where tensorboard is not installed."""
+
+    def __init__(self, folder: Path, stream: int, keep: EventMark | None) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        folder.mkdir(parents=True, exist_ok=True)
+        _cut_back(folder, keep)
+        self._path = folder / f"events.out.tfevents.{stream:010d}.paceline"
+        self._event = Event
+        self._file = self._path.open("wb")
+        self._records = RecordWriter(self._file)
+        self._put(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        self._file.flush()
+
+    def write(self, report: Report) -> None:
+        for step, values in _scalars(report):
+            event = self._event(wall_time=report.time, step=step)
+            for name, value in values.items():
+                if isinstance(value, int | float):
+                    event.summary.value.add(tag=_TAG_PREFIX + name, simple_value=value)
+            self._put(event)
+        self._file.flush()
+
+    def mark(self) -> EventMark:
+        return EventMark(self._path.name, self._file.tell())
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _put(self, event: Any) -> None:
+        self._records.write(event.SerializeToString())
+
+
+def _cut_back(folder: Path, keep: EventMark | None) -> None:
+    for path in folder.glob("events.out.tfevents.*.paceline"):
+        if keep is None or path.name > keep.file:
+            path.unlink()
+        elif path.name == keep.file and path.stat().st_size > keep.size:
+            os.truncate(path, keep.size)
+
+
+def _scalars(report: Report) -> Iterator[tuple[int, dict[str, Any]]]:
+    if report.group != TRAINING:
+        named = {k if k.startswith("val") else f"val_{k}": v for k, v in report.metrics.items()}
+        yield report.step, named
+        return
+    steps = list(zip(*report.per_step.values(), strict=True))
+    for step, values in enumerate(steps, start=report.step - len(steps) + 1):
+        yield step, dict(zip(report.per_step, values, strict=True))
+    yield report.step, {k: v for k, v in report.metrics.items() if k not in report.per_step}

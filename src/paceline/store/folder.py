@@ -1,0 +1,192 @@
+"""A folder on any fsspec file system, with the few operations that the store relies on."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from paceline.errors import FormatError
+from paceline.records import from_json, to_json
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Format:
+    """The name and version that a stored document carries."""
+
+    name: str
+    version: int = 1
+
+    def stamp(self, data: dict[str, Any]) -> dict[str, Any]:
+        return {"format": self.name, "version": self.version, **data}
+
+    def parse(self, text: bytes, where: str) -> dict[str, Any]:
+        try:
+            data = json.loads(text)
+        except ValueError:
+            data = None
+        if not isinstance(data, dict) or data.pop("format", None) != self.name:
+            raise DamagedFile(f"{where} is damaged: it is not a {self.name} file.")
+        version = data.pop("version", None)
+        if not isinstance(version, int) or version > self.version:
+            raise FormatError(
+                f"{where} has version {version} of {self.name}, and this release reads up to "
+                f"version {self.version}. Upgrade paceline."
+            )
+        return data
+
+
+class DamagedFile(FormatError):
+    """A stored file cannot be parsed."""
+
+
+class Folder:
+    def __init__(self, fs: Any, path: str) -> None:
+        self.fs = fs
+        self.path = path.rstrip("/")
+        self.is_local = isinstance(fs, LocalFileSystem)
+
+    @classmethod
+    def at(cls, url: str | os.PathLike[str]) -> "Folder":
+        if "://" in str(url):
+            return cls(*fsspec.core.url_to_fs(str(url)))
+        return cls(LocalFileSystem(), str(Path(url).expanduser().absolute()))
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.fs, f"{self.path}/{name}")
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else str(self.fs.unstrip_protocol(self.path))
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    def names(self) -> list[str]:
+        """The sorted names in this folder, without files that are still being written."""
+        try:
+            paths = self.fs.ls(self.path, detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        names = (path.rstrip("/").rpartition("/")[2] for path in paths)
+        return sorted(name for name in names if not name.startswith("."))
+
+    def size(self, name: str) -> int | None:
+        try:
+            return int(self.fs.size(f"{self.path}/{name}"))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def read(self, name: str, start: int = 0) -> bytes | None:
+        try:
+            return bytes(self.fs.cat_file(f"{self.path}/{name}", start=start or None))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        """Readers see the old content or the new, never a part."""
+        if self.is_local:
+            self._publish_locally(name, data, exclusive=False, durable=durable)
+        else:
+            self.fs.pipe_file(f"{self.path}/{name}", data)
+
+    def create(self, name: str, data: bytes) -> bool:
+        """Write only if the file is absent. Of several racing callers, exactly one gets True."""
+        try:
+            if self.is_local:
+                self._publish_locally(name, data, exclusive=True, durable=True)
+            else:
+                self.fs.pipe_file(f"{self.path}/{name}", data, mode="create")
+        except FileExistsError:
+            return False
+        return True
+
+    def claim_number(self) -> int:
+        """Take the next number of this folder, counting from 1."""
+        number = max((int(name) for name in self.names() if name.isdigit()), default=0) + 1
+        while not self.create(f"{number:06d}", b""):
+            number += 1
+        return number
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.fs.rm_file(f"{self.path}/{name}")
+
+    def remove(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if self.is_local:
+                shutil.rmtree(self.path)
+            else:
+                self.fs.rm(self.path, recursive=True)
+
+    def copy_to(self, destination: Path) -> None:
+        # Not fs.get, which would read brackets and stars in file names as patterns.
+        for path in self.fs.find(self.path):
+            target = destination / path[len(self.path) + 1 :]
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):  # a live run prunes its files
+                self.fs.get_file(path, str(target))
+
+    def _publish_locally(self, name: str, data: bytes, *, exclusive: bool, durable: bool) -> None:
+        target = Path(self.path, name)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+        try:
+            draft.write_bytes(data)
+            if durable:
+                sync(draft)
+            if exclusive:
+                os.link(draft, target)
+            else:
+                draft.replace(target)
+            if durable:
+                sync(target.parent)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@dataclass(frozen=True)
+class Document(Generic[T]):
+    """One versioned JSON file that holds a dataclass, or a dict."""
+
+    folder: Folder
+    name: str
+    format: Format
+    kind: type[T]
+
+    def read(self) -> T | None:
+        text = self.folder.read(self.name)
+        if text is None:
+            return None
+        where = f"{self.folder}/{self.name}"
+        try:
+            return from_json(self.kind, self.format.parse(text, where))
+        except (TypeError, ValueError) as error:
+            raise DamagedFile(f"{where} is damaged: {error}") from None
+
+    def write(self, value: T, *, durable: bool = True) -> None:
+        self.folder.write(self.name, self._encode(value), durable=durable)
+
+    def create(self, value: T) -> bool:
+        return self.folder.create(self.name, self._encode(value))
+
+    def _encode(self, value: T) -> bytes:
+        data = value if isinstance(value, dict) else to_json(value)
+        return json.dumps(self.format.stamp(data), indent=1).encode() + b"\n"

@@ -1,0 +1,95 @@
+"""The layout of the store, and of each run's folder in it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import UsageError, did_you_mean
+from paceline.plan import Plan
+from paceline.records import from_json
+from paceline.store.attempts import Attempts
+from paceline.store.checkpoints import Checkpoints
+from paceline.store.folder import Document, Folder, Format
+from paceline.store.presence import Presences
+
+HOME_VARIABLE = "PACELINE_HOME"
+_JOB_FILE = "job.json"
+
+
+class RunFolder:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.name = folder.name
+        self.job: Document[dict[str, Any]] = Document(
+            folder, _JOB_FILE, Format("paceline.job"), dict
+        )
+        self.attempts = Attempts(folder / "attempts")
+        self.presences = Presences(folder / "pods")
+        self.checkpoints = Checkpoints(folder / "checkpoints")
+        self.code = folder / "code"
+        self.logs = folder / "logs"
+        self.metrics = folder / "metrics"
+        self.tensorboard = folder / "tensorboard"
+        self.output = folder / "output"
+
+    def exists(self) -> bool:
+        return self.folder.size(_JOB_FILE) is not None
+
+    def read_job(self) -> dict[str, Any]:
+        job = self.job.read()
+        if job is None:
+            raise UsageError(f"the run {self.name} has been removed from {self.folder}.")
+        return job
+
+    def plan(self) -> Plan:
+        return from_json(Plan, self.read_job()["plan"])
+
+
+class Store:
+    def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
+        self.folder = Folder.at(location or os.environ.get(HOME_VARIABLE) or _default_home())
+        self.loose_checkpoints = Checkpoints(self.folder / "checkpoints")
+        """Those of a `fit` outside any run: under plain python, torchrun or a notebook."""
+        self._runs = self.folder / "runs"
+
+    @classmethod
+    def holding(cls, run: RunFolder) -> "Store":
+        return cls(str(run.folder).rsplit("/", 2)[0])
+
+    def run(self, name: str) -> RunFolder:
+        return RunFolder(self._runs / name)
+
+    def runs(self) -> list[RunFolder]:
+        return [run for run in map(self.run, self._runs.names()) if run.exists()]
+
+    def find(self, name_or_prefix: str) -> RunFolder:
+        names = self._runs.names()
+        if name_or_prefix in names and self.run(name_or_prefix).exists():
+            return self.run(name_or_prefix)
+        matches = [
+            name
+            for name in names
+            if name_or_prefix and name.startswith(name_or_prefix) and self.run(name).exists()
+        ]
+        if len(matches) == 1:
+            return self.run(matches[0])
+        if matches:
+            listed = ", ".join(matches[:8]) + (", ..." if len(matches) > 8 else "")
+            raise UsageError(f"'{name_or_prefix}' fits several runs: {listed}. Give the full name.")
+        raise UsageError(
+            f"no run is named '{name_or_prefix}' in {self.folder}."
+            f"{did_you_mean(name_or_prefix, names)} `paceline ls` lists the runs."
+        )
+
+    def claim_run_number(self) -> int:
+        return (self.folder / "numbers").claim_number()
+
+    def find_checkpoint(self, checkpoint_id: str) -> Folder | None:
+        if "/" in checkpoint_id or checkpoint_id.startswith("."):
+            return None
+        homes = [self.loose_checkpoints, *(run.checkpoints for run in self.runs())]
+        return next((f for home in homes if (f := home.folder / checkpoint_id).names()), None)
+
+
+def _default_home() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "paceline"

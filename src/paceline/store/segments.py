@@ -1,0 +1,93 @@
+"""Streams of JSON lines. Each stream has one writer, and is cut into numbered segments."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from paceline.store.folder import Folder, Format, sync
+
+# An object store cannot append, so there the open segment is sent whole each time.
+_LOCAL_SEGMENT_BYTES = 16 * 2**20
+_REMOTE_SEGMENT_BYTES = 256 * 2**10
+_SUFFIX = ".jsonl"
+
+Line = dict[str, Any]
+
+
+def _encode(lines: Iterable[Line]) -> bytes:
+    return b"".join(json.dumps(line, separators=(",", ":")).encode() + b"\n" for line in lines)
+
+
+class StreamWriter:
+    """Each segment starts with `header`, so that it can be read alone."""
+
+    def __init__(self, folder: Folder, stream: str, format: Format, header: Line) -> None:
+        self._folder, self._stream = folder, stream
+        self._header = _encode([format.stamp(header)])
+        self._limit = _LOCAL_SEGMENT_BYTES if folder.is_local else _REMOTE_SEGMENT_BYTES
+        self._segments = 0
+        self._size = self._limit
+        self._content = b""
+
+    def append(self, lines: Iterable[Line]) -> None:
+        data = _encode(lines)
+        if self._size >= self._limit:
+            self.sync()
+            self._segments += 1
+            self._content = self._header
+            self._folder.write(self._name, self._header, durable=False)
+            self._size = 0
+        size, self._size = self._size, self._limit  # after a failed write, start a new segment
+        if self._folder.is_local:
+            with Path(self._folder.path, self._name).open("ab") as file:
+                file.write(data)
+        else:
+            self._content += data
+            self._folder.write(self._name, self._content)
+        self._size = size + len(data)
+
+    def sync(self) -> None:
+        path = Path(self._folder.path, self._name)
+        if self._folder.is_local and path.exists():
+            sync(path)
+
+    @property
+    def _name(self) -> str:
+        return f"{self._stream}.{self._segments:05d}{_SUFFIX}"
+
+
+class StreamReader:
+    """Reads every stream in a folder. Each call gives only what is new since the last."""
+
+    def __init__(self, folder: Folder, format: Format) -> None:
+        self._folder, self._format = folder, format
+        self._offsets: dict[str, int] = {}
+        self._headers: dict[str, Line] = {}
+
+    def skip_to_end(self) -> None:
+        for _ in self.read():
+            pass
+
+    def read(self) -> Iterator[tuple[Line, Iterator[Line]]]:
+        """The header and the new lines of each segment that has grown, in name order."""
+        for name in self._folder.names():
+            offset = self._offsets.get(name, 0)
+            if not name.endswith(_SUFFIX) or (self._folder.size(name) or 0) <= offset:
+                continue
+            data = self._folder.read(name, offset) or b""
+            whole = data[: data.rfind(b"\n") + 1]  # the rest is a line still being written
+            self._offsets[name] = offset + len(whole)
+            lines = whole.splitlines()
+            if lines and name not in self._headers:
+                self._headers[name] = self._format.parse(lines.pop(0), f"{self._folder}/{name}")
+            if name in self._headers:
+                yield self._headers[name], _parse(lines)
+
+
+def _parse(lines: list[bytes]) -> Iterator[Line]:
+    for line in lines:
+        try:
+            yield json.loads(line)
+        except ValueError:
+            continue  # torn by a power cut

@@ -1,0 +1,143 @@
+"""A zip of the user's code: the record of what a run was started with."""
+
+import contextlib
+import io
+import os
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from paceline.errors import UsageError
+from paceline.store.folder import Folder
+
+MAX_BYTES = 128 * 2**20
+MAX_FILES = 50_000
+
+_ALWAYS_LEFT_OUT = GitIgnoreSpec.from_lines(
+    [
+        *(".git", ".hg/", ".svn/", ".detignore", ".idea/", ".vscode/", ".DS_Store"),
+        *("__pycache__/", "*.py[co]", ".mypy_cache/", ".ruff_cache/", ".pytest_cache/"),
+        *(".ipynb_checkpoints/", "node_modules/", "*.tfevents.*", "/shared_fs"),
+        # These commonly hold credentials.
+        *(".env", ".env.*", ".netrc", ".aws/", ".ssh/", ".kube/"),
+        *(".terraform/", "*.tfstate", "*.tfstate.*", "*.tfvars"),
+    ]
+)
+
+_Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+def select_files(root: Path, leave_out: Collection[Path] = ()) -> list[Path]:
+    """The files under `root` that no ignore file excludes. Stops as soon as a limit is passed."""
+    files: list[Path] = []
+    sizes: Counter[str] = Counter()
+    total = 0
+    detignore = _rules_in(root, ".detignore")
+    for path in _walk(root, root, _inherited_rules(root), detignore, leave_out):
+        size = path.stat().st_size
+        files.append(path)
+        sizes[path.relative_to(root).parts[0]] += size
+        total += size
+        if total > MAX_BYTES or len(files) > MAX_FILES:
+            largest = ", ".join(f"{n} ({s / 2**20:.0f} MiB)" for n, s in sizes.most_common(3))
+            raise UsageError(
+                f"{root} holds more than {MAX_BYTES // 2**20} MiB or {MAX_FILES:,} files, the "
+                f"limit for a snapshot of the code. Largest so far: {largest}. List what is not "
+                f"code in {root / '.detignore'} or .gitignore; a local run still sees those files."
+            )
+    return files
+
+
+def pack(root: Path, files: list[Path]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(
+        buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
+    ) as archive:
+        for path in files:
+            # Another process may remove a file meanwhile, and zip has no way to spell some names.
+            with contextlib.suppress(FileNotFoundError, UnicodeEncodeError):
+                archive.write(path, path.relative_to(root).as_posix())
+    return buffer.getvalue()
+
+
+def save(code: Folder, launch: int, snapshot: bytes) -> None:
+    code.write(f"{launch:06d}.zip", snapshot)
+
+
+def changes_since_saved(code: Folder, root: Path, files: list[Path]) -> list[str]:
+    """Files that differ from the newest snapshot. New ones count only if they are Python."""
+    names = code.names()
+    if not names:
+        return []
+    with zipfile.ZipFile(io.BytesIO(code.read(names[-1]) or b"")) as archive:
+        saved = {entry.filename: entry.CRC for entry in archive.infolist()}
+    present = {path.relative_to(root).as_posix(): path for path in files}
+    changed = [
+        name
+        for name, checksum in saved.items()
+        if name not in present or zlib.crc32(present[name].read_bytes()) != checksum
+    ]
+    return sorted(changed + [n for n in present if n not in saved and n.endswith(".py")])
+
+
+def _walk(
+    root: Path, folder: Path, gitignores: _Rules, detignore: _Rules, leave_out: Collection[Path]
+) -> Iterator[Path]:
+    gitignores = [*gitignores, *_rules_in(folder, ".gitignore")]
+    rules = [*gitignores, *detignore, (root, _ALWAYS_LEFT_OUT)]
+    for path in sorted(folder.iterdir()):
+        if path in leave_out or not os.access(path, os.R_OK) or _is_ignored(path, rules):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not path.is_symlink() and not _is_environment(path):
+            yield from _walk(root, path, gitignores, detignore, leave_out)
+
+
+def _is_environment(folder: Path) -> bool:
+    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+
+
+def _is_ignored(path: Path, rules: _Rules) -> bool:
+    """The last rule that speaks of the path decides."""
+    suffix = "/" if path.is_dir() else ""
+    for base, spec in reversed(rules):
+        ignored = spec.check_file(path.relative_to(base).as_posix() + suffix).include
+        if ignored is not None:
+            return ignored
+    return False
+
+
+def _inherited_rules(root: Path) -> _Rules:
+    """The .gitignore files between the top of the repository and `root`."""
+    rules: _Rules = []
+    for folder in (root, *root.parents):
+        if folder != root:
+            rules = [*_rules_in(folder, ".gitignore"), *rules]
+        if (folder / ".git").exists():
+            # Code in a folder that the repository ignores is still the code of this run.
+            return [] if _is_ignored(root, rules) else rules
+    return []
+
+
+def _rules_in(folder: Path, name: str) -> _Rules:
+    path = folder / name
+    if not path.is_file():
+        return []
+    data = path.read_bytes()
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    lines = data.decode(encoding, errors="replace").splitlines()
+    return [(folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))]
+
+
+def _is_pattern(line: str) -> bool:
+    """Git skips a line that is no valid pattern, and so do we."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,34 @@
+"""The methods that a trial must have. Checked on source before a run, and on the class in it."""
+
+from collections.abc import Collection
+
+REQUIRED_METHODS = {
+    "train_batch": "(self, batch, epoch_idx, batch_idx)",
+    "build_training_data_loader": "(self)",
+    "build_validation_data_loader": "(self)",
+}
+EVALUATE_METHODS = ("evaluate_batch", "evaluate_full_dataset")
+
+
+def missing_methods(class_name: str, defined: Collection[str]) -> str | None:
+    """Say which required methods are absent, and how to add them."""
+    missing = [name for name in REQUIRED_METHODS if name not in defined]
+    if not missing:
+        return None
+    additions = " and ".join(f"`def {name}{REQUIRED_METHODS[name]}`" for name in missing)
+    return f"the trial {class_name} has no {' and no '.join(missing)}. Add {additions}."
+
+
+def evaluation_problem(class_name: str, defined: Collection[str]) -> str | None:
+    count = sum(name in defined for name in EVALUATE_METHODS)
+    if count == 0:
+        return (
+            f"the trial {class_name} has no way to validate. Add `def evaluate_batch(self, batch)`"
+            " or `def evaluate_full_dataset(self, data_loader)`."
+        )
+    if count == 2:
+        return (
+            f"the trial {class_name} has both evaluate_batch and evaluate_full_dataset. "
+            "Remove one of them."
+        )
+    return None
