@@ -1,0 +1,1 @@
+"""Makes `import determined` mean paceline. `paceline run` and `paceline exec` switch it on."""

@@ -1,0 +1,83 @@
+"""The chief's writer of checkpoints: one at a time, in the background, then retention."""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from paceline.core.current_run import CurrentRun
+from paceline.errors import CheckpointError
+from paceline.pulse import own_pulse
+from paceline.store.checkpoints import Manifest, manifest_of
+from paceline.store.retention import expendable
+from paceline.store.runs import Store
+
+TIMER = "timer"
+_TIMER_SAVES_KEPT_OUTSIDE_A_RUN = 2
+
+
+class CheckpointWriter:
+    def __init__(self, run: CurrentRun | None) -> None:
+        self._run = run
+        self.checkpoints = run.files.checkpoints if run else Store().loose_checkpoints
+        self.error: CheckpointError | None = None
+        self._thread: threading.Thread | None = None
+        self._written: list[Manifest] = []
+        self._number = 0
+        if run:
+            self.checkpoints.remove_unfinished()
+            self._number = max((m.number for m in self.checkpoints.published()), default=0)
+
+    def write_in_background(self, manifest: Manifest, fill: Callable[[Path], None]) -> None:
+        """`fill` runs in another thread, so it may only use copies of the training state."""
+        self.wait()
+        own_pulse().writing = True
+        self._thread = threading.Thread(
+            target=self.write, args=(manifest, fill), name="checkpoint-writer"
+        )
+        self._thread.start()
+
+    def write(self, manifest: Manifest, fill: Callable[[Path], None]) -> None:
+        """A failure is kept in `error`, for the loop to share with the other ranks."""
+        own_pulse().writing = True
+        self._number += 1
+        manifest = dataclasses.replace(manifest, number=self._number)
+        try:
+            with self.checkpoints.writing(manifest) as folder:
+                fill(folder)
+            self._written.append(manifest)
+            self._prune()
+        except Exception as error:
+            if not isinstance(error, OSError) and threading.current_thread() is not self._thread:
+                raise  # from a callback of the user's, who needs its traceback
+            self.error = CheckpointError(
+                f"the checkpoint of step {manifest.step} could not be written to "
+                f"{self.checkpoints.folder}: {error}. Older checkpoints are whole. Make room or "
+                "mend the storage, then resume."
+            )
+        finally:
+            own_pulse().writing = False
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+            self._thread = None
+
+    def add_validation(self, checkpoint_id: str, metrics: dict[str, Any], score: float | None) -> None:
+        """For a validation that comes after the checkpoint of its step."""
+        self.wait()
+        document = manifest_of(self.checkpoints.folder / checkpoint_id)
+        if manifest := document.read():
+            document.write(dataclasses.replace(manifest, validation=metrics, score=score))
+
+    def _prune(self) -> None:
+        if self._run:
+            plan = self._run.plan
+            surplus = expendable(self.checkpoints.published(), plan.keep_latest, plan.keep_best)
+        else:  # what the script asked for is never removed
+            timer_saves = [manifest for manifest in self._written if manifest.reason == TIMER]
+            surplus = expendable(timer_saves, _TIMER_SAVES_KEPT_OUTSIDE_A_RUN, keep_best=0)
+        for manifest in surplus:
+            self.checkpoints.remove(manifest.id)
+        self._written = [manifest for manifest in self._written if manifest not in surplus]

@@ -1,0 +1,83 @@
+"""What a script learns of its trial in a run made from an experiment config."""
+
+import functools
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from paceline.core.current_run import current_run
+from paceline.core.distributed import DistributedContext
+
+
+class TrialInfo:
+    def __init__(
+        self, number: int, seed: int, hparams: dict[str, Any], config: dict[str, Any], steps: int
+    ) -> None:
+        self.trial_id = number
+        self.experiment_id = number
+        self.trial_seed = seed
+        self._hparams = hparams
+        self._hparams_were_read = False
+        self._config = config
+        self._steps_completed = steps
+
+    @property
+    def hparams(self) -> dict[str, Any]:
+        self._hparams_were_read = True
+        return self._hparams
+
+
+@dataclass(frozen=True)
+class ClusterInfo:
+    trial: TrialInfo
+    latest_checkpoint: str | None
+    user_data: dict[str, Any]
+    container_addrs: list[str]
+    container_rank: int
+    container_slot_counts: list[int]
+    slot_ids: list[int]
+    task_id: str
+    allocation_id: str
+    agent_id: str
+    task_type: str = "TRIAL"
+    cluster_id: str = "paceline"
+    gpu_uuids: list[str] = field(default_factory=list)
+    # There is no master. These exist so that scripts which print them keep working.
+    master_url: str = ""
+    session_token: str = ""
+
+
+@functools.cache
+def get_cluster_info() -> ClusterInfo | None:
+    """None unless this process is part of a run made from an experiment config."""
+    run = current_run()
+    if run is None or run.plan.experiment is None:
+        return None
+    experiment, place = run.plan.experiment, DistributedContext.from_torch_distributed()
+    newest = next(reversed(run.files.checkpoints.published()), None)
+    return ClusterInfo(
+        trial=TrialInfo(
+            run.plan.number,
+            run.plan.seed,
+            experiment.hparams,
+            experiment.config,
+            newest.step if newest else 0,
+        ),
+        latest_checkpoint=newest.id if newest else None,
+        user_data=experiment.config.get("data") or {},
+        container_addrs=[os.environ.get("MASTER_ADDR", "127.0.0.1")] * place.cross_size,
+        container_rank=place.cross_rank,
+        container_slot_counts=[place.local_size] * place.cross_size,
+        slot_ids=list(range(place.local_size)),
+        task_id=run.files.name,
+        allocation_id=f"{run.files.name}.{len(run.files.attempts.history())}",
+        agent_id=f"node-{place.cross_rank}",
+        gpu_uuids=_gpu_uuids(place.local_size),
+    )
+
+
+def _gpu_uuids(slots: int) -> list[str]:
+    import torch
+
+    count = min(slots, torch.cuda.device_count())
+    return [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in range(count)]

@@ -1,0 +1,174 @@
+"""Where this process stands among the ranks, and collectives on Python values."""
+
+import atexit
+import datetime
+import os
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from paceline.errors import InvalidCall, InvalidValue
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+T = TypeVar("T")
+
+# Ranks wait here while the chief validates or saves alone. The launcher watches for hangs.
+_PATIENCE = datetime.timedelta(hours=24)
+
+
+class DistributedContext:
+    def __init__(
+        self,
+        *,
+        rank: int,
+        size: int,
+        local_rank: int,
+        local_size: int,
+        cross_rank: int,
+        cross_size: int,
+        chief_ip: str | None = None,
+    ) -> None:
+        if not (0 <= rank < size and 0 <= local_rank < local_size and 0 <= cross_rank < cross_size):
+            raise InvalidValue(
+                f"rank {rank} of {size}, local rank {local_rank} of {local_size} and node "
+                f"{cross_rank} of {cross_size} do not fit: each counts from 0 up to its size."
+            )
+        self.rank, self.size = rank, size
+        self.local_rank, self.local_size = local_rank, local_size
+        self.cross_rank, self.cross_size = cross_rank, cross_size
+        self._groups: dict[range, ProcessGroup] = {}
+
+    @classmethod
+    def from_torch_distributed(cls, chief_ip: str | None = None) -> "DistributedContext":
+        """Read the variables that torchrun and `paceline run` set. Without them: one rank."""
+        rank, size = _variable("RANK", 0), _variable("WORLD_SIZE", 1)
+        local_size = _variable("LOCAL_WORLD_SIZE", size if "LOCAL_RANK" in os.environ else 1)
+        local_rank = _variable("LOCAL_RANK", 0)
+        return cls(
+            rank=rank,
+            size=size,
+            local_rank=local_rank,
+            local_size=local_size,
+            cross_rank=_variable("GROUP_RANK", rank // local_size),
+            cross_size=_variable("GROUP_WORLD_SIZE", -(-size // local_size)),
+        )
+
+    def get_rank(self) -> int:
+        return self.rank
+
+    def get_local_rank(self) -> int:
+        return self.local_rank
+
+    def get_size(self) -> int:
+        return self.size
+
+    def get_num_agents(self) -> int:
+        return self.cross_size
+
+    def gather(self, stuff: T) -> list[T] | None:
+        """Every rank's value, in rank order, on the chief. None elsewhere."""
+        return self._gather(stuff, range(self.size))
+
+    def gather_local(self, stuff: T) -> list[T] | None:
+        return self._gather(stuff, self._node)
+
+    def allgather(self, stuff: T) -> list[T]:
+        return self._allgather(stuff, range(self.size))
+
+    def allgather_local(self, stuff: T) -> list[T]:
+        return self._allgather(stuff, self._node)
+
+    def broadcast(self, stuff: T) -> T:
+        """The chief's value, on every rank."""
+        return self._broadcast(stuff, range(self.size))
+
+    def broadcast_local(self, stuff: T = None) -> T:  # type: ignore[assignment]
+        return self._broadcast(stuff, self._node)
+
+    def _exchange(self, numbers: list[float]) -> list[list[float]]:
+        """As `allgather`, in one round and without pickling: cheap enough for every step."""
+        if self.size == 1:
+            return [numbers]
+        import torch
+
+        own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        rows = [torch.empty_like(own) for _ in range(self.size)]
+        torch.distributed.all_gather(rows, own, group=self._group(range(self.size)))
+        return [row.tolist() for row in rows]
+
+    @property
+    def _node(self) -> range:
+        first = self.rank - self.local_rank
+        return range(first, first + self.local_size)
+
+    def _gather(self, stuff: T, ranks: range) -> list[T] | None:
+        if len(ranks) == 1:
+            return [stuff]
+        import torch.distributed as dist
+
+        values: list[Any] | None = [None] * len(ranks) if self.rank == ranks[0] else None
+        dist.gather_object(stuff, values, dst=ranks[0], group=self._group(ranks))
+        return values
+
+    def _allgather(self, stuff: T, ranks: range) -> list[T]:
+        if len(ranks) == 1:
+            return [stuff]
+        import torch.distributed as dist
+
+        values: list[Any] = [None] * len(ranks)
+        dist.all_gather_object(values, stuff, group=self._group(ranks))
+        return values
+
+    def _broadcast(self, stuff: T, ranks: range) -> T:
+        if len(ranks) == 1:
+            return stuff
+        import torch.distributed as dist
+
+        values = [stuff]
+        dist.broadcast_object_list(values, src=ranks[0], group=self._group(ranks))
+        return stuff if self.rank == ranks[0] else values[0]
+
+    def _group(self, ranks: range) -> "ProcessGroup":
+        """A gloo group of our own, so these collectives never queue behind gradients."""
+        import torch.distributed as dist
+
+        if not self._groups:
+            self._join()
+            # torch wants every rank to make every group, in the same order.
+            everyone = range(self.size)
+            self._groups[everyone] = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            nodes = set(self.allgather(self._node)) - {everyone}
+            for node in sorted((node for node in nodes if len(node) > 1), key=min):
+                self._groups[node] = dist.new_group(list(node), _PATIENCE, "gloo")
+            atexit.register(self._groups.clear)
+        return self._groups[ranks]
+
+    def _join(self) -> None:
+        """Start torch's default process group, unless the script has."""
+        import torch
+        import torch.distributed as dist
+
+        if dist.is_initialized():
+            return
+        if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            raise InvalidCall(
+                f"this is rank {self.rank} of {self.size}, but MASTER_ADDR and MASTER_PORT do not "
+                "say where the ranks meet. Start the script with `paceline run` or torchrun."
+            )
+        use_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        dist.init_process_group("nccl" if use_nccl else "gloo", rank=self.rank, world_size=self.size)
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _variable(name: str, default: int) -> int:
+    text = os.environ.get(name, "").strip()
+    if text and not text.isdecimal():
+        raise InvalidValue(f"the variable {name} is '{text}'. Set it to a whole number, or unset it.")
+    return int(text) if text else default

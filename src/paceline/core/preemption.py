@@ -1,0 +1,43 @@
+"""Turn SIGTERM and Ctrl-C into a flag, so that the loop can save before it leaves."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, NoReturn
+
+from paceline.plan import EXIT_REPLACE_ME
+from paceline.pulse import own_pulse
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class Preemption:
+    def __init__(self) -> None:
+        self.signal = 0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "Preemption":
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                self._previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is SystemExit and own_pulse().preempted:
+            return  # a repeated SIGTERM must not cut the script's own clean-up short
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self.signal and kind is None:
+            signal.raise_signal(self.signal)  # it came too late for the loop to act on
+
+    def leave(self, agreed_signal: int) -> NoReturn:
+        """After the save: end as the signal would have, but through Python's clean-up."""
+        if agreed_signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        own_pulse().preempted = True
+        raise SystemExit(EXIT_REPLACE_ME)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        if number == self.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.signal = number

@@ -1,0 +1,36 @@
+"""Write a `PyTorchTrial`, and let the `Trainer` run it on any number of ranks."""
+
+from paceline.pytorch import samplers
+from paceline.pytorch.batches import TorchData, data_length, to_device
+from paceline.pytorch.callback import PyTorchCallback
+from paceline.pytorch.context import PyTorchTrialContext
+from paceline.pytorch.data.loader import DataLoader
+from paceline.pytorch.loading import CheckpointLoadContext, load_trial_from_checkpoint_path
+from paceline.pytorch.reducers import MetricReducer, Reducer
+from paceline.pytorch.schedulers import LRScheduler
+from paceline.pytorch.startup import init
+from paceline.pytorch.trainer import Trainer
+from paceline.pytorch.trial import PyTorchTrial
+from paceline.pytorch.units import Batch, Epoch, Minutes, TrainUnit
+
+__all__ = [
+    "Batch",
+    "CheckpointLoadContext",
+    "DataLoader",
+    "Epoch",
+    "LRScheduler",
+    "MetricReducer",
+    "Minutes",
+    "PyTorchCallback",
+    "PyTorchTrial",
+    "PyTorchTrialContext",
+    "Reducer",
+    "TorchData",
+    "TrainUnit",
+    "Trainer",
+    "data_length",
+    "init",
+    "load_trial_from_checkpoint_path",
+    "samplers",
+    "to_device",
+]

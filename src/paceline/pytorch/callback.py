@@ -1,0 +1,101 @@
+"""Hooks into the training loop."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from paceline.errors import InvalidType
+from paceline.pulse import Phase, own_pulse
+from paceline.util import is_overridden
+
+
+class PyTorchCallback:
+    """Override any of these. They run on every rank unless they say otherwise."""
+
+    def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
+        """Before the loaders are built and the checkpoint is loaded."""
+
+    def on_trial_shutdown(self) -> None:
+        """When `fit` ends, also by an exception."""
+
+    def on_training_start(self) -> None:
+        """After the checkpoint is loaded, before the first batch."""
+
+    def on_training_epoch_start(self, epoch_idx: int) -> None:
+        """Before an epoch's first batch. A resume inside the epoch does not repeat it."""
+
+    def on_training_epoch_end(self, epoch_idx: int) -> None:
+        """After an epoch's last batch."""
+
+    def on_training_workload_end(
+        self, avg_metrics: dict[str, Any], batch_metrics: list[dict[str, Any]]
+    ) -> None:
+        """After each report of training metrics."""
+
+    def on_validation_start(self) -> None:
+        """Before each validation."""
+
+    def on_validation_epoch_start(self) -> None:
+        """Before the first `evaluate_batch` of a validation."""
+
+    def on_validation_epoch_end(self, outputs: list[Any]) -> None:
+        """With what `evaluate_batch` returned on this rank."""
+
+    def on_validation_end(self, metrics: dict[str, Any]) -> None:
+        """With the reduced metrics. The chief's edits to them are reported."""
+
+    def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
+        """May edit the checkpoint before it is applied."""
+
+    def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
+        """Chief only. May add keys to the checkpoint."""
+
+    def on_checkpoint_end(self, checkpoint_dir: str) -> None:
+        """Chief only. An older name of `on_checkpoint_write_end`."""
+
+    def on_checkpoint_write_end(self, checkpoint_dir: str) -> None:
+        """Chief only. Files added to the folder are kept. Makes saves synchronous."""
+
+    def on_checkpoint_upload_end(self, uuid: str) -> None:
+        """Once the checkpoint is whole. Makes saves synchronous."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Chief only. Saved under the callback's name."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """With what `state_dict` gave."""
+
+
+class Callbacks:
+    """A trial's callbacks, by name, called in order."""
+
+    def __init__(self, named: Mapping[str, PyTorchCallback]) -> None:
+        if not isinstance(named, Mapping):
+            raise InvalidType(
+                f"build_callbacks returned a {type(named).__name__}. Return a dict of names to "
+                "callbacks, as in {'log': MyCallback()}."
+            )
+        self.named = dict(named)
+
+    def call(self, hook: str, *args: Any, **kwargs: Any) -> None:
+        for method in self._methods(hook):
+            own_pulse().beat(Phase.CALLBACKS)
+            method(*args, **kwargs)
+
+    def start_epoch(self, epoch: int) -> None:
+        for method in self._methods("on_training_epoch_start"):
+            own_pulse().beat(Phase.CALLBACKS)
+            method(*([epoch] if inspect.signature(method).parameters else []))
+
+    def shut_down(self) -> None:
+        for method in reversed(self._methods("on_trial_shutdown")):
+            own_pulse().beat(Phase.CALLBACKS)
+            method()
+
+    def use_any(self, *hooks: str) -> bool:
+        return any(self._methods(hook) for hook in hooks)
+
+    def _methods(self, hook: str) -> list[Any]:
+        methods = (getattr(callback, hook, None) for callback in self.named.values())
+        return [method for method in methods if method and is_overridden(method, PyTorchCallback)]

@@ -1,0 +1,154 @@
+"""Everything that decides what the next step does: taken for a checkpoint, and put back."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from paceline.core import random_state
+from paceline.core.notices import notice
+from paceline.errors import FormatError
+from paceline.pulse import Phase, own_pulse
+from paceline.pytorch.callback import Callbacks
+from paceline.pytorch.checkpoint import files
+from paceline.pytorch.checkpoint.portable import freeze, thaw
+from paceline.pytorch.checkpoint.resume import StartingPoint
+from paceline.pytorch.context import PyTorchTrialContext
+from paceline.pytorch.data.feed import Feed
+from paceline.pytorch.metrics import TrainingWindow
+from paceline.pytorch.parallel import unwrapped
+from paceline.pytorch.progress import Progress
+from paceline.seeds import derive, seed_all
+from paceline.store.folder import Folder
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    context: PyTorchTrialContext
+    callbacks: Callbacks
+    feed: Feed
+    window: TrainingWindow
+    progress: Progress
+
+    def take_of_ranks(self) -> dict[str, Any]:
+        """A collective: a copy of what differs from rank to rank. Only the chief's is complete."""
+        context = self.context
+        mid_window = self.progress.step % context._aggregation_frequency != 0
+        # Outside a window, gradients that are left over are the same on every rank.
+        has_own_gradients = mid_window or context.distributed.rank == 0
+        gradients = [p.grad for p in context._gradients.parameters()] if has_own_gradients else None
+        own = {
+            "random": random_state.capture(context.device),
+            "gradients": gradients,
+            "reducers": context._reducers.state() if self.window else None,
+            "feed": self.feed.state(),
+            "stop_requested": context.get_stop_requested(),
+        }
+        window = freeze(self.window.settle() if self.window else [])
+        return {"ranks": context.distributed.gather(freeze(own)), "window": window}
+
+    def take_shared(self) -> dict[str, Any]:
+        """On the chief: a copy of what all ranks have in common."""
+        context = self.context
+        state = {
+            "models_state_dict": [unwrapped(model).state_dict() for model in context.models],
+            "optimizers_state_dict": [optimizer.state_dict() for optimizer in context.optimizers],
+            "lr_schedulers_state_dict": [each.state_dict() for each in context.lr_schedulers],
+            "callbacks": {name: each.state_dict() for name, each in self.callbacks.named.items()},
+            "rng_state": random_state.capture(context.device),
+        }
+        if context._scaler is not None:
+            state["scaler_state_dict"] = context._scaler.state_dict()
+        self.callbacks.call("on_checkpoint_save_start", state)
+        own_pulse().beat(Phase.SAVING)
+        frozen: dict[str, Any] = freeze(state)
+        return frozen
+
+    def begin(self, start: StartingPoint) -> list[Any]:
+        """Get ready for the first step. Returns each saved rank's state of the feed."""
+        context, rank = self.context, self.context.distributed.rank
+        if rank:  # or every rank would drop out the same units
+            seed_all(derive(torch.initial_seed(), "rank", rank, self.progress.step))
+        saved: dict[str, Any] = {"ranks": [], "window": []}
+        if start.location:
+            folder = Folder.at(start.location)
+            self._put_shared(self._read(folder, None), str(folder))
+            if start.is_foreign:
+                self.progress.position = self.feed.position_after(self.progress.step)
+            else:
+                saved = self._read(folder, files.RANKS_FILE)
+        if start.train_seconds is not None:
+            own_pulse().train_seconds = start.train_seconds
+        self.callbacks.call("on_training_start")
+        own_pulse().beat(Phase.PREPARING)
+        for model in context.models:
+            model.train()
+        context._reducers.reset()
+        self.window.settled = saved["window"]
+        if saved["ranks"]:
+            self._put_of_ranks(saved["ranks"])
+        return [own["feed"] for own in saved["ranks"]]
+
+    def _read(self, folder: Folder, name: str | None) -> dict[str, Any]:
+        """Nodes that do not share the chief's disk get the file from the chief."""
+        distributed = self.context.distributed
+        if name is None:
+            name = distributed.broadcast(files.state_file(folder) if distributed.rank == 0 else "")
+        data = folder.read(name)
+        if not all(distributed.allgather(data is not None)):
+            data = distributed.broadcast(data)
+        state: dict[str, Any] = thaw(files.load_tensors(data or b"", f"{folder}/{name}"))
+        return state
+
+    def _put_shared(self, state: dict[str, Any], where: str) -> None:
+        context = self.context
+        self.callbacks.call("on_checkpoint_load_start", state)
+        own_pulse().beat(Phase.PREPARING)
+        for model, weights in _pairs(context.models, state, "models", where):
+            files.load_weights(unwrapped(model), weights, where)
+        for optimizer, saved in _pairs(context.optimizers, state, "optimizers", where):
+            optimizer.load_state_dict(saved)
+        for scheduler, saved in _pairs(context.lr_schedulers, state, "lr_schedulers", where):
+            scheduler.load_state_dict(saved)
+        if context._scaler is not None and state.get("scaler_state_dict"):
+            context._scaler.load_state_dict(state["scaler_state_dict"])
+        if "rng_state" in state and context.distributed.rank == 0:
+            random_state.restore(state["rng_state"], context.device)
+        for name, callback in self.callbacks.named.items():
+            if name in state.get("callbacks", {}):
+                callback.load_state_dict(state["callbacks"][name])
+            elif callback.state_dict():
+                notice(f"the checkpoint has no state for the callback '{name}', which starts anew.")
+
+    def _put_of_ranks(self, ranks: list[dict[str, Any]]) -> None:
+        context, rank = self.context, self.context.distributed.rank
+        if rank < len(ranks):
+            random_state.restore(ranks[rank]["random"], context.device)
+        if ranks[0]["reducers"]:
+            context._reducers.load([own["reducers"] for own in ranks])
+        if self.window or self.progress.validation_due:  # the boundary to stop at is still to come
+            context._stop_requested |= any(own["stop_requested"] for own in ranks)
+        gradients = [own["gradients"] for own in ranks if own["gradients"] is not None]
+        if len(gradients) == len(ranks) == context.distributed.size:
+            gradients = [gradients[rank]]
+        parameters = context._gradients.parameters()
+        if len(gradients[0]) == len(parameters):
+            for parameter, *of_ranks in zip(parameters, *gradients, strict=True):
+                present = [gradient for gradient in of_ranks if gradient is not None]
+                if present:
+                    mean = functools.reduce(torch.add, present) / len(of_ranks)
+                    parameter.grad = mean.to(parameter.device)
+
+
+def _pairs(parts: list[Any], state: dict[str, Any], kind: str, where: str) -> list[tuple[Any, Any]]:
+    """A callback that removes a key from the checkpoint means those parts to start anew."""
+    saved = state.get(f"{kind}_state_dict")
+    if saved is None:
+        return []
+    if len(saved) != len(parts):
+        raise FormatError(
+            f"{where} holds {len(saved)} {kind}, and the trial wraps {len(parts)}. Restore the "
+            "trial's code, or edit the checkpoint in a callback's on_checkpoint_load_start."
+        )
+    return list(zip(parts, saved, strict=True))

@@ -1,0 +1,313 @@
+"""What a trial uses to hand its parts to the Trainer, and to take a step."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+import torch
+
+from paceline.core.cluster_info import get_cluster_info
+from paceline.core.distributed import DistributedContext
+from paceline.core.notices import notice_once
+from paceline.errors import InvalidCall, InvalidExperimentException, InvalidType, InvalidValue
+from paceline.pytorch.batches import to_device
+from paceline.pytorch.gradients import Gradients, parameters_of
+from paceline.pytorch.parallel import ParallelModel, unwrapped
+from paceline.pytorch.precision import autocast_forward
+from paceline.pytorch.reducers import FunctionReducer, MetricReducer
+from paceline.pytorch.schedulers import LRScheduler
+from paceline.pytorch.settings import TrialSettings
+from paceline.pytorch.wrapped_reducers import WrappedReducer, WrappedReducers
+
+T = TypeVar("T")
+M = TypeVar("M", bound=torch.nn.Module)
+R = TypeVar("R", bound=MetricReducer)
+Opt = TypeVar("Opt", bound=torch.optim.Optimizer)
+
+
+@dataclass(frozen=True)
+class CurrentBatch:
+    index: int
+    epoch: int
+    opens_epoch: bool
+    closes_epoch: bool
+
+
+class Experimental:
+    def __init__(self, context: "PyTorchTrialContext") -> None:
+        self._context = context
+        self._uses_amp = False
+        self._moves_batches = True
+        self._allows_plain_loaders = False
+
+    def use_amp(self) -> None:
+        """Float16 forward passes and loss scaling on CUDA. No effect on the CPU."""
+        on_cuda = self._context.device.type == "cuda"
+        self._context.wrap_scaler(torch.amp.GradScaler("cuda", enabled=on_cuda))
+        self._uses_amp = True
+
+    def disable_auto_to_device(self) -> None:
+        self._moves_batches = False
+
+    def disable_dataset_reproducibility_checks(self) -> None:
+        self._allows_plain_loaders = True
+
+
+class PyTorchTrialContext(TrialSettings):
+    """Get one from `pytorch.init`."""
+
+    def __init__(
+        self,
+        hparams: dict[str, Any] | None,
+        exp_conf: dict[str, Any] | None,
+        distributed: DistributedContext,
+        device: torch.device,
+        aggregation_frequency: int = 1,
+        enable_tensorboard_logging: bool = True,
+    ) -> None:
+        super().__init__(hparams, exp_conf, distributed)
+        self.device = device
+        self.models: list[torch.nn.Module] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.lr_schedulers: list[LRScheduler] = []
+        self.experimental = Experimental(self)
+        self._aggregation_frequency = aggregation_frequency
+        self._averages: dict[int, bool] = {}
+        self._gradients = Gradients(self.models, self.optimizers, distributed.size)
+        self._reducers = WrappedReducers(distributed)
+        self._scaler: Any = None
+        self._scaler_has_stepped = False
+        self._profiler: Any = None
+        self._tensorboard_logging = enable_tensorboard_logging
+        self._tensorboard_writer: Any = None
+        self._batch: CurrentBatch | None = None
+        self._batch_weight = 0.0
+        self._has_rows = True
+        self._is_validating = False
+        self._stop_requested = False
+        info = get_cluster_info()
+        self._initial_batch = info.trial._steps_completed if info else 0
+
+    def wrap_model(self, model: M, **ddp_options: Any) -> M:
+        """Move the model to `device`. On several ranks it comes back inside DDP."""
+        if not isinstance(model, torch.nn.Module):
+            raise InvalidType(f"wrap_model takes a torch.nn.Module, not a {type(model).__name__}.")
+        wrapped: Any = model.to(self.device)
+        if self.experimental._uses_amp and self.device.type == "cuda":
+            autocast_forward(model)
+        if self.distributed.size > 1 and any(p.requires_grad for p in model.parameters()):
+            wrapped = ParallelModel(model, self.device, **ddp_options)
+        self.models.append(wrapped)
+        return wrapped  # type: ignore[no-any-return]
+
+    def wrap_optimizer(
+        self,
+        optimizer: Opt,
+        backward_passes_per_step: int = 1,
+        fp16_compression: bool | None = None,
+        average_aggregated_gradients: bool | None = None,
+    ) -> Opt:
+        """The second and third arguments are Horovod's, and have no effect."""
+        if average_aggregated_gradients is None:
+            info = get_cluster_info()
+            optimizations = info.trial._config["optimizations"] if info else {}
+            average_aggregated_gradients = optimizations.get("average_aggregated_gradients", True)
+        self._averages[id(optimizer)] = average_aggregated_gradients
+        self.optimizers.append(optimizer)
+        return optimizer
+
+    def wrap_lr_scheduler(
+        self, lr_scheduler: T, step_mode: LRScheduler.StepMode, frequency: int = 1
+    ) -> T:
+        scheduled = LRScheduler(lr_scheduler, step_mode, frequency)
+        optimizer = getattr(lr_scheduler, "optimizer", None)
+        if optimizer is not None and id(optimizer) not in self._averages:
+            raise InvalidExperimentException(
+                "the scheduler's optimizer is not wrapped. Call wrap_optimizer on it first."
+            )
+        needs_metric = isinstance(lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        if needs_metric and step_mode is not LRScheduler.StepMode.MANUAL_STEP:
+            raise InvalidExperimentException(
+                "ReduceLROnPlateau needs a metric. Wrap it with StepMode.MANUAL_STEP, and call "
+                "its step(metric) in a callback's on_validation_end."
+            )
+        self.lr_schedulers.append(scheduled)
+        return lr_scheduler
+
+    def wrap_scaler(self, scaler: T) -> T:
+        """Add a GradScaler to the checkpoints. The trial scales, unscales and updates."""
+        if self._scaler is not None or self.models:
+            raise InvalidExperimentException(
+                "call wrap_scaler or use_amp once, and before wrap_model."
+            )
+        self._scaler = scaler
+        return scaler
+
+    @overload
+    def wrap_reducer(
+        self, reducer: R, name: str | None = ..., for_training: bool = ..., for_validation: bool = ...
+    ) -> R: ...
+
+    @overload
+    def wrap_reducer(
+        self,
+        reducer: Callable[[list[Any]], Any],
+        name: str | None = ...,
+        for_training: bool = ...,
+        for_validation: bool = ...,
+    ) -> FunctionReducer: ...
+
+    def wrap_reducer(
+        self,
+        reducer: Any,
+        name: str | None = None,
+        for_training: bool = True,
+        for_validation: bool = True,
+    ) -> Any:
+        if not isinstance(reducer, MetricReducer):
+            if not callable(reducer) or isinstance(reducer, type):
+                raise InvalidType(f"wrap_reducer takes a function or a MetricReducer: {reducer!r}.")
+            reducer = FunctionReducer(reducer)
+        if any(wrapped.reducer is reducer for wrapped in self._reducers.all):
+            raise InvalidCall("this reducer is already wrapped. Wrap each one once.")
+        self._reducers.all.append(WrappedReducer(reducer, name, for_training, for_validation))
+        return reducer
+
+    def set_batch_weight(self, weight: float | torch.Tensor) -> None:
+        """Weigh this rank's batch by, say, its tokens rather than its rows.
+
+        In `train_batch`, every rank calls it before the backward pass.
+        """
+        weight = float(weight)
+        if not 0 <= weight < math.inf:
+            raise InvalidValue(f"set_batch_weight got {weight}. Give a finite number, 0 or more.")
+        if self._is_validating:
+            self._batch_weight = weight
+            return
+        self._current("set_batch_weight")
+        self._batch_weight = weight if self._has_rows else 0.0
+        total = sum(own for (own,) in self.distributed._exchange([self._batch_weight]))
+        self._gradients.weigh(self._batch_weight / total if total else 0.0)
+
+    def backward(
+        self,
+        loss: torch.Tensor,
+        gradient: torch.Tensor | None = None,
+        retain_graph: bool = False,
+        create_graph: bool = False,
+    ) -> None:
+        if self.experimental._uses_amp:
+            loss = self._scaler.scale(loss)
+        loss.backward(gradient=gradient, retain_graph=retain_graph, create_graph=create_graph)
+
+    def step_optimizer(
+        self,
+        optimizer: torch.optim.Optimizer,
+        clip_grads: Callable[[Any], object] | None = None,
+        auto_zero_grads: bool = True,
+        scaler: Any = None,
+    ) -> None:
+        """Apply the gradients, if this batch ends an aggregation window."""
+        window = self._aggregation_frequency
+        if window > 1 and not auto_zero_grads:
+            raise InvalidExperimentException(
+                "with aggregation_frequency above 1, step_optimizer must zero the gradients. "
+                "Remove auto_zero_grads=False."
+            )
+        if (self._current("step_optimizer").index + 1) % window:
+            return
+        self._gradients.finish_sync(optimizer)
+        if window > 1 and self._averages.get(id(optimizer), True):
+            for parameter in parameters_of(optimizer):
+                if parameter.grad is not None:
+                    parameter.grad.detach().div_(window)
+        if self.experimental._uses_amp:
+            scaler = scaler or self._scaler
+            self._scaler_has_stepped = True
+            if clip_grads is not None:
+                scaler.unscale_(optimizer)
+        if clip_grads is not None:
+            clip_grads(parameters_of(optimizer))
+        if scaler is not None:
+            scaler.step(optimizer)
+        else:
+            optimizer.step()
+        if auto_zero_grads:
+            optimizer.zero_grad()
+
+    def to_device(self, data: Any) -> Any:
+        return to_device(data, self.device)
+
+    def current_train_batch(self) -> int:
+        return self._current("current_train_batch").index
+
+    def current_train_epoch(self) -> int:
+        return self._current("current_train_epoch").epoch
+
+    def is_epoch_start(self) -> bool:
+        return self._current("is_epoch_start").opens_epoch
+
+    def is_epoch_end(self) -> bool:
+        return self._current("is_epoch_end").closes_epoch
+
+    def get_initial_batch(self) -> int:
+        """The step that training resumes from."""
+        return self._initial_batch
+
+    def set_stop_requested(self, stop_requested: bool) -> None:
+        """Make `fit` save and return at the next boundary. One rank asking is enough."""
+        self._stop_requested = bool(stop_requested)
+
+    def get_stop_requested(self) -> bool:
+        return self._stop_requested
+
+    def set_enable_tensorboard_logging(self, enable_tensorboard_logging: bool) -> None:
+        self._tensorboard_logging = bool(enable_tensorboard_logging)
+
+    def get_enable_tensorboard_logging(self) -> bool:
+        return self._tensorboard_logging
+
+    def get_tensorboard_writer(self) -> Any:
+        if self._tensorboard_writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._tensorboard_writer = SummaryWriter(self.get_tensorboard_path())
+            self._purge_tensorboard()
+        return self._tensorboard_writer
+
+    def set_profiler(self, *args: Any, **kwargs: Any) -> None:
+        """Takes the arguments of torch.profiler.profile. Traces go to the TensorBoard folder."""
+        folder = str(self.get_tensorboard_path() or "runs")
+        kwargs.setdefault("on_trace_ready", torch.profiler.tensorboard_trace_handler(folder))
+        self._profiler = torch.profiler.profile(*args, **kwargs)
+
+    def configure_apex_amp(
+        self,
+        models: Any,
+        optimizers: Any,
+        enabled: bool = True,
+        opt_level: str = "O1",
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Any, Any]:
+        """Stands in for Apex with torch's own mixed precision."""
+        notice_once("Apex is not used: on CUDA, configure_apex_amp acts as experimental.use_amp.")
+        if enabled and opt_level != "O0" and self.device.type == "cuda":
+            self._scaler, self.experimental._uses_amp = torch.amp.GradScaler("cuda"), True
+            for model in models if isinstance(models, list | tuple) else [models]:
+                autocast_forward(unwrapped(model))
+        return models, optimizers
+
+    def _purge_tensorboard(self) -> None:
+        """Make TensorBoard drop the trial's own values for the steps that are trained again."""
+        if self._tensorboard_writer is not None and self._initial_batch:
+            from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+            restart = Event(session_log=SessionLog(status=SessionLog.START))
+            self._tensorboard_writer._get_file_writer().add_event(restart, self._initial_batch)
+
+    def _current(self, method: str) -> CurrentBatch:
+        if self._batch is None:
+            raise InvalidCall(f"{method} was called before the first batch. Use it in train_batch.")
+        return self._batch

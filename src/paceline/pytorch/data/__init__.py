@@ -1,0 +1,1 @@
+"""Which rows each rank trains and validates on, and how they are loaded."""

@@ -1,0 +1,109 @@
+"""Choose how a trial's loaders are read, and say which promises a choice cannot keep."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from paceline.core.notices import notice_once
+from paceline.errors import InvalidCall
+from paceline.pytorch.data import workers
+from paceline.pytorch.data.epochs import EpochOrders
+from paceline.pytorch.data.feed import Feed
+from paceline.pytorch.data.indexed import IndexedFeed, IndexedValidation
+from paceline.pytorch.data.loader import DataLoader
+from paceline.pytorch.data.streams import IterableSource, PlainSource, StreamFeed
+from paceline.pytorch.trial import PyTorchTrial
+
+if TYPE_CHECKING:
+    from paceline.pytorch.context import PyTorchTrialContext
+
+
+@dataclass(frozen=True)
+class Feeds:
+    trial: PyTorchTrial
+    context: "PyTorchTrialContext"
+    seed: int
+
+    def for_training(self, loader: Any) -> Feed:
+        self.check(loader, "build_training_data_loader")
+        distributed = self.context.distributed
+        if not isinstance(loader, DataLoader):
+            notice_once(
+                "a plain torch loader is used as it is: its order, its sharding and its place "
+                "after a resume are the trial's to get right."
+            )
+            return StreamFeed(PlainSource(loader), distributed, self.seed, self._count_rows)
+        if loader._is_iterable:
+            source = IterableSource(loader)
+            how = "from its state_dict" if source.has_state else "by skipping trained batches"
+            notice_once(
+                "an iterable dataset must shard itself over the ranks, so the rows of a step "
+                f"depend on the world size. It resumes {how}, exactly only at the same size."
+            )
+            return StreamFeed(source, distributed, self.seed, self._count_rows)
+        if distributed.size > 1 and loader._has_own_batches:
+            notice_once(
+                "the batch sampler's batches are dealt whole to the ranks, so the rows of a step "
+                "depend on the world size."
+            )
+        return IndexedFeed(loader, self._orders(loader, training=True), distributed.rank, self.seed)
+
+    def for_validation(self, loader: Any) -> Iterable[tuple[Any, int]]:
+        self.check(loader, "build_validation_data_loader")
+        if isinstance(loader, DataLoader) and not loader._is_iterable:
+            rank = self.context.distributed.rank
+            return IndexedValidation(loader, self._orders(loader, training=False), rank, self.seed)
+        return _OwnValidation(self, whole(loader))
+
+    def check(self, loader: Any, builder: str) -> None:
+        allowed = self.context.experimental._allows_plain_loaders and isinstance(loader, Iterable)
+        if not isinstance(loader, DataLoader) and not allowed:
+            kind = f"{type(loader).__module__}.{type(loader).__name__}"
+            raise InvalidCall(
+                f"{type(self.trial).__name__}.{builder} returned a {kind}. Return a "
+                "paceline.pytorch.DataLoader, which takes the same arguments as torch's, or call "
+                "context.experimental.disable_dataset_reproducibility_checks() in __init__."
+            )
+
+    def _orders(self, loader: DataLoader, *, training: bool) -> EpochOrders:
+        modules = (module for model in self.context.models for module in model.modules())
+        has_batch_norm = any(isinstance(m, torch.nn.modules.batchnorm._BatchNorm) for m in modules)
+        seed = self.seed
+        if loader.generator is not None:
+            seed = self.context.distributed.broadcast(loader.generator.initial_seed())
+        return EpochOrders(
+            loader,
+            self.context.distributed,
+            seed,
+            self.context._global_batch_size,
+            fewest_rows=2 if training and has_batch_norm else 1,  # BatchNorm refuses a single row
+        )
+
+    def _count_rows(self, batch: Any) -> int:
+        try:
+            return max(int(self.trial.get_batch_length(batch)), 1)
+        except (TypeError, ValueError):
+            notice_once(
+                f"the rows in a {type(batch).__name__} cannot be counted, so all batches weigh "
+                "the same. Define get_batch_length in the trial."
+            )
+            return 1
+
+
+def whole(loader: Any) -> Any:
+    """The torch loader for one unsharded pass."""
+    return loader.get_data_loader() if isinstance(loader, DataLoader) else loader
+
+
+@dataclass(frozen=True)
+class _OwnValidation:
+    """Each rank validates on whatever its loader gives."""
+
+    feeds: Feeds
+    loader: Any
+
+    def __iter__(self) -> Iterator[tuple[Any, int]]:
+        for batch in workers.start(self.loader):
+            yield batch, self.feeds._count_rows(batch)

@@ -1,0 +1,79 @@
+"""Pure arithmetic: which part of an epoch each rank takes at each step."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of one step, as places in the epoch's order of rows."""
+
+    places: range
+    step: range
+    """The places of the whole step, over all ranks."""
+    is_filler: bool = False
+    """The rank has no rows of its own, and replays another's at weight zero."""
+
+    @property
+    def rows(self) -> int:
+        return 0 if self.is_filler else len(self.places)
+
+
+class Dealing(Protocol):
+    def steps_from(self, start: int) -> int:
+        """How many steps are left once `start` rows of the epoch are trained."""
+
+    def shares_from(self, start: int, rank: int) -> Iterator[Share]: ...
+
+
+@dataclass(frozen=True)
+class RowDealing:
+    """Each step takes the next `step_rows` rows, and splits them as evenly as possible."""
+
+    rows: int
+    step_rows: int
+    ranks: int
+    drop_last: bool = False
+    fewest_rows: int = 1
+    """A short last step goes to fewer ranks rather than give one less than this."""
+
+    def steps_from(self, start: int) -> int:
+        return len(self._starts(start))
+
+    def shares_from(self, start: int, rank: int) -> Iterator[Share]:
+        for first in self._starts(start):
+            step = range(first, min(first + self.step_rows, self.rows))
+            fewest = self.fewest_rows if len(step) < self.step_rows else 1
+            busy = max(1, min(self.ranks, len(step) // fewest))
+            size, extra = divmod(len(step), busy)
+            index = rank % busy
+            begin = index * size + min(index, extra)
+            yield Share(step[begin : begin + size + (index < extra)], step, rank >= busy)
+
+    def _starts(self, start: int) -> range:
+        stop = self.rows - self.step_rows + 1 if self.drop_last else self.rows
+        return range(start, stop, self.step_rows)
+
+
+class BatchDealing:
+    """Batches stay whole, and are dealt round-robin."""
+
+    def __init__(self, batch_sizes: Sequence[int], ranks: int) -> None:
+        self._edges = [0, *itertools.accumulate(batch_sizes)]
+        self._ranks = ranks
+
+    def steps_from(self, start: int) -> int:
+        return len(self._first_batches(start))
+
+    def shares_from(self, start: int, rank: int) -> Iterator[Share]:
+        for first in self._first_batches(start):
+            edges = self._edges[first : first + self._ranks + 1]
+            busy = len(edges) - 1
+            own = range(edges[rank % busy], edges[rank % busy + 1])
+            yield Share(own, range(edges[0], edges[-1]), rank >= busy)
+
+    def _first_batches(self, start: int) -> range:
+        return range(bisect.bisect_left(self._edges, start), len(self._edges) - 1, self._ranks)

@@ -1,0 +1,86 @@
+"""Build a trained trial from a checkpoint, for inference."""
+
+import importlib
+import json
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from paceline.alias import enable_alias
+from paceline.core.distributed import DistributedContext
+from paceline.errors import FormatError, InvalidValue
+from paceline.pytorch.checkpoint import files
+from paceline.pytorch.checkpoint.description import CODE_FOLDER
+from paceline.pytorch.checkpoint.portable import thaw
+from paceline.pytorch.checkpoint.resume import locate
+from paceline.pytorch.context import PyTorchTrialContext
+from paceline.pytorch.trial import PyTorchTrial
+from paceline.util import import_from_path
+
+M = TypeVar("M", bound=torch.nn.Module)
+
+
+class CheckpointLoadContext(PyTorchTrialContext):
+    """One rank on the CPU. `wrap_model` neither moves nor wraps."""
+
+    def __init__(
+        self, hparams: dict[str, Any] | None = None, exp_conf: dict[str, Any] | None = None
+    ) -> None:
+        alone = DistributedContext(
+            rank=0, size=1, local_rank=0, local_size=1, cross_rank=0, cross_size=1
+        )
+        super().__init__(hparams, exp_conf, alone, torch.device("cpu"))
+
+    def wrap_model(self, model: M, **ddp_options: Any) -> M:
+        self.models.append(model)
+        return model
+
+
+def load_trial_from_checkpoint_path(
+    path: str | os.PathLike[str],
+    trial_class: type[PyTorchTrial] | None = None,
+    trial_kwargs: dict[str, Any] | None = None,
+    torch_load_kwargs: dict[str, Any] | None = None,
+    **more_torch_load_kwargs: Any,
+) -> Any:
+    """The trial with its models' weights. Without `trial_class`, the checkpoint's code is run."""
+    folder = locate(os.fspath(path))
+    try:
+        load_data = json.loads(folder.read(files.LOAD_DATA_FILE) or b"{}")
+    except ValueError as error:
+        raise FormatError(f"{folder}/{files.LOAD_DATA_FILE} is not JSON: {error}") from None
+    context = CheckpointLoadContext(load_data.get("hparams"), load_data.get("experiment_config"))
+    if trial_class is not None:
+        trial = trial_class(context, **(trial_kwargs or {}))
+    else:
+        code = Path(folder.path, CODE_FOLDER)
+        module, name = _class_in(code, load_data.get("trial_cls_spec") or "")
+        enable_alias()
+        with import_from_path(code):
+            trial = getattr(importlib.import_module(module), name)(context, **(trial_kwargs or {}))
+    where = f"{folder}/{files.state_file(folder)}"
+    options = {**(torch_load_kwargs or {}), **more_torch_load_kwargs}
+    state = files.load_tensors(folder.read(files.state_file(folder)) or b"", where, **options)
+    weights = thaw(state.get("models_state_dict", []))
+    if len(weights) != len(context.models):
+        raise FormatError(
+            f"{where} holds {len(weights)} models, and {type(trial).__name__} wraps "
+            f"{len(context.models)}. Pass the trial_class that wrote it."
+        )
+    for model, saved in zip(context.models, weights, strict=True):
+        files.load_weights(model, saved, where)
+    return trial
+
+
+def _class_in(code: Path, spec: str) -> tuple[str, str]:
+    module, _, name = spec.partition(":")
+    base = code.joinpath(*module.split("."))
+    source = next((p for p in (Path(f"{base}.py"), base / "__init__.py") if p.is_file()), None)
+    if source is None or not name.isidentifier():
+        raise InvalidValue(f"{code} does not hold the trial's class '{spec}'. Pass trial_class=.")
+    text = source.read_text(errors="replace")
+    if ".fit(" in text and "__main__" not in text:
+        raise InvalidValue(f"importing {source} would start its training. Pass trial_class=.")
+    return module, name

@@ -1,0 +1,118 @@
+"""DistributedDataParallel, made repeatable and usable in place of the model it wraps."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+_BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")
+
+
+class ParallelModel(DistributedDataParallel):
+    def __init__(self, module: torch.nn.Module, device: torch.device, **options: Any) -> None:
+        # DDP's own broadcast of buffers depends on the previous forward, which a resume forgets.
+        shares_buffers = all([options.pop(name, True) for name in _BUFFER_OPTIONS])  # noqa: C419
+        known = inspect.signature(DistributedDataParallel.__init__).parameters
+        options[next(name for name in _BUFFER_OPTIONS if name in known)] = False
+        super().__init__(module, device_ids=[device] if device.type == "cuda" else None, **options)
+        self._shares_buffers = shares_buffers
+        self._needs_ordered_sum = device.type == "cpu" and dist.get_world_size() > 2
+        self._in_step = True
+        self._synced = False
+        self.share_buffers()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._in_step:  # ranks validate on different numbers of batches
+            return self.module(*args, **kwargs)
+        if self._needs_ordered_sum:  # only now, so that the trial may register a hook of its own
+            self.register_comm_hook(None, _mean_in_rank_order)
+        self._synced |= self.require_backward_grad_sync and torch.is_grad_enabled()
+        return super().forward(*args, **kwargs)
+
+    def register_comm_hook(self, state: object, hook: Any) -> None:
+        self._needs_ordered_sum = False
+        super().register_comm_hook(state, hook)
+
+    def share_buffers(self) -> None:
+        """Give every rank the chief's buffers, such as BatchNorm's statistics."""
+        if self._shares_buffers:
+            for buffers in _by_type(buffer.data for buffer in self.module.buffers()):
+                flat = _flatten(buffers)
+                dist.broadcast(flat.view(torch.uint8), src=0)
+                if dist.get_rank() != 0:
+                    _unflatten(flat, buffers)
+
+
+def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    return model.module if isinstance(model, ParallelModel) else model
+
+
+def average_gradients(parameters: list[torch.Tensor]) -> None:
+    """For gradients that DDP has not seen. A rank that lacks one counts as zero."""
+    device = parameters[0].device
+    present = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32).to(device)
+    dist.all_reduce(present)
+    gradients = []
+    for parameter, count in zip(parameters, present.tolist(), strict=True):
+        if count and parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        if parameter.grad is not None:
+            gradients.append(parameter.grad)
+    for gradient in gradients:
+        if gradient.is_sparse:
+            dist.all_reduce(gradient.div_(dist.get_world_size()))
+    for dense in _by_type(gradient for gradient in gradients if not gradient.is_sparse):
+        flat = _flatten(dense).div_(dist.get_world_size())
+        dist.all_reduce(flat)
+        _unflatten(flat, dense)
+
+
+def _mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """An all-reduce whose rounding does not depend on where in a bucket a gradient lies.
+
+    DDP rearranges its buckets after its first step, so with a ring a resumed run would add the
+    ranks in another order than an unbroken one.
+    """
+    ranks, gradients = dist.get_world_size(), bucket.buffer()
+    gradients.div_(ranks)
+    if gradients.is_sparse:
+        dist.all_reduce(gradients)
+    else:
+        padded = torch.nn.functional.pad(gradients, (0, -len(gradients) % ranks))
+        parts = torch.empty_like(padded)
+        dist.all_to_all_single(parts, padded)
+        total, *others = parts.view(ranks, -1)
+        for part in others:
+            total += part
+        dist.all_gather(list(padded.view(ranks, -1)), total)
+        gradients.copy_(padded[: len(gradients)])
+    done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    done.set_result(gradients)
+    return done
+
+
+def _by_type(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
+    groups: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel():
+            groups.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+    return list(groups.values())
+
+
+def _flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+@torch.no_grad()
+def _unflatten(flat: torch.Tensor, tensors: list[torch.Tensor]) -> None:
+    for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+        tensor.copy_(part.view(tensor.shape))

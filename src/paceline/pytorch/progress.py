@@ -1,0 +1,24 @@
+"""Where a `fit` stands. Every checkpoint's manifest holds a copy."""
+
+from dataclasses import dataclass, field
+
+from paceline.core.recorder import RecordMark
+from paceline.pytorch.data.feed import Position
+
+
+@dataclass
+class Progress:
+    seed: int
+    """Of the data order."""
+    step: int = 0
+    position: Position = field(default_factory=Position)
+    window_epoch: int = 0
+    """The epoch in which the open aggregation window began."""
+    validated_at: int | None = None
+    validation_due: bool = False
+    """A validation was due at this step, and is not done yet."""
+    checkpoint_due: bool = False
+    best_score: float | None = None
+    stopped_in_launch: int | None = None
+    """The trial's own stop took effect here. Only a later `resume` trains on."""
+    record: RecordMark = field(default_factory=RecordMark)

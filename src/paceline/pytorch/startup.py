@@ -1,0 +1,101 @@
+"""`init`: join the ranks, choose the device, and settle hyperparameters and seeds."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from paceline.core import random_state
+from paceline.core.cluster_info import TrialInfo, get_cluster_info
+from paceline.core.current_run import current_run
+from paceline.core.distributed import DistributedContext
+from paceline.core.notices import notice, notice_once
+from paceline.errors import InvalidHP, InvalidType, InvalidValue
+from paceline.pytorch.context import PyTorchTrialContext
+from paceline.seeds import seed_all
+
+# torch draws 64 random bits for a process that nobody seeds. People choose smaller numbers.
+_SMALLEST_DRAWN_SEED = 2**44
+
+_open_contexts: list[PyTorchTrialContext] = []
+
+
+@contextlib.contextmanager
+def init(
+    *,
+    hparams: dict[str, Any] | None = None,
+    exp_conf: dict[str, Any] | None = None,
+    distributed: DistributedContext | None = None,
+    aggregation_frequency: int = 1,
+    enable_tensorboard_logging: bool = True,
+) -> Iterator[PyTorchTrialContext]:
+    """Yield the context to build a trial with. It joins the ranks named in the environment."""
+    for name, value in (("hparams", hparams), ("exp_conf", exp_conf)):
+        if value is not None and not isinstance(value, Mapping):
+            raise InvalidType(f"pytorch.init takes a dict as {name}, not a {type(value).__name__}.")
+    if not isinstance(aggregation_frequency, int) or aggregation_frequency < 1:
+        raise InvalidValue(f"aggregation_frequency is {aggregation_frequency!r}. Give 1 or more.")
+    if info := get_cluster_info():
+        exp_conf, hparams = info.trial._config, _trial_hparams(hparams, info.trial)
+        if aggregation_frequency == 1:
+            aggregation_frequency = exp_conf["optimizations"]["aggregation_frequency"]
+    distributed = distributed or DistributedContext.from_torch_distributed()
+    context = PyTorchTrialContext(
+        hparams,
+        exp_conf,
+        distributed,
+        _claim_device(distributed),
+        aggregation_frequency,
+        enable_tensorboard_logging,
+    )
+    _settle_seeds(distributed)
+    _open_contexts.append(context)
+    try:
+        yield context
+    except InvalidHP as error:
+        notice(f"the trial rejected its hyperparameters: {error}")
+        raise SystemExit(0) from None
+    finally:
+        _open_contexts.remove(context)
+        if context._tensorboard_writer is not None:
+            context._tensorboard_writer.close()
+
+
+def open_context() -> PyTorchTrialContext | None:
+    return _open_contexts[-1] if _open_contexts else None
+
+
+def _trial_hparams(passed: dict[str, Any] | None, trial: TrialInfo) -> dict[str, Any]:
+    """The run's values win over those that a script read from a file by itself."""
+    if passed is None:
+        return trial._hparams
+    if trial._hparams_were_read:
+        return passed
+    if changed := [k for k, value in trial._hparams.items() if k in passed and passed[k] != value]:
+        notice_once(f"using the run's values, not the script's, for {', '.join(changed)}.")
+    return {**passed, **trial._hparams}
+
+
+def _claim_device(distributed: DistributedContext) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if distributed.local_rank >= torch.cuda.device_count():
+        raise InvalidValue(
+            f"this node has {distributed.local_size} ranks and {torch.cuda.device_count()} GPUs. "
+            "Lower --nproc, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
+    torch.cuda.set_device(distributed.local_rank)
+    return torch.device("cuda", distributed.local_rank)
+
+
+def _settle_seeds(distributed: DistributedContext) -> None:
+    """Unless the script chose seeds, all ranks draw alike, so a `random_split` is the same."""
+    run, is_unseeded = current_run(), torch.initial_seed() >= _SMALLEST_DRAWN_SEED
+    if run and run.plan.program.kind == "command" and is_unseeded:
+        seed_all(run.plan.seed)  # the launcher could not reach into this process
+    if distributed.size > 1:
+        seed, state = distributed.broadcast((torch.initial_seed(), random_state.capture()))
+        if is_unseeded and distributed.rank != 0:
+            seed_all(seed)
+            random_state.restore(state)

@@ -1,0 +1,69 @@
+"""The Trainer."""
+
+import itertools
+import os
+from typing import Any
+
+from paceline.core.notices import notice_once
+from paceline.errors import InvalidExperimentException, InvalidType
+from paceline.pytorch.context import PyTorchTrialContext
+from paceline.pytorch.loop import Loop
+from paceline.pytorch.schedule import DEFAULT_REPORTING_PERIOD, make_schedule
+from paceline.pytorch.trial import PyTorchTrial, check_trial
+from paceline.pytorch.units import TrainUnit
+
+# A script may call `fit` several times. After a restart, each call finds its own checkpoints.
+_fit_numbers = itertools.count()
+
+
+class Trainer:
+    def __init__(self, trial: PyTorchTrial, context: PyTorchTrialContext) -> None:
+        self._trial, self._context = trial, context
+
+    def fit(
+        self,
+        checkpoint_period: TrainUnit | None = None,
+        validation_period: TrainUnit | None = None,
+        max_length: TrainUnit | None = None,
+        reporting_period: TrainUnit | None = DEFAULT_REPORTING_PERIOD,
+        checkpoint_policy: str = "best",
+        latest_checkpoint: str | os.PathLike[str] | None = None,
+        step_zero_validation: bool = False,
+        test_mode: bool = False,
+        profiling_enabled: bool = False,
+    ) -> None:
+        """Train until `max_length`, counting resumed steps, then validate and save.
+
+        Under `paceline run` it continues from the run's newest whole checkpoint. Elsewhere, pass
+        a checkpoint's id or folder as `latest_checkpoint`. On SIGTERM it saves and exits with
+        status 143. On Ctrl-C it saves and raises KeyboardInterrupt.
+        """
+        self._check_parts()
+        if profiling_enabled:
+            self.configure_profiler()
+        schedule = make_schedule(
+            self._context,
+            max_length,
+            checkpoint_period,
+            validation_period,
+            reporting_period,
+            checkpoint_policy,
+            step_zero_validation,
+            test_mode,
+        )
+        told = os.fspath(latest_checkpoint) if latest_checkpoint else None
+        Loop(self._trial, self._context, schedule, next(_fit_numbers), told).run()
+
+    def configure_profiler(self, *args: Any, **kwargs: Any) -> None:
+        notice_once("system metrics are not collected. context.set_profiler runs torch's profiler.")
+
+    def _check_parts(self) -> None:
+        check_trial(self._trial)
+        if not isinstance(self._context, PyTorchTrialContext):
+            raise InvalidType("Trainer's second argument is the context that pytorch.init yields.")
+        for part, wrapped in (("model", self._context.models), ("optimizer", self._context.optimizers)):
+            if not wrapped:
+                raise InvalidExperimentException(
+                    f"the trial {type(self._trial).__name__} has wrapped no {part}. In __init__, "
+                    f"write self.{part} = context.wrap_{part}(...)."
+                )

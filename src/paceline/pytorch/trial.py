@@ -1,0 +1,72 @@
+"""The class that users fill in."""
+
+from typing import TYPE_CHECKING, Any
+
+from paceline import trial_contract
+from paceline.errors import InvalidExperimentException, InvalidType
+from paceline.pytorch.batches import data_length
+from paceline.pytorch.callback import PyTorchCallback
+from paceline.pytorch.reducers import Reducer
+
+if TYPE_CHECKING:
+    from paceline.pytorch.context import PyTorchTrialContext
+
+
+class PyTorchTrial:
+    """Define `train_batch`, both loader builders, and one of the two evaluate methods."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if problem := trial_contract.missing_methods(cls.__name__, _defined_methods(cls)):
+            raise InvalidType(problem)
+        return super().__new__(cls)
+
+    def __init__(self, context: "PyTorchTrialContext") -> None:
+        """Build models, optimizers and schedulers, and wrap each with the context."""
+
+    def train_batch(self, batch: Any, epoch_idx: int, batch_idx: int) -> Any:
+        """Forward, backward and step. Return a dict of metrics, or the loss."""
+        raise NotImplementedError
+
+    def build_training_data_loader(self) -> Any:
+        raise NotImplementedError
+
+    def build_validation_data_loader(self) -> Any:
+        raise NotImplementedError
+
+    def evaluate_batch(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        """Metrics for one batch. The argument `batch_idx` may be left out."""
+        raise NotImplementedError
+
+    def evaluate_full_dataset(self, data_loader: Any) -> dict[str, Any]:
+        """Metrics for the whole validation set. Runs on the chief alone."""
+        raise NotImplementedError
+
+    def evaluation_reducer(self) -> Reducer | dict[str, Reducer]:
+        return Reducer.AVG
+
+    def build_callbacks(self) -> dict[str, PyTorchCallback]:
+        return {}
+
+    def get_batch_length(self, batch: Any) -> int:
+        """The rows in a batch. Asked only where the loader cannot say."""
+        return data_length(batch)
+
+
+def defines(trial: PyTorchTrial, method: str) -> bool:
+    return method in vars(trial) or method in _defined_methods(type(trial))
+
+
+def check_trial(trial: PyTorchTrial) -> None:
+    if not isinstance(trial, PyTorchTrial):
+        raise InvalidType(
+            f"Trainer takes a built PyTorchTrial, not {trial!r}. "
+            "Write Trainer(MyTrial(context), context)."
+        )
+    methods = [name for name in trial_contract.EVALUATE_METHODS if defines(trial, name)]
+    if problem := trial_contract.evaluation_problem(type(trial).__name__, methods):
+        raise InvalidExperimentException(problem)
+
+
+def _defined_methods(trial_class: type) -> list[str]:
+    names = (*trial_contract.REQUIRED_METHODS, *trial_contract.EVALUATE_METHODS)
+    return [n for n in names if getattr(trial_class, n) is not getattr(PyTorchTrial, n)]
