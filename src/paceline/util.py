@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import json
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,10 +12,6 @@ from typing import Any
 from paceline.errors import InvalidValue
 
 __all__ = ["import_from_path", "is_overridden", "json_encode"]
-
-REDACTED = "********"
-_SECRET_KEYS = ("secret_key", "access_key", "connection_string", "credential", "registry_auth")
-_SECRET_VARIABLE = re.compile(r"(\w*(SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIALS?|_KEY)(_\w*)?)=.+")
 
 
 @contextlib.contextmanager
@@ -64,23 +59,3 @@ def jsonable(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return jsonable(value.tolist())
     return value if value is None or isinstance(value, str | int | float) else str(value)
-
-
-def without_secrets(config: Any) -> Any:
-    """A copy of an experiment config that is fit to store: its credentials are masked."""
-    if not isinstance(config, Mapping):
-        return config
-    return {
-        key: _masked(section) if key in ("checkpoint_storage", "environment") else section
-        for key, section in config.items()
-    }
-
-
-def _masked(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {k: REDACTED if k in _SECRET_KEYS and v else _masked(v) for k, v in value.items()}
-    if isinstance(value, list):
-        return [_masked(item) for item in value]
-    if isinstance(value, str) and (match := _SECRET_VARIABLE.fullmatch(value)):
-        return f"{match[1]}={REDACTED}"
-    return value

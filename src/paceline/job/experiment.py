@@ -1,0 +1,120 @@
+"""Read an experiment config, with its overrides, into what one trial needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import UsageError
+from paceline.job import hyperparameters
+from paceline.job.entrypoint import Entrypoint, parse_entrypoint
+from paceline.job.experiment_schema import ExperimentConfig
+from paceline.job.source_check import check_trial_class, parse_source
+from paceline.job.validation import validated
+from paceline.job.yaml_file import Document, Node, parse_documents
+from paceline.masking import without_secrets
+from paceline.plan import Experiment
+
+_LENGTHS = ("searcher.max_length", "min_validation_period", "min_checkpoint_period")
+
+
+@dataclass(frozen=True)
+class ReadConfig:
+    document: Document
+    config: ExperimentConfig
+    entrypoint: Entrypoint
+
+    def experiment(self, seed: int) -> Experiment:
+        hparams = hyperparameters.draw(self.config.hyperparameters, seed, self.document)
+        resolved = _without_unset(self.config)
+        resolved["reproducibility"]["experiment_seed"] = seed
+        return Experiment(without_secrets(resolved), hparams)
+
+    @property
+    def holds_secrets(self) -> bool:
+        plain = self.document.root.plain()
+        return bool(without_secrets(plain) != plain)
+
+    def variables(self) -> dict[str, str]:
+        entries = self.config.environment.environment_variables
+        if isinstance(entries, dict):
+            kinds = ("cuda", "gpu", "cpu") if Path("/dev/nvidiactl").exists() else ("cpu",)
+            entries = next((entries[kind] for kind in kinds if entries.get(kind)), [])
+        return dict(entry.partition("=")[::2] for entry in entries)
+
+
+def read_config(document: Document, overrides: Sequence[str], context: Path) -> ReadConfig:
+    if not isinstance(document.root.value, dict):
+        raise document.error((), "an experiment config is a mapping with entrypoint and searcher.")
+    for override in overrides:
+        _apply(override, document.root)
+    config = validated(ExperimentConfig, document)
+    if config.searcher.name != "single":
+        raise document.error(
+            ("searcher", "name"),
+            f"the searcher {config.searcher.name} is not supported. To train one trial, add "
+            "--config searcher.name=single.",
+        )
+    try:
+        entrypoint = parse_entrypoint(config.entrypoint)
+    except ValueError as error:
+        raise document.error(("entrypoint",), f"entrypoint {error}") from None
+    _check_code(entrypoint, config, document, context)
+    return ReadConfig(document, config, entrypoint)
+
+
+def _check_code(
+    entrypoint: Entrypoint, config: ExperimentConfig, document: Document, context: Path
+) -> None:
+    where, program = document.where(("entrypoint",)), entrypoint.program
+    if entrypoint.trial_class:
+        check_trial_class(entrypoint.trial_class, context, where)
+        if config.searcher.max_length is None:
+            raise document.error(
+                ("searcher",),
+                "a class entrypoint needs searcher.max_length. Add, say, max_length: {epochs: 1}.",
+            )
+    elif program.kind == "script":
+        if not (context / program.target).is_file():
+            raise UsageError(
+                f"{where}: the entrypoint needs {context / program.target}, which is not there. "
+                "Check the script's name, and that CONTEXT is the folder with the code."
+            )
+        parse_source(context / program.target)
+
+
+def _apply(override: str, root: Node) -> None:
+    """`a.b=value`. The value is YAML, and commas make a list."""
+    key, has_value, text = override.partition("=")
+    origin = f"--config {key}"
+    if not has_value or not all(key.split(".")):
+        raise UsageError(f"{origin}: write it as --config section.key=value.")
+    is_list = "," in text and key != "entrypoint" and not text.lstrip().startswith(tuple("[{\"'"))
+    parsed = parse_documents(f"[{text}]" if is_list else text, origin)
+    value = parsed[0].root if parsed else Node(None, 0)
+    _mark(value, origin)
+    *sections, last = key.split(".")
+    node = root
+    for section in sections:
+        if section not in node.value or not isinstance(node.value[section].value, dict):
+            node.value[section] = Node({}, 0, origin=origin)
+        node = node.value[section]
+    if ".".join(sections) in _LENGTHS:  # a length has one unit
+        node.value.clear()
+        node.origin = origin
+    node.value[last] = value
+
+
+def _mark(node: Node, origin: str) -> None:
+    node.origin = origin
+    if isinstance(node.value, dict | list):
+        for child in node.value.values() if isinstance(node.value, dict) else node.value:
+            _mark(child, origin)
+
+
+def _without_unset(section: Any) -> dict[str, Any]:
+    return {
+        key: _without_unset(value) if hasattr(value, "model_fields_set") else value
+        for key, value in section
+        if value is not None
+    }

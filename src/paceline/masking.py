@@ -1,0 +1,51 @@
+"""Keep secrets out of what is stored."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+SECRETS_VARIABLE = "PACELINE_SECRETS"
+"""The names, with commas between, of the variables that hold secrets."""
+REDACTED = "********"
+
+_SECRET_KEYS = ("secret_key", "access_key", "connection_string", "credential", "registry_auth")
+_SECRET_NAME = re.compile(
+    r"(^|_)(SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIALS?|APIKEY)(_|$)|_KEY(_ID)?$"
+)
+_SHORTEST_MASKED = 4
+
+
+def looks_secret(variable: str) -> bool:
+    return bool(_SECRET_NAME.search(variable.upper()))
+
+
+def mask(text: str) -> str:
+    """Without the values of this process's secret variables."""
+    for name in filter(None, os.environ.get(SECRETS_VARIABLE, "").split(",")):
+        for line in os.environ.get(name, "").splitlines():
+            if len(line) >= _SHORTEST_MASKED:
+                text = text.replace(line, REDACTED)
+    return text
+
+
+def without_secrets(config: Any) -> Any:
+    """A copy of an experiment config that is fit to store: its credentials are masked."""
+    if not isinstance(config, Mapping):
+        return config
+    return {
+        key: _masked(section) if key in ("checkpoint_storage", "environment") else section
+        for key, section in config.items()
+    }
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        names_secret = looks_secret(str(value.get("name", "")))  # an entry of a pod's env
+        hidden = (*_SECRET_KEYS, "value") if names_secret else _SECRET_KEYS
+        return {k: REDACTED if k in hidden and v else _masked(v) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_masked(item) for item in value]
+    if isinstance(value, str) and "=" in value and looks_secret(value.partition("=")[0]):
+        return f"{value.partition('=')[0]}={REDACTED}"
+    return value
