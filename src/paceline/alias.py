@@ -17,3 +17,10 @@ def enable_alias() -> None:
     """For this process too, unless Determined itself is installed."""
     if ALIAS_FOLDER not in sys.path:
         sys.path.append(ALIAS_FOLDER)
+
+
+def path_with_this_python(environment: Mapping[str, str]) -> str:
+    """So that `python` and `torchrun` in a child mean the ones that have paceline."""
+    own = str(Path(sys.executable).parent)
+    others = environment.get("PATH", os.defpath).split(os.pathsep)
+    return os.pathsep.join([own, *(folder for folder in others if folder != own)])

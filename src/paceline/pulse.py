@@ -32,11 +32,6 @@ class Phase(enum.IntEnum):
 
 class Pulse(ctypes.Structure):
     _fields_ = (
-        # Written by the agent that started the rank.
-        ("pid", ctypes.c_int64),
-        ("exit_code", ctypes.c_int64),
-        ("exited_at", ctypes.c_double),
-        # Written by the rank.
         ("beats", ctypes.c_int64),
         ("phase", ctypes.c_int64),
         ("step", ctypes.c_int64),
@@ -45,6 +40,7 @@ class Pulse(ctypes.Structure):
         ("train_seconds", ctypes.c_double),
         ("writing", ctypes.c_bool),
         ("preempted", ctypes.c_bool),
+        ("dumps_stacks", ctypes.c_bool),
     )
 
     @classmethod

@@ -64,7 +64,9 @@ class CheckpointWriter:
             self._thread.join()
             self._thread = None
 
-    def add_validation(self, checkpoint_id: str, metrics: dict[str, Any], score: float | None) -> None:
+    def add_validation(
+        self, checkpoint_id: str, metrics: dict[str, Any], score: float | None
+    ) -> None:
         """For a validation that comes after the checkpoint of its step."""
         self.wait()
         document = manifest_of(self.checkpoints.folder / checkpoint_id)

@@ -156,7 +156,9 @@ class DistributedContext:
                 "say where the ranks meet. Start the script with `paceline run` or torchrun."
             )
         use_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-        dist.init_process_group("nccl" if use_nccl else "gloo", rank=self.rank, world_size=self.size)
+        dist.init_process_group(
+            "nccl" if use_nccl else "gloo", rank=self.rank, world_size=self.size
+        )
         atexit.register(_leave)
 
 
@@ -170,5 +172,7 @@ def _leave() -> None:
 def _variable(name: str, default: int) -> int:
     text = os.environ.get(name, "").strip()
     if text and not text.isdecimal():
-        raise InvalidValue(f"the variable {name} is '{text}'. Set it to a whole number, or unset it.")
+        raise InvalidValue(
+            f"the variable {name} is '{text}'. Set it to a whole number, or unset it."
+        )
     return int(text) if text else default

@@ -1,4 +1,4 @@
-"""Ranks learn of signals, timers and failed saves at different moments, and must act at one step."""
+"""Ranks learn of signals, timers and failed saves at different times, and act at one step."""
 
 import time
 from dataclasses import astuple, dataclass

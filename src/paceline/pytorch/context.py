@@ -146,7 +146,11 @@ class PyTorchTrialContext(TrialSettings):
 
     @overload
     def wrap_reducer(
-        self, reducer: R, name: str | None = ..., for_training: bool = ..., for_validation: bool = ...
+        self,
+        reducer: R,
+        name: str | None = ...,
+        for_training: bool = ...,
+        for_validation: bool = ...,
     ) -> R: ...
 
     @overload

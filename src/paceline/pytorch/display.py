@@ -31,7 +31,8 @@ class Display:
                 filled = _BAR_WIDTH * min(step, self._total) // self._total
                 minutes, seconds = divmod(int(max(self._total - step, 0) / rate), 60)
                 bar = "#" * filled + "-" * (_BAR_WIDTH - filled)
-                text = f"[{bar}] {step}/{self._total}  {rate:.1f} steps/s  {minutes}:{seconds:02d} left"
+                left = f"{minutes}:{seconds:02d} left"
+                text = f"[{bar}] {step}/{self._total}  {rate:.1f} steps/s  {left}"
             self._draw(f"{text}  {self._latest}"[: shutil.get_terminal_size((120, 24)).columns - 1])
 
     def training(self, report: Report) -> None:

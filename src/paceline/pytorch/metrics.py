@@ -116,7 +116,9 @@ def _reduce(name: str, weighted: list[tuple[Any, float]], reducer: Any) -> Any:
             f"evaluation_reducer gives {reducer!r} for '{name}'. Give Reducer.AVG, SUM, MAX or "
             "MIN. For anything else, use context.wrap_reducer."
         )
-    arrays = [(a, w) for value, w in weighted if (a := _numeric(value)) is not None and a.size and w]
+    arrays = [
+        (a, w) for value, w in weighted if (a := _numeric(value)) is not None and a.size and w
+    ]
     if not arrays:
         return None
     if reducer is Reducer.AVG:

@@ -34,9 +34,9 @@ class ParallelModel(DistributedDataParallel):
         if not self._in_step:  # ranks validate on different numbers of batches
             return self.module(*args, **kwargs)
         if self._needs_ordered_sum:  # only now, so that the trial may register a hook of its own
-            self.register_comm_hook(None, _mean_in_rank_order)
+            self.register_comm_hook(None, lambda _, bucket: _mean_in_rank_order(bucket))
         self._synced |= self.require_backward_grad_sync and torch.is_grad_enabled()
-        return super().forward(*args, **kwargs)
+        return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
         self._needs_ordered_sum = False
@@ -76,7 +76,7 @@ def average_gradients(parameters: list[torch.Tensor]) -> None:
         _unflatten(flat, dense)
 
 
-def _mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+def _mean_in_rank_order(bucket: Any) -> torch.futures.Future[torch.Tensor]:
     """An all-reduce whose rounding does not depend on where in a bucket a gradient lies.
 
     DDP rearranges its buckets after its first step, so with a ring a resumed run would add the

@@ -111,7 +111,9 @@ def _check(length: Any, checkpoint: Any, validation: Any, reporting: Any, policy
     if not isinstance(length, Batch | Epoch) or not isinstance(length.value, int):
         raise InvalidType(f"max_length is {length!r}. Give Batch(n) or Epoch(n), with one number.")
     if not isinstance(checkpoint, Batch | Epoch | Minutes | None):
-        raise InvalidType(f"checkpoint_period is {checkpoint!r}. Give Batch(n), Epoch(n) or Minutes(n).")
+        raise InvalidType(
+            f"checkpoint_period is {checkpoint!r}. Give Batch(n), Epoch(n) or Minutes(n)."
+        )
     for name, period in (("validation_period", validation), ("reporting_period", reporting)):
         if not isinstance(period, Batch | Epoch | None):
             raise InvalidType(f"{name} is {period!r}. Give Batch(n) or Epoch(n).")

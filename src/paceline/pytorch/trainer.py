@@ -61,7 +61,10 @@ class Trainer:
         check_trial(self._trial)
         if not isinstance(self._context, PyTorchTrialContext):
             raise InvalidType("Trainer's second argument is the context that pytorch.init yields.")
-        for part, wrapped in (("model", self._context.models), ("optimizer", self._context.optimizers)):
+        for part, wrapped in (
+            ("model", self._context.models),
+            ("optimizer", self._context.optimizers),
+        ):
             if not wrapped:
                 raise InvalidExperimentException(
                     f"the trial {type(self._trial).__name__} has wrapped no {part}. In __init__, "

@@ -63,7 +63,9 @@ class Validation:
                 context._batch_weight, context._reducers.saw_rows = rows, True
                 moved = context.to_device(batch) if context.experimental._moves_batches else batch
                 index = {"batch_idx": len(own)} if takes_index else {}
-                result = _checked(self._trial.evaluate_batch(batch=moved, **index), "evaluate_batch")
+                result = _checked(
+                    self._trial.evaluate_batch(batch=moved, **index), "evaluate_batch"
+                )
                 own.append(Weighted(result, context._batch_weight))
             own_pulse().beat(Phase.VALIDATING)
             if self._can_be_left and must_leave():

@@ -157,7 +157,7 @@ def _named(wrapped: WrappedReducer, result: Any) -> dict[str, Any]:
     if wrapped.name is not None:
         if isinstance(result, Mapping):
             raise InvalidCall(
-                f"the reducer '{wrapped.name}' gave a dict. Give one value, or wrap it without a name."
+                f"the reducer '{wrapped.name}' gave a dict. Give one value, or leave out name=."
             )
         return {wrapped.name: result}
     if not isinstance(result, Mapping):

@@ -89,6 +89,10 @@ class RankReport:
     out_of_memory: bool = False
     frozen: bool = False
     stack: str | None = None
+    signalled: bool = False
+    """Its launcher had passed on the request to save before it ended."""
+    total_steps: int | None = None
+    train_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,8 @@ class PodReport:
     ranks: list[RankReport]
     problem: str | None = None
     """What went wrong in the pod outside its ranks."""
+    step: int | None = None
+    """For a pod that is lost: the last step that it told of."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +130,8 @@ class End:
     """Why a failure is not followed by a restart."""
     delay: float = 0.0
     """Seconds to wait before the next attempt."""
+    total_steps: int | None = None
+    train_seconds: float = 0.0
 
     @property
     def is_final(self) -> bool:

@@ -67,6 +67,11 @@ class LogPump:
         for key in list(self._pipes.get_map().values()):
             self._close(key)
 
+    def forget(self) -> None:
+        """In a forked child: leave the pipes to the parent."""
+        for key in self._pipes.get_map().values():
+            os.close(key.fd)
+
     def _close(self, key: selectors.SelectorKey) -> None:
         log, splitter = key.data
         if lines := splitter.flush():

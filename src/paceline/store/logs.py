@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from paceline.masking import mask
 from paceline.store.folder import Folder, Format
 from paceline.store.segments import Line, StreamReader, StreamWriter
 
@@ -34,7 +35,7 @@ class LogWriter:
     def write(self, texts: Sequence[str]) -> None:
         now = round(time.time(), 6)
         with contextlib.suppress(OSError):  # a full disk must not take the launcher down
-            self._stream.append({"time": now, "text": text} for text in texts)
+            self._stream.append({"time": now, "text": mask(text)} for text in texts)
 
 
 class LogReader:

@@ -51,7 +51,8 @@ class Presence:
     """The attempt that the pod runs, or is ready for."""
     vitals: Vitals | None = None
     pid: int = 0
-    rank_pids: list[int] | None = None
+    rank_pids: dict[str, int] | None = None
+    """By rank."""
 
 
 class Presences:

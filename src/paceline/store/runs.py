@@ -23,6 +23,9 @@ class RunFolder:
         self.job: Document[dict[str, Any]] = Document(
             folder, _JOB_FILE, Format("paceline.job"), dict
         )
+        self.status: Document[dict[str, Any]] = Document(
+            folder, "status.json", Format("paceline.status"), dict
+        )
         self.attempts = Attempts(folder / "attempts")
         self.presences = Presences(folder / "pods")
         self.checkpoints = Checkpoints(folder / "checkpoints")
@@ -47,10 +50,14 @@ class RunFolder:
 
 class Store:
     def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
-        self.folder = Folder.at(location or os.environ.get(HOME_VARIABLE) or _default_home())
+        self.folder = Folder.at(self.location(location))
         self.loose_checkpoints = Checkpoints(self.folder / "checkpoints")
         """Those of a `fit` outside any run: under plain python, torchrun or a notebook."""
         self._runs = self.folder / "runs"
+
+    @staticmethod
+    def location(given: str | os.PathLike[str] | None) -> str:
+        return str(given or os.environ.get(HOME_VARIABLE) or _default_home())
 
     @classmethod
     def holding(cls, run: RunFolder) -> "Store":

@@ -6,9 +6,10 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from paceline.masking import without_secrets
 from paceline.pytorch.checkpoint.files import LOAD_DATA_FILE
 from paceline.pytorch.settings import TrialSettings
-from paceline.util import jsonable, without_secrets
+from paceline.util import jsonable
 
 CODE_FOLDER = "code"
 _MOST_CODE_BYTES = 8 * 2**20

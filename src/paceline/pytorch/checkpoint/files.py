@@ -70,10 +70,14 @@ def state_file(checkpoint: Folder) -> str:
 
 def load_tensors(data: bytes, where: str, **options: Any) -> dict[str, Any]:
     """With `weights_only`, unless told otherwise. Determined's files hold NumPy arrays."""
-    core = importlib.import_module("numpy._core.multiarray" if _NUMPY_2 else "numpy.core.multiarray")
+    core = importlib.import_module(
+        "numpy._core.multiarray" if _NUMPY_2 else "numpy.core.multiarray"
+    )
     allowed: list[Any] = [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLefd"}]
     for module in ("numpy._core.multiarray", "numpy.core.multiarray"):
-        allowed += [(getattr(core, name), f"{module}.{name}") for name in ("_reconstruct", "scalar")]
+        allowed += [
+            (getattr(core, name), f"{module}.{name}") for name in ("_reconstruct", "scalar")
+        ]
     try:
         with torch.serialization.safe_globals(allowed):
             options = {"map_location": "cpu", "weights_only": True, **options}

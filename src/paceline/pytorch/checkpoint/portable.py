@@ -47,7 +47,7 @@ def _freeze(value: Any, tensors: dict[Any, torch.Tensor], where: str) -> Any:
     if kind in (list, tuple):
         return kind(_freeze(item, tensors, where) for item in value)
     if kind in _MAPPINGS and all(type(key) in _PLAIN for key in value):
-        frozen = kind()
+        frozen: Any = kind()
         for key, item in value.items():
             frozen[key] = _freeze(item, tensors, f"{where}[{key!r}]")
         if hasattr(value, "_metadata"):  # a state_dict's versions of its modules

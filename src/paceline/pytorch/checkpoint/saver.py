@@ -20,7 +20,11 @@ from paceline.records import to_json
 from paceline.store.checkpoints import Manifest, new_checkpoint_id
 from paceline.util import jsonable
 
-_HOOKS_THAT_NEED_FILES = ("on_checkpoint_end", "on_checkpoint_write_end", "on_checkpoint_upload_end")
+_HOOKS_THAT_NEED_FILES = (
+    "on_checkpoint_end",
+    "on_checkpoint_write_end",
+    "on_checkpoint_upload_end",
+)
 
 
 class Saver:
@@ -72,7 +76,9 @@ class Saver:
         with random_state.forked(state.context.device):  # a hook may draw numbers
             self._saved_id = self._write(ranks, reason)
             if self._is_synchronous:
-                self._saved_id, failed = self._distributed.broadcast((self._saved_id, self.has_failed))
+                self._saved_id, failed = self._distributed.broadcast(
+                    (self._saved_id, self.has_failed)
+                )
                 if failed:
                     self.raise_failure()
                 state.callbacks.call("on_checkpoint_upload_end", uuid=self._saved_id)

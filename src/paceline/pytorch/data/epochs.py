@@ -50,7 +50,9 @@ class EpochOrders:
             global_batch_size and recipe.batch_size == global_batch_size // distributed.size
         )
         per_rank = recipe.batch_size or 0
-        self._step_rows = (global_batch_size or 0) if self._is_global else per_rank * distributed.size
+        self._step_rows = (
+            (global_batch_size or 0) if self._is_global else per_rank * distributed.size
+        )
         self._shuffle = recipe.shuffle
         self._passes: _Passes | None = None
         if recipe._has_own_batches:

@@ -75,10 +75,10 @@ class PlainSource:
 
     def _repeating(self, epoch: int) -> Iterator[Any]:
         """A loader that repeats by itself goes on where it was. Any other starts again."""
-        for batch in self._rest:  # noqa: UP028 - `yield from` would close it with this generator
+        for batch in self._rest:
             yield batch
         self._rest = self._pass(epoch)
-        for batch in self._rest:  # noqa: UP028
+        for batch in self._rest:
             yield batch
 
     def _pass(self, epoch: int) -> Iterator[Any]:

@@ -52,7 +52,7 @@ def _obey_only_the_rank() -> None:
     os._exit(0)
 
 
-def start(loader: Any) -> Iterator[Any]:
+def start(loader: "torch.utils.data.DataLoader[Any]") -> Iterator[Any]:
     """Iterate a torch loader, with no moment at which a new worker would die of a stop signal."""
     if not getattr(loader, "num_workers", 0) or not hasattr(signal, "sigwaitinfo"):
         return iter(loader)

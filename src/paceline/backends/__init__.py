@@ -1,0 +1,1 @@
+"""Where jobs run. A backend carries out what `reconcile` decides."""

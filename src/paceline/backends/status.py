@@ -1,0 +1,131 @@
+"""A run's status, derived by one pure function from the store and the pods seen."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from paceline.job.conditions import Condition, holds
+from paceline.plan import Plan
+from paceline.states import State
+from paceline.store.attempts import Attempt, Cause, End, Outcome
+from paceline.store.presence import Presence, Vitals
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    name: str
+    created: float
+    state: State = State.CREATED
+    step: int | None = None
+    total_steps: int | None = None
+    restarts: int = 0
+    """After failures. A preemption or a change of size is none."""
+    preemptions: int = 0
+    cause: Cause | None = None
+    """Of the latest failure, also if the run got over it."""
+    gave_up: str | None = None
+    nodes: int = 1
+    nproc: int = 1
+    wall_seconds: float = 0.0
+    """Without the time that the run spent suspended or ended."""
+    train_seconds: float = 0.0
+    """Spent on steps that were kept."""
+    conditions: list[Condition] = field(default_factory=list)
+
+    @property
+    def goodput(self) -> float | None:
+        if not self.wall_seconds or not self.train_seconds:
+            return None
+        return min(self.train_seconds / self.wall_seconds, 1.0)
+
+
+@dataclass(frozen=True)
+class Observed:
+    plan: Plan
+    conditions: list[Condition]
+    has_live_pods: bool
+    attempts: Sequence[Attempt]
+    presences: Sequence[Presence]
+    saved_train_seconds: float
+    """What the newest checkpoint holds."""
+    pod_trouble: str | None = None
+    """How the pod that failed last has ended."""
+
+
+def derive(before: RunStatus, seen: Observed, wall_seconds: float) -> RunStatus:
+    ends = [attempt.end for attempt in seen.attempts if attempt.end]
+    last = seen.attempts[-1] if seen.attempts else None
+    current = last if last and last.start.launch == seen.plan.launch else None
+    end = current.end if current else None
+    state = _state(seen, current)
+    step, total_steps, train_seconds = _progress(before, seen, current)
+    cause = next((other.cause for other in reversed(ends) if other.cause), None)
+    if state is State.FAILED and not (end and end.gave_up):
+        cause = Cause("pod", seen.pod_trouble or seen.conditions[-1].message)
+    return dataclasses.replace(
+        before,
+        state=state,
+        step=step,
+        total_steps=total_steps,
+        restarts=sum(map(_led_to_restart, ends)),
+        preemptions=sum(other.outcome is Outcome.PREEMPTED for other in ends),
+        cause=cause,
+        gave_up=end.gave_up if end else None,
+        nodes=len(current.start.members) if current else seen.plan.nodes,
+        nproc=seen.plan.nproc,
+        wall_seconds=wall_seconds,
+        train_seconds=train_seconds,
+        conditions=seen.conditions,
+    )
+
+
+def as_lost(status: RunStatus, suspended: bool) -> RunStatus:
+    """For a run that is recorded as active, while nothing of it is alive."""
+    if suspended:
+        return dataclasses.replace(status, state=State.SUSPENDED)
+    message = "its processes were killed, or the machine went down"
+    return dataclasses.replace(
+        status, state=State.FAILED, cause=Cause("lost", message, step=status.step), gave_up=None
+    )
+
+
+def _state(seen: Observed, current: Attempt | None) -> State:
+    """A run comes to rest only when its pods are gone."""
+    end = current.end if current else None
+    if not seen.has_live_pods:
+        if end and end.is_final:
+            return State.SUCCEEDED if end.outcome is Outcome.SUCCEEDED else State.FAILED
+        for state in (State.FAILED, State.SUSPENDED):
+            if holds(seen.conditions, state):
+                return state
+    if current is None:
+        return State.CREATED
+    is_winding_down = end and (end.is_final or end.outcome is Outcome.STOPPED)
+    return State.RUNNING if end is None or is_winding_down else State.RESTARTING
+
+
+def _progress(
+    before: RunStatus, seen: Observed, current: Attempt | None
+) -> tuple[int | None, int | None, float]:
+    reached: Vitals | End | None = current.end if current else None
+    if current and reached is None:
+        first = current.start.members[0]
+        of_first = (
+            p for p in seen.presences if (p.member, p.attempt) == (first, current.start.number)
+        )
+        reached = next((presence.vitals for presence in of_first), None)
+    if reached is None or reached.step is None:
+        return before.step, before.total_steps, seen.saved_train_seconds
+    is_kept = (
+        seen.has_live_pods if isinstance(reached, Vitals) else reached.outcome is Outcome.SUCCEEDED
+    )
+    seconds = reached.train_seconds if is_kept else 0.0
+    return (
+        reached.step,
+        reached.total_steps or before.total_steps,
+        max(seconds, seen.saved_train_seconds),
+    )
+
+
+def _led_to_restart(end: End) -> bool:
+    return end.outcome is Outcome.FAILED and end.gave_up is None

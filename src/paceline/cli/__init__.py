@@ -1,0 +1,1 @@
+"""The `paceline` command: thin views of the client."""

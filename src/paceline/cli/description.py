@@ -1,0 +1,114 @@
+"""Everything that `describe` tells of a run."""
+
+import shlex
+import time
+from typing import Any
+
+from paceline.cli import summary
+from paceline.client import Run
+from paceline.records import to_json
+from paceline.states import State
+from paceline.store.attempts import Attempt
+from paceline.store.metrics import describe
+from paceline.store.presence import PodState
+from paceline.store.retention import best_first
+
+_ATTEMPTS_SHOWN = 10
+
+
+def as_json(run: Run) -> dict[str, Any]:
+    files, status = run._files, run.status()
+    plan, checkpoints = files.plan(), checkpoints_json(run)
+    presences = files.presences.read(plan.launch).values() if status.state.is_active else ()
+    return {
+        **summary.status_json(status),
+        "path": run.path,
+        "target": files.read_job()["source"]["target"],
+        "workdir": plan.workdir,
+        "seed": plan.seed,
+        "hparams": plan.experiment.hparams if plan.experiment else None,
+        "max_restarts": plan.max_restarts,
+        "hang_timeout": plan.hang_timeout,
+        "checkpoint": checkpoints[-1] if checkpoints else None,
+        "pods": [
+            {"name": each.member.name, "pid": each.pid, "ranks": each.rank_pids or {}}
+            for each in presences
+            if each.state is not PodState.GONE
+        ],
+        "attempts": [_attempt_json(attempt) for attempt in files.attempts.history()],
+    }
+
+
+def checkpoints_json(run: Run) -> list[dict[str, Any]]:
+    manifests = run.checkpoints()
+    best = best_first(manifests)[:1]
+    return [
+        {
+            **{key: getattr(manifest, key) for key in ("id", "step", "time", "size", "reason")},
+            "path": f"{run.path}/checkpoints/{manifest.id}",
+            "validation": manifest.validation,
+            "machine": manifest.machine,
+            "latest": manifest is manifests[-1],
+            "best": manifest in best,
+        }
+        for manifest in manifests
+    ]
+
+
+def as_text(run: Run) -> str:
+    status, plan, facts = run.status(), run._files.plan(), as_json(run)
+    checkpoint, goodput = facts["checkpoint"], status.goodput
+    validations = [report for report in run.metrics() if report.group == "validation"]
+    arguments = [] if plan.experiment else plan.program.args
+    rows = {
+        "Name": run.name,
+        "State": f"{status.state} ({status.gave_up})" if status.gave_up else status.state,
+        "Step": summary.describe_step(status),
+        "Size": summary.describe_size(status),
+        "Restarts": f"{status.restarts}, and {summary.counted(status.preemptions, 'preemption')}",
+        "Goodput": goodput and f"{goodput:.0%} of {summary.duration(status.wall_seconds)}",
+        "Validation": validations
+        and f"step {validations[-1].step}: {describe(validations[-1].metrics)}",
+        "Checkpoint": checkpoint and f"step {checkpoint['step']}: {checkpoint['id']}",
+        "Target": shlex.join([facts["target"], *arguments]),
+        "Hyperparameters": ", ".join(f"{k}={v}" for k, v in (facts["hparams"] or {}).items()),
+        "Seed": str(plan.seed),
+        "Created": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(status.created)),
+        "Folder": run.path,
+    }
+    parts = [summary.table([(f"{label}:", value) for label, value in rows.items() if value])]
+    if facts["pods"]:
+        pods = [
+            (pod["name"], pod["pid"], ", ".join(f"{r} (pid {p})" for r, p in pod["ranks"].items()))
+            for pod in facts["pods"]
+        ]
+        parts.append(summary.table([("POD", "PID", "RANKS"), *pods]))
+    if len(facts["attempts"]) > 1:
+        attempts = [
+            (
+                a["number"],
+                a["ranks"],
+                a["outcome"],
+                a["step"],
+                (a["cause"] or "-").splitlines()[0][:100],
+            )
+            for a in facts["attempts"][-_ATTEMPTS_SHOWN:]
+        ]
+        parts.append(summary.table([("ATTEMPT", "RANKS", "OUTCOME", "STEP", "CAUSE"), *attempts]))
+    if status.cause:
+        label = "Cause" if status.state is State.FAILED else "Latest failure"
+        parts.append(f"{label}: " + "\n".join(summary.cause_lines(status.cause, all_stacks=True)))
+    return "\n\n".join(parts)
+
+
+def _attempt_json(attempt: Attempt) -> dict[str, Any]:
+    end = to_json(attempt.end) if attempt.end else {}
+    return {
+        "number": attempt.start.number,
+        "ranks": attempt.start.world_size,
+        "started": attempt.start.time,
+        "ended": end.get("time"),
+        "outcome": end["outcome"].value if end else None,
+        "step": end.get("step"),
+        "cause": (end.get("cause") or {}).get("message"),
+    }

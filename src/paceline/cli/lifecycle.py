@@ -1,0 +1,158 @@
+"""Commands that start, change or end runs."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from paceline.alias import path_with_this_python, python_path_with_alias
+from paceline.cli import parameters as p
+from paceline.errors import InvalidValue
+
+
+def run(
+    call: typer.Context,
+    target: Annotated[str, Argument(metavar="TARGET", help="A script or an experiment config.")],
+    context: Annotated[
+        str | None,
+        Argument(metavar="[CONTEXT]", help="The folder with the code. [default: TARGET's]"),
+    ] = None,
+    nproc: p.Nproc = None,
+    nodes: p.Nodes = None,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="The run's name.")] = None,
+    max_restarts: p.MaxRestarts = None,
+    seed: Annotated[int | None, Option(metavar="N", help="[default: drawn and recorded]")] = None,
+    detach: p.Detach = False,
+    test: Annotated[bool, Option("--test", help="Train and validate on one batch only.")] = False,
+    config: p.Overrides = None,
+    env: p.Variables = None,
+    secret: p.Secrets = None,
+    hang_timeout: p.HangTimeout = None,
+    keep_checkpoints: Annotated[
+        int | None,
+        Option(metavar="N", help="Latest checkpoints kept beside the best. [default: 3]"),
+    ] = None,
+    spawn: Annotated[bool, Option("--spawn", help="Start each rank as a fresh Python.")] = False,
+    on: p.On = "local",
+    store: p.StoreUrl = None,
+) -> None:
+    """Start a run and follow it. A script's own arguments go after --."""
+    from paceline.cli.follow import Follower
+    from paceline.client import submit
+
+    with Follower(detach) as follower:
+        started = submit(
+            target,
+            context,
+            args=call.obj or (),
+            name=name,
+            nproc=nproc,
+            nodes=nodes,
+            max_restarts=max_restarts,
+            seed=seed,
+            test=test,
+            config=config or (),
+            env=p.parse_variables(env),
+            secrets=secret or (),
+            hang_timeout=hang_timeout,
+            keep_checkpoints=keep_checkpoints,
+            spawn=spawn,
+            on=on,
+            store=store,
+            detach=detach,
+        )
+        raise typer.Exit(follower.follow(started))
+
+
+def resume(
+    call: typer.Context,
+    name: p.RunName,
+    nproc: p.Nproc = None,
+    nodes: p.Nodes = None,
+    max_restarts: p.MaxRestarts = None,
+    detach: p.Detach = False,
+    config: p.Overrides = None,
+    env: p.Variables = None,
+    secret: p.Secrets = None,
+    hang_timeout: p.HangTimeout = None,
+    on: p.On = "local",
+    store: p.StoreUrl = None,
+) -> None:
+    """Continue a suspended, failed or finished run.
+
+    What is not given stays as it was. Arguments after -- replace the script's.
+    """
+    from paceline.cli.follow import Follower
+    from paceline.client import get_run
+
+    found = get_run(name, store=store)
+    with Follower(detach, after=found) as follower:
+        found.resume(
+            args=call.obj,
+            nproc=nproc,
+            nodes=nodes,
+            max_restarts=max_restarts,
+            config=config or (),
+            env=p.parse_variables(env),
+            secrets=secret or (),
+            hang_timeout=hang_timeout,
+            on=on,
+            detach=detach,
+        )
+        raise typer.Exit(follower.follow(found))
+
+
+def stop(
+    name: p.RunName,
+    kill: Annotated[bool, Option("--kill", help="Do not save first.")] = False,
+    store: p.StoreUrl = None,
+) -> None:
+    """Save at one agreed step, and suspend the run."""
+    from paceline.cli.summary import closing_lines
+    from paceline.client import get_run
+
+    print("\n".join(closing_lines(get_run(name, store=store).stop(kill=kill))))
+
+
+def scale(
+    name: p.RunName,
+    nodes: Annotated[int, Argument(metavar="N", help="Within the run's --nodes MIN:MAX.")],
+    store: p.StoreUrl = None,
+) -> None:
+    """Change the number of nodes of an active run."""
+    from paceline.client import get_run
+
+    found = get_run(name, store=store)
+    found.scale(nodes)
+    print(f"{found.name} is changing to {nodes} node{'s' * (nodes != 1)}")
+
+
+def rm(
+    names: Annotated[list[str], Argument(metavar="RUN...", help="Names, or prefixes of them.")],
+    force: Annotated[bool, Option("--force", "-f", help="Kill an active run first.")] = False,
+    store: p.StoreUrl = None,
+) -> None:
+    """Delete runs, with their logs and checkpoints."""
+    from paceline.client import get_run
+
+    runs = [get_run(name, store=store) for name in names]
+    for found in {found.name: found for found in runs}.values():
+        found.remove(force=force)
+        print(f"removed {found.name}")
+
+
+def exec_(command: Annotated[list[str], Argument(metavar="-- COMMAND...")]) -> None:
+    """Run a command with `import determined` meaning paceline."""
+    variables = {
+        **os.environ,
+        "PATH": path_with_this_python(os.environ),
+        "PYTHONPATH": python_path_with_alias(os.environ),
+    }
+    sys.stdout.flush()
+    try:
+        os.execvpe(command[0], command, variables)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or "it is empty"
+        raise InvalidValue(f"'{command[0]}' cannot be run: {reason}. Check its name.") from None

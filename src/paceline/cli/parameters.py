@@ -1,0 +1,48 @@
+"""Arguments and options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from paceline.errors import InvalidValue
+
+RunName = Annotated[str, Argument(metavar="RUN", help="A run's name, or a prefix of it.")]
+StoreUrl = Annotated[
+    str | None,
+    Option("--store", metavar="DIR", help="Where runs are kept. [default: $PACELINE_HOME]"),
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Nproc = Annotated[int | None, Option(metavar="N", help="Ranks on each node.")]
+Nodes = Annotated[
+    str | None, Option(metavar="N|MIN:MAX", help="Nodes. Locally, each is a pod on this machine.")
+]
+MaxRestarts = Annotated[
+    int | None, Option(metavar="N", help="Failures to restart after. [default: 5]")
+]
+HangTimeout = Annotated[
+    float | None,
+    Option(
+        metavar="SECONDS", help="Restart after so long without progress; 0 never. [default: 300]"
+    ),
+]
+Overrides = Annotated[
+    list[str] | None, Option("--config", metavar="a.b=VALUE", help="Override a key of the config.")
+]
+Variables = Annotated[list[str] | None, Option("--env", metavar="K=V", help="Set a variable.")]
+Secrets = Annotated[
+    list[str] | None,
+    Option("--secret", metavar="NAME", help="Pass a variable on without storing its value."),
+]
+On = Annotated[str, Option(metavar="BACKEND", help="Where to run.")]
+Detach = Annotated[
+    bool, Option("--detach", "-d", help="Return at once. The run outlives the terminal.")
+]
+
+
+def parse_variables(entries: list[str] | None) -> dict[str, str]:
+    for entry in entries or ():
+        if "=" not in entry:
+            raise InvalidValue(
+                f"--env {entry} has no value. Write --env NAME=value, or --secret NAME."
+            )
+    return dict(entry.partition("=")[::2] for entry in entries or ())

@@ -1,0 +1,155 @@
+"""Commands that look at runs."""
+
+import collections
+import sys
+import time
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from paceline.cli import parameters as p
+from paceline.errors import PacelineError
+from paceline.records import to_json
+from paceline.states import State
+
+
+def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
+    """List the runs, oldest first."""
+    from paceline.cli import summary
+    from paceline.client import list_runs
+
+    statuses = list_runs(store, on_error=lambda error: print(f"paceline: {error}", file=sys.stderr))
+    if as_json:
+        summary.print_json([summary.status_json(status) for status in statuses])
+        return
+    rows = [
+        (
+            *(s.name, s.state, summary.describe_step(s), s.nodes * s.nproc, s.restarts),
+            summary.duration(time.time() - s.created),
+        )
+        for s in statuses
+    ]
+    print(summary.table([("NAME", "STATE", "STEP", "RANKS", "RESTARTS", "AGE"), *rows]))
+
+
+def describe(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
+    """Show a run's state, its goodput and the cause of its latest failure."""
+    from paceline.cli import description, summary
+    from paceline.client import get_run
+
+    run = get_run(name, store=store)
+    summary.print_json(description.as_json(run)) if as_json else print(description.as_text(run))
+
+
+def logs(
+    name: p.RunName,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the run ends.")] = False,
+    rank: Annotated[int | None, Option(metavar="N", min=0, help="Only this rank.")] = None,
+    pod: Annotated[
+        str | None, Option("--pod", metavar="POD", help="Only this pod, such as worker-1.")
+    ] = None,
+    tail: Annotated[int | None, Option(metavar="N", min=0, help="Start N lines back.")] = None,
+    as_json: p.AsJson = False,
+    store: p.StoreUrl = None,
+) -> None:
+    """Print what the ranks and pods have printed. With --json, one object a line."""
+    import itertools
+
+    from paceline.cli import summary
+    from paceline.client import get_run
+    from paceline.store.logs import LogLine
+
+    def is_wanted(line: LogLine) -> bool:
+        return rank in (None, line.rank) and (pod is None or f"-{line.pod}".endswith(f"-{pod}"))
+
+    run = get_run(name, store=store)
+    attempts = run._files.attempts.history()
+    status = run.status()
+    sizes = [status.nodes * status.nproc, *(attempt.start.world_size for attempt in attempts)]
+    lines = filter(is_wanted, run.logs(follow=follow))
+    skipped = 0
+    if tail is not None:
+        skipped = max(collections.Counter(map(is_wanted, run.logs()))[True] - tail, 0)
+    for line in itertools.islice(lines, skipped, None):
+        if as_json:
+            summary.print_json(to_json(line), indent=None)
+        else:
+            print(summary.log_text(line, rank is None and max(sizes) > 1), flush=follow)
+
+
+def metrics(
+    name: p.RunName,
+    metric: Annotated[
+        list[str] | None, Option("--metric", "-m", metavar="NAME", help="Show and plot only these.")
+    ] = None,
+    every_row: Annotated[bool, Option("--all", help="Do not thin a long table.")] = False,
+    as_json: p.AsJson = False,
+    store: p.StoreUrl = None,
+) -> None:
+    """Show a run's metrics as a table and a plot."""
+    from paceline.cli import charts, summary
+    from paceline.client import get_run
+
+    reports = charts.select(get_run(name, store=store).metrics(), metric)
+    if as_json:
+        summary.print_json([to_json(report) for report in reports])
+    else:
+        print(charts.render(reports, every_row, plot_all=bool(metric)))
+
+
+def checkpoints(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
+    """List a run's whole checkpoints, oldest first."""
+    from paceline.cli import description, summary
+    from paceline.client import get_run
+    from paceline.store.metrics import describe as describe_metrics
+
+    run = get_run(name, store=store)
+    listed = description.checkpoints_json(run)
+    if as_json:
+        summary.print_json(listed)
+        return
+    rows = [
+        (
+            *(each["step"], each["id"], f"{each['size'] / 2**20:.1f} MiB"),
+            " ".join(tag for tag in ("latest", "best") if each[tag]) or None,
+            describe_metrics(each["validation"] or {}) or None,
+        )
+        for each in listed
+    ]
+    print(summary.table([("STEP", "ID", "SIZE", "KEPT AS", "VALIDATION"), *rows]))
+    print(f"\nin {run.path}/checkpoints")
+
+
+def wait(
+    name: p.RunName,
+    timeout: Annotated[float | None, Option(metavar="SECONDS", min=0, help="Give up then.")] = None,
+    as_json: p.AsJson = False,
+    store: p.StoreUrl = None,
+) -> None:
+    """Wait until a run ends or is suspended. Exits 0 only if it succeeded."""
+    from paceline.cli import summary
+    from paceline.client import get_run
+
+    try:
+        status = get_run(name, store=store).wait(timeout)
+    except TimeoutError as error:
+        raise PacelineError(str(error)) from None
+    if as_json:
+        summary.print_json(summary.status_json(status))
+    else:
+        print("\n".join(summary.closing_lines(status)))
+    raise typer.Exit(0 if status.state is State.SUCCEEDED else 1)
+
+
+def download(
+    name: p.RunName,
+    folder: Annotated[str, Argument(metavar="DIR", help="A new or empty folder.")],
+    store: p.StoreUrl = None,
+) -> None:
+    """Copy a run's output, checkpoints, metrics, logs and code."""
+    from paceline.client import get_run
+
+    run = get_run(name, store=store)
+    run.download(folder)
+    print(f"copied {run.name} to {folder}")

@@ -1,0 +1,102 @@
+"""Statuses, causes and tables, as text."""
+
+import json
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from paceline.backends.status import RunStatus
+from paceline.records import to_json
+from paceline.states import State
+from paceline.store.attempts import Cause
+from paceline.store.logs import LogLine
+
+
+def print_json(value: Any, indent: int | None = 2) -> None:
+    print(json.dumps(_finite(value), indent=indent), flush=True)
+
+
+def status_json(status: RunStatus) -> dict[str, Any]:
+    return {**to_json(status), "goodput": status.goodput}
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(lines)
+
+
+def log_text(line: LogLine, has_several_ranks: bool) -> str:
+    return (
+        f"[rank {line.rank}] {line.text}"
+        if has_several_ranks and line.rank is not None
+        else line.text
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def describe_size(status: RunStatus) -> str:
+    ranks = counted(status.nodes * status.nproc, "rank")
+    return ranks if status.nodes == 1 else f"{ranks} ({status.nodes} nodes)"
+
+
+def describe_step(status: RunStatus) -> str | None:
+    if status.step is None:
+        return None
+    return f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f}{unit}"
+    return f"{max(seconds, 0):.0f}s"
+
+
+def cause_lines(cause: Cause, *, all_stacks: bool = False) -> list[str]:
+    lines = [cause.message]
+    if cause.traceback:
+        lines.append(textwrap.indent(cause.traceback.rstrip(), "    "))
+    ranks_by_stack: dict[str, list[str]] = {}
+    for rank, stack in cause.stacks.items():
+        if rank != str(cause.rank) and (all_stacks or cause.rank is None):
+            ranks_by_stack.setdefault(stack, []).append(rank)
+    for stack, ranks in ranks_by_stack.items():
+        lines += [f"stack of rank {', '.join(ranks)}:", textwrap.indent(stack, "    ")]
+    if cause.kind != "mistake":
+        lines += [f"consequence: {consequence}" for consequence in cause.consequences[:8]]
+    return lines
+
+
+def closing_lines(status: RunStatus) -> list[str]:
+    """How a run came to rest, and what to do next."""
+    name, at = status.name, "" if status.step is None else f" at step {status.step}"
+    if status.state is State.SUSPENDED:
+        return [f"{name} is Suspended{at}. Continue it with `paceline resume {name}`."]
+    after = f" after {counted(status.restarts, 'restart')}" if status.restarts else ""
+    took = duration(status.wall_seconds)
+    if status.state is State.SUCCEEDED:
+        return [f"{name} Succeeded{at}{after}, in {took}."]
+    is_mistake = status.cause and status.cause.kind == "mistake"
+    why = f": {status.gave_up}" if status.gave_up and not is_mistake else ""
+    first, *details = cause_lines(status.cause) if status.cause else ["unknown"]
+    return [
+        f"{name} Failed{after}{why}.",
+        f"cause: {first}",
+        *details,
+        f"`paceline resume {name}` goes on from the newest checkpoint.",
+    ]
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

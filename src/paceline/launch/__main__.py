@@ -1,0 +1,5 @@
+import sys
+
+from paceline.launch.launcher import Launcher
+
+sys.exit(Launcher.from_environment().serve())

@@ -1,0 +1,75 @@
+"""Record and show the exception that ends a rank."""
+
+import re
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from paceline.errors import PacelineError, UsageError
+from paceline.launch.rank_files import RankFiles
+from paceline.masking import mask
+from paceline.store.attempts import RankError
+
+_PACKAGE = str(Path(__file__).parents[1])
+_LONGEST_TEXT = 20_000
+# How gloo, NCCL and the store say that another process has gone.
+_PEER_IS_GONE = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Connection refused|Broken pipe|Socket closed"
+    r"|remote process exited|Connection was likely closed|[Ff]ailed to recv|connectFullMesh failed"
+    r"|NCCL communicator was aborted|Socket unexpectedly closed"
+)
+_FROM_TORCH = re.compile(r"gloo|Gloo|NCCL|c10d|TCPStore")
+
+
+def report_exception(error: BaseException, files: RankFiles) -> None:
+    described = traceback.TracebackException.from_exception(error)
+    frames = described.stack
+    while len(frames) > 1 and _is_ours(frames[0].filename):
+        del frames[0]
+    summary = f"{type(error).__name__}: {error}".removesuffix(": ")
+    if isinstance(error, PacelineError):  # its message stands alone
+        users = [f for f in frames if not _is_ours(f.filename) and "-packages" not in f.filename]
+        users = [
+            frame for frame in users if not frame.filename.startswith(sys.base_prefix + "/lib")
+        ]
+        is_placed = isinstance(error, UsageError) and users
+        summary = f"{users[-1].filename}:{users[-1].lineno}: {error}" if is_placed else str(error)
+    record = RankError(
+        time=time.time(),
+        summary=mask(summary)[:_LONGEST_TEXT],
+        traceback=""
+        if isinstance(error, PacelineError)
+        else _cut(mask("".join(described.format()))),
+        place=f"{type(error).__name__} at {frames[-1].filename}:{frames[-1].lineno}",
+        is_mistake=isinstance(error, UsageError),
+        is_consequence=_is_consequence(error),
+    )
+    files.write_error(record)
+    if record.is_consequence:
+        print("paceline: lost contact with another rank", file=sys.stderr)
+    elif sys.excepthook is not sys.__excepthook__ and "torch" not in sys.excepthook.__module__:
+        sys.excepthook(type(error), error, error.__traceback__)
+    else:
+        print(record.traceback, end="", file=sys.stderr)
+
+
+def _is_ours(filename: str) -> bool:
+    return filename.startswith((_PACKAGE, "<frozen")) or filename.endswith("/runpy.py")
+
+
+def _is_consequence(error: BaseException) -> bool:
+    """Judged by the exception that came first: clean-up code often fails after it."""
+    seen = {id(error)}
+    while (earlier := error.__context__) and id(earlier) not in seen:
+        seen.add(id(earlier))
+        error = earlier
+    is_distributed = type(error).__name__.startswith("Dist") or _FROM_TORCH.search(str(error))
+    return bool(
+        isinstance(error, RuntimeError) and is_distributed and _PEER_IS_GONE.search(str(error))
+    )
+
+
+def _cut(text: str) -> str:
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[...]\n{text[-half:]}"

@@ -1,0 +1,37 @@
+"""The files through which a rank tells its launcher how it fares."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from paceline.store.attempts import RankError
+from paceline.store.folder import Document, Folder, Format
+
+
+@dataclass(frozen=True)
+class RankFiles:
+    folder: Path
+
+    @property
+    def pulse(self) -> Path:
+        return self.folder / "pulse"
+
+    @property
+    def stack(self) -> Path:
+        return self.folder / "stack.txt"
+
+    def write_error(self, error: RankError) -> None:
+        with contextlib.suppress(OSError):  # the exit status still tells of it
+            self._error.write(error, durable=False)
+
+    def read_error(self) -> RankError | None:
+        return self._error.read() if (self.folder / "rank-error.json").exists() else None
+
+    def read_stack(self) -> str | None:
+        return (self.stack.read_text(errors="replace") or None) if self.stack.exists() else None
+
+    @property
+    def _error(self) -> Document[RankError]:
+        return Document(
+            Folder.at(self.folder), "rank-error.json", Format("paceline.error"), RankError
+        )

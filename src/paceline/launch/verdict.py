@@ -1,0 +1,90 @@
+"""From what the pods report: how an attempt ended, and whether another follows. No I/O."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from paceline.backoff import delay_before_retry
+from paceline.launch.diagnosis import first_cause, furthest_step
+from paceline.store.attempts import Cause, End, KillRequest, Outcome, PodReport, SaveRequest
+
+
+@dataclass(frozen=True)
+class Evidence:
+    pods: Sequence[PodReport]
+    save_request: SaveRequest | None = None
+    kill_request: KillRequest | None = None
+
+
+def decide(evidence: Evidence, earlier: Sequence[End], max_restarts: int, now: float) -> End:
+    """`earlier` are the ends of this launch's other attempts."""
+    ranks = [rank for pod in evidence.pods for rank in pod.ranks]
+    hung_seconds = evidence.kill_request.hung_seconds if evidence.kill_request else None
+    cause = first_cause(evidence.pods, hung_seconds)
+    step = furthest_step(evidence.pods)
+    outcome = _outcome(evidence, cause)
+    gave_up, delay = None, 0.0
+    if outcome is Outcome.FAILED:
+        assert cause is not None
+        failures = [end for end in earlier if end.outcome is Outcome.FAILED]
+        gave_up = _reason_to_give_up(cause, failures, max_restarts)
+        delay = delay_before_retry(_fruitless_retries([*(end.step for end in failures), step]))
+    elif cause and cause.kind == "lost":
+        cause = None  # ranks that were not yet training just die of the request to save
+    return End(
+        now,
+        outcome,
+        step,
+        cause,
+        gave_up,
+        delay,
+        total_steps=max((rank.total_steps or 0 for rank in ranks), default=0) or None,
+        train_seconds=ranks[0].train_seconds if ranks else 0.0,
+    )
+
+
+def announcement(end: End, earlier: Sequence[End], max_restarts: int) -> str | None:
+    """For the log. The end of the whole run is told by whoever follows it."""
+    if end.is_final or end.outcome is Outcome.STOPPED:
+        return None
+    if end.outcome is Outcome.FAILED and end.cause:
+        count = 1 + sum(other.outcome is Outcome.FAILED for other in earlier)
+        wait = f" in {end.delay:g} s" if end.delay else ""
+        return f"{end.cause.message}\npaceline: restart {count} of {max_restarts}{wait}"
+    at_step = "" if end.step is None else f" at step {end.step}"
+    trouble = f" ({end.cause.message})" if end.cause else ""
+    what = "changing size" if end.outcome is Outcome.RESIZED else "preempted"
+    return f"{what}{at_step}{trouble}; the ranks will start again"
+
+
+def _outcome(evidence: Evidence, cause: Cause | None) -> Outcome:
+    ranks = [rank for pod in evidence.pods for rank in pod.ranks]
+    was_interrupted = any(rank.signalled or rank.preempted for rank in ranks)
+    if cause is None and not was_interrupted and all(rank.exit_code == 0 for rank in ranks):
+        return Outcome.SUCCEEDED
+    requested = evidence.save_request.outcome if evidence.save_request else None
+    if cause is None or requested is Outcome.STOPPED:
+        return requested or Outcome.PREEMPTED
+    # Whatever follows a request to save is put down to that request, and spends no budget.
+    culprit = next((rank for rank in ranks if rank.rank == cause.rank), None)
+    came_first = culprit and not culprit.signalled and cause.signal != "SIGTERM"
+    is_excused = cause.kind == "lost" or (was_interrupted and not came_first)
+    return requested if requested and is_excused else Outcome.FAILED
+
+
+def _reason_to_give_up(cause: Cause, failures: Sequence[End], max_restarts: int) -> str | None:
+    if cause.kind == "mistake":
+        return "a restart would not mend this"
+    same = (cause.place, cause.step)
+    if cause.place and any(e.cause and (e.cause.place, e.cause.step) == same for e in failures):
+        return "it failed in the same way at the same step twice"
+    if len(failures) >= max_restarts:
+        return f"it has used up --max-restarts {max_restarts}"
+    return None
+
+
+def _fruitless_retries(steps: list[int | None]) -> int:
+    """How many of the latest failures got no further than the one before."""
+    count = 0
+    while count + 1 < len(steps) and (steps[-1 - count] or 0) <= (steps[-2 - count] or 0):
+        count += 1
+    return count

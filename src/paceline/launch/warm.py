@@ -1,0 +1,27 @@
+"""Pay for importing torch once, so that every rank of every attempt can be forked warm."""
+
+import gc
+import importlib
+import os
+import sys
+from pathlib import Path
+
+from paceline.plan import Plan
+
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+def can_fork(plan: Plan) -> bool:
+    """Forking without exec is unsafe on macOS, and once a library has touched a GPU driver."""
+    has_gpu = any(Path(device).exists() for device in _GPU_DEVICES)
+    uses_gpu = has_gpu and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    return sys.platform == "linux" and not plan.spawn and not uses_gpu
+
+
+def up(plan: Plan) -> None:
+    if plan.nproc * plan.max_nodes > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
+    importlib.import_module("paceline.launch.agent")
+    if can_fork(plan) and plan.program.kind != "command":
+        importlib.import_module("torch._dynamo")  # the first optimizer would pull it in
+    gc.freeze()  # a collection in a rank would otherwise copy the pages that all of them share

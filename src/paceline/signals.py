@@ -1,0 +1,18 @@
+"""Words for how a process ended."""
+
+import signal
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def describe_exit(exit_code: int, out_of_memory: bool = False) -> str:
+    """`exit_code` is negative for a signal."""
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    reason = " (out of memory: the kernel's OOM killer struck)" if out_of_memory else ""
+    return f"was killed by {signal_name(-exit_code)}{reason}"
