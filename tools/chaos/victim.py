@@ -1,0 +1,100 @@
+"""One `paceline run` of the chaos trial, and the ways to look at it."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from paceline import Run
+from paceline.store.presence import PodState, Presence
+from paceline.store.runs import Store
+
+TRIAL = Path(__file__).with_name("trial.py")
+PATIENCE_SECONDS = 180
+
+
+class RunEnded(Exception):
+    """The run came to rest before a fault could hit it."""
+
+
+class Victim:
+    def __init__(self, home: Path, name: str, nodes: int, steps: int) -> None:
+        self.files = Store(home).run(name)
+        self.run = Run(self.files)
+        self._home, self._mark = home, uuid.uuid4().hex
+        self.log = home / f"{name}.log"
+        size = ["--nodes", str(nodes), "--nproc", str(3 // nodes)]
+        limits = ["--max-restarts", "1000", "--hang-timeout", "3"]
+        self._start(
+            "run", str(TRIAL), "--name", name, "--seed", "7", *size, *limits, "--", str(steps)
+        )
+        self.wait_for(self.files.exists)
+
+    def resume(self) -> None:
+        self.command.wait(PATIENCE_SECONDS)
+        self.run.wait(PATIENCE_SECONDS)
+        launch = self.files.plan().launch
+        self._start("resume", self.run.name)
+        self.wait_for(lambda: self.files.plan().launch > launch)
+
+    def wait_for(self, condition: Callable[[], Any], interval: float = 0.01) -> Any:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not (value := condition()):
+            if self.command.poll() is not None:
+                raise RunEnded
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{self.run.name} is stuck. See {self.log}.")
+            time.sleep(interval)
+        return value
+
+    def pods(self, state: PodState) -> list[Presence]:
+        presences = self.files.presences.read(self.files.plan().launch).values()
+        return [each for each in presences if each.state is state and self.owns(each.pid)]
+
+    def training_pods(self) -> list[Presence]:
+        """All of them, once the open attempt has taken steps. Until then, none."""
+        history = self.files.attempts.history()
+        if not history or history[-1].end:
+            return []
+        start = history[-1].start
+        pods = [pod for pod in self.pods(PodState.RUNNING) if pod.attempt == start.number]
+        busy = [pod for pod in pods if pod.rank_pids and pod.vitals and pod.vitals.step_seconds]
+        return busy if len(busy) == len(start.members) else []
+
+    def owns(self, pid: int) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(pid).environ().get("CHAOS_MARK") == self._mark
+        return False
+
+    def processes(self) -> list[int]:
+        return [pid for pid in psutil.pids() if self.owns(pid)]
+
+    def outcome(self) -> dict[str, Any]:
+        """What must not depend on the faults."""
+        events = EventAccumulator(self.files.tensorboard.path, {"scalars": 0}).Reload()
+        return {
+            "bits": {p.name: p.read_text() for p in Path(self.files.output.path).iterdir()},
+            "metrics": [(r.group, r.step, r.metrics, r.per_step) for r in self.run.metrics()],
+            "events": {
+                tag: [(event.step, event.value) for event in events.Scalars(tag)]
+                for tag in events.Tags()["scalars"]
+            },
+        }
+
+    def _start(self, *words: str) -> None:
+        environment = {**os.environ, "PACELINE_HOME": str(self._home)}
+        with self.log.open("ab") as log:
+            self.command = subprocess.Popen(
+                [sys.executable, "-m", "paceline", *words],
+                env={**environment, "CHAOS_MARK": self._mark, "CUDA_VISIBLE_DEVICES": ""},
+                stdout=log,
+                stderr=log,
+            )
