@@ -82,7 +82,7 @@ class Decision:
 
 
 def reconcile(job: PyTorchJob, status: JobStatus, seen: Sequence[SeenPod], now: float) -> Decision:
-    name = job.metadata.name
+    name, seen = job.metadata.name, sorted(seen, key=lambda pod: pod.name)
     if not status.conditions:
         status = _enter(status, State.CREATED, f"PyTorchJob {name} is created.", now)
     if is_finished(status.conditions):

@@ -16,6 +16,7 @@ from paceline.pytorch.checkpoint.description import CODE_FOLDER
 from paceline.pytorch.checkpoint.portable import thaw
 from paceline.pytorch.checkpoint.resume import locate
 from paceline.pytorch.context import PyTorchTrialContext
+from paceline.pytorch.startup import refusing_to_train
 from paceline.pytorch.trial import PyTorchTrial
 from paceline.util import import_from_path
 
@@ -58,7 +59,7 @@ def load_trial_from_checkpoint_path(
         code = Path(folder.path, CODE_FOLDER)
         module, name = _class_in(code, load_data.get("trial_cls_spec") or "")
         enable_alias()
-        with import_from_path(code):
+        with import_from_path(code), refusing_to_train():
             trial = getattr(importlib.import_module(module), name)(context, **(trial_kwargs or {}))
     where = f"{folder}/{files.state_file(folder)}"
     options = {**(torch_load_kwargs or {}), **more_torch_load_kwargs}
@@ -77,10 +78,6 @@ def load_trial_from_checkpoint_path(
 def _class_in(code: Path, spec: str) -> tuple[str, str]:
     module, _, name = spec.partition(":")
     base = code.joinpath(*module.split("."))
-    source = next((p for p in (Path(f"{base}.py"), base / "__init__.py") if p.is_file()), None)
-    if source is None or not name.isidentifier():
+    if not (Path(f"{base}.py").is_file() or base.is_dir()) or not name.isidentifier():
         raise InvalidValue(f"{code} does not hold the trial's class '{spec}'. Pass trial_class=.")
-    text = source.read_text(errors="replace")
-    if ".fit(" in text and "__main__" not in text:
-        raise InvalidValue(f"importing {source} would start its training. Pass trial_class=.")
     return module, name

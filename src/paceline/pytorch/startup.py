@@ -1,6 +1,7 @@
 """`init`: join the ranks, choose the device, and settle hyperparameters and seeds."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from paceline.core.cluster_info import TrialInfo, get_cluster_info
 from paceline.core.current_run import current_run
 from paceline.core.distributed import DistributedContext
 from paceline.core.notices import notice, notice_once
-from paceline.errors import InvalidHP, InvalidType, InvalidValue
+from paceline.errors import InvalidCall, InvalidHP, InvalidType, InvalidValue
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.seeds import seed_all
 
@@ -19,6 +20,7 @@ from paceline.seeds import seed_all
 _SMALLEST_DRAWN_SEED = 2**44
 
 _open_contexts: list[PyTorchTrialContext] = []
+_is_loading = contextvars.ContextVar("is_loading", default=False)
 
 
 @contextlib.contextmanager
@@ -31,6 +33,11 @@ def init(
     enable_tensorboard_logging: bool = True,
 ) -> Iterator[PyTorchTrialContext]:
     """Yield the context to build a trial with. It joins the ranks named in the environment."""
+    if _is_loading.get():
+        raise InvalidCall(
+            "importing the checkpoint's code would start its training again. Pass trial_class=, "
+            'or put the training under `if __name__ == "__main__":`.'
+        )
     for name, value in (("hparams", hparams), ("exp_conf", exp_conf)):
         if value is not None and not isinstance(value, Mapping):
             raise InvalidType(f"pytorch.init takes a dict as {name}, not a {type(value).__name__}.")
@@ -60,6 +67,15 @@ def init(
         _open_contexts.remove(context)
         if context._tensorboard_writer is not None:
             context._tensorboard_writer.close()
+
+
+@contextlib.contextmanager
+def refusing_to_train() -> Iterator[None]:
+    token = _is_loading.set(True)
+    try:
+        yield
+    finally:
+        _is_loading.reset(token)
 
 
 def open_context() -> PyTorchTrialContext | None:

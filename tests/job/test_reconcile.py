@@ -1,0 +1,161 @@
+"""`reconcile` against a simulated cluster, with a fake clock."""
+
+import dataclasses
+import itertools
+
+from hypothesis import given
+from hypothesis import strategies as st
+from support.manifests import pytorchjob
+
+from paceline.job.conditions import holds, is_finished
+from paceline.job.job import Job, Source
+from paceline.job.pods import pods
+from paceline.job.reconcile import CreatePod, JobStatus, Phase, SeenPod, reconcile
+from paceline.plan import Plan, Program
+from paceline.states import State
+
+
+class Cluster:
+    def __init__(self, job):
+        self.job, self.status, self.pods, self.now = job, JobStatus(), {}, 0.0
+        self.created = []
+        self._uids = map(str, itertools.count())
+
+    def step(self, seconds=0.0):
+        self.now += seconds
+        decision = reconcile(self.job, self.status, list(self.pods.values()), self.now)
+        self.status = decision.status
+        for action in decision.actions:
+            if isinstance(action, CreatePod):
+                name = action.pod.name
+                assert name not in self.pods
+                self.pods[name] = SeenPod(name, next(self._uids), Phase.RUNNING, self.now)
+                self.created.append(name)
+            else:
+                del self.pods[action.name]
+        return decision.actions
+
+    def settle(self):
+        for _ in range(4):
+            self.step(seconds=60)
+        assert self.step() == []
+        return self
+
+    def exit(self, name, code):
+        phase = Phase.FAILED if code else Phase.SUCCEEDED
+        self.pods[name] = dataclasses.replace(self.pods[name], phase=phase, exit_code=code)
+        return self
+
+    @property
+    def state(self):
+        return self.status.conditions[-1].type
+
+
+def composed(**plan):
+    plan = Plan(Program("script", "train.py"), "/", seed=0, **plan)
+    return Job("j", plan, Source("train.py", "/")).resource()
+
+
+jobs = st.builds(
+    pytorchjob,
+    master=st.booleans(),
+    workers=st.integers(1, 3),
+    restart_policy=st.sampled_from(["Never", "OnFailure", "ExitCode"]),
+    runPolicy=st.fixed_dictionaries({"backoffLimit": st.none() | st.integers(0, 4)}),
+)
+events = st.lists(st.tuples(st.integers(0, 3), st.sampled_from([0, 1, 137, 143]), st.floats(0, 40)))
+
+
+def play(cluster, events):
+    for index, code, seconds in events:
+        live = sorted(name for name, pod in cluster.pods.items() if pod.is_live)
+        if live:
+            cluster.exit(live[index % len(live)], code)
+        yield
+        cluster.step(seconds)
+
+
+@given(jobs, events)
+def test_a_job_ends_at_most_once_and_then_has_no_live_pod(job, events):
+    cluster, final = Cluster(job), None
+    for _ in play(cluster, events):
+        conditions = cluster.status.conditions
+        assert not (holds(conditions, State.SUCCEEDED) and holds(conditions, State.FAILED))
+        assert not (holds(conditions, State.RUNNING) and holds(conditions, State.RESTARTING))
+        assert (cluster.status.completion_time is not None) == is_finished(conditions)
+        if is_finished(conditions):
+            final = final or cluster.status
+            assert cluster.status == final
+            assert cluster.state in (State.SUCCEEDED, State.FAILED)
+            assert not any(pod.is_live for pod in cluster.pods.values())
+
+
+@given(jobs, events)
+def test_a_pass_can_be_repeated_and_the_order_of_pods_does_not_matter(job, events):
+    cluster = Cluster(job)
+    for _ in play(cluster, events):
+        seen = list(cluster.pods.values())
+        first = reconcile(job, cluster.status, seen, cluster.now)
+        assert reconcile(job, first.status, seen, cluster.now) == first
+        assert reconcile(job, cluster.status, seen[::-1], cluster.now) == first
+
+
+@given(jobs, events)
+def test_an_unfinished_job_settles_on_exactly_its_pods(job, events):
+    cluster = Cluster(job)
+    list(play(cluster, events))
+    if not is_finished(cluster.settle().status.conditions):
+        assert sorted(cluster.pods) == [pod.name for pod in pods(job)]
+        assert Phase.FAILED not in {pod.phase for pod in cluster.pods.values()}
+
+
+@given(jobs, events)
+def test_no_more_pods_are_replaced_than_the_limit_allows(job, events):
+    cluster, limit = Cluster(job), job.spec.run_policy.backoff_limit
+    list(play(cluster, events))
+    if limit is not None:
+        assert len(cluster.created) - len(pods(job)) < max(limit, 1)
+
+
+def test_a_pod_that_keeps_failing_is_replaced_ever_later():
+    cluster, waits = Cluster(pytorchjob(workers=0, restart_policy="ExitCode")), []
+    cluster.step()
+    for _ in range(4):
+        failed_at = cluster.now
+        cluster.exit("j-master-0", 137).step()
+        cluster.step()
+        while not cluster.pods:
+            cluster.step(seconds=0.5)
+        waits.append(cluster.now - failed_at)
+    assert waits == [0, 1, 2, 4]
+
+
+def test_a_manifest_succeeds_with_its_master_and_a_composed_job_only_with_every_pod():
+    manifest = Cluster(pytorchjob(workers=1)).settle()
+    assert manifest.exit("j-master-0", 0).settle().state is State.SUCCEEDED
+    ours = Cluster(composed(nodes=2, max_nodes=2)).settle()
+    assert ours.exit("j-worker-0", 0).settle().state is State.RUNNING
+    assert ours.exit("j-worker-1", 1).settle().state is State.FAILED
+
+
+def test_a_composed_job_is_preempted_any_number_of_times():
+    cluster = Cluster(composed(max_restarts=0))
+    for _ in range(50):
+        cluster.step()
+        cluster.exit("j-worker-0", 143).step()
+    assert cluster.settle().state is State.RUNNING
+
+
+def test_suspending_deletes_the_pods_and_resuming_brings_them_back():
+    cluster = Cluster(composed(nodes=2)).settle()
+    cluster.job = composed(nodes=2, suspended=True)
+    assert (cluster.settle().state, cluster.pods) == (State.SUSPENDED, {})
+    cluster.job = composed(nodes=2)
+    assert (cluster.settle().state, len(cluster.pods)) == (State.RUNNING, 2)
+
+
+def test_a_pod_that_is_scaled_away_cannot_fail_the_job():
+    cluster = Cluster(composed(nodes=2)).settle()
+    cluster.job = composed(nodes=1)
+    assert cluster.exit("j-worker-1", 1).settle().state is State.RUNNING
+    assert list(cluster.pods) == ["j-worker-0"]

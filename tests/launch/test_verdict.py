@@ -1,0 +1,101 @@
+"""How an attempt ends, from what its pods report."""
+
+import pytest
+
+from paceline.launch.verdict import Evidence, decide
+from paceline.launch.vitals import hung_for
+from paceline.store.attempts import (
+    KillRequest,
+    Outcome,
+    PodReport,
+    RankError,
+    RankReport,
+    SaveRequest,
+)
+from paceline.store.presence import Pace, Vitals
+
+
+def rank(number, exit_code=None, step=7, **more):
+    return RankReport(number, "pod", step, exit_code, exited_at=10.0, **more)
+
+
+def raised(number, time, step=7, **more):
+    return rank(number, 1, step, error=RankError(time, "Error: x", "Traceback", "a.py:1", **more))
+
+
+def verdict(*ranks, earlier=(), save=None, hung=None, lost=(), max_restarts=5):
+    pods = [PodReport(list(ranks)), *(PodReport([], problem) for problem in lost)]
+    evidence = Evidence(pods, save and SaveRequest(save), KillRequest(hung))
+    return decide(evidence, earlier, max_restarts, now=0)
+
+
+def test_the_first_cause_is_not_the_first_report():
+    end = verdict(raised(0, time=1, is_consequence=True), raised(1, time=3), raised(3, time=2))
+    assert (end.cause.rank, end.cause.traceback) == (3, "Traceback")
+    assert [line[:11] for line in end.cause.consequences] == ["rank 1 then", "rank 0 lost"]
+
+
+def test_a_rank_that_leaves_early_is_named():
+    end = verdict(rank(0, 0), raised(1, time=1, is_consequence=True))
+    assert (end.outcome, end.cause.rank) == (Outcome.FAILED, 0)
+
+
+def test_a_lost_pod_fails_the_attempt_though_the_others_finish():
+    end = verdict(rank(0, 0), lost=["pod p was lost"])
+    assert (end.outcome, end.cause.message) == (Outcome.FAILED, "pod p was lost at step 7")
+
+
+@pytest.mark.parametrize("exit_code", [0, 1, 143, -15, -9])
+def test_whatever_follows_a_request_to_save_is_no_success_and_no_failure(exit_code):
+    end = verdict(rank(0, exit_code, signalled=True), save=Outcome.PREEMPTED, max_restarts=0)
+    assert (end.outcome, end.is_final) == (Outcome.PREEMPTED, False)
+
+
+def test_a_request_to_save_does_not_hide_an_earlier_crash():
+    end = verdict(raised(0, time=1), rank(1, -15, signalled=True), save=Outcome.RESIZED)
+    assert end.outcome is Outcome.FAILED
+
+
+def test_only_the_same_exception_at_the_same_step_ends_a_run_early():
+    first, killed = verdict(raised(0, time=1)), verdict(rank(0, -9))
+    assert verdict(raised(1, time=1), earlier=[first, killed]).is_final
+    assert not verdict(raised(0, time=1, step=8), earlier=[first]).is_final
+    assert not verdict(rank(0, -9), earlier=[killed]).is_final
+
+
+def test_restarts_back_off_until_there_is_progress_and_stop_at_the_budget():
+    ends = []
+    for step in (5, 5, 4, 4, 9, 9, 9):
+        ends.append(verdict(rank(0, -9, step), earlier=ends, max_restarts=6))
+    assert [end.delay for end in ends[:6]] == [0, 1, 2, 4, 0, 1]
+    assert [end.is_final for end in ends] == [False] * 6 + [True]
+
+
+def test_of_two_hung_ranks_the_one_outside_a_collective_is_named():
+    waiting = 'Thread 1:\n  File "/x/torch/distributed/c10d.py", line 1 in all_reduce\n'
+    sleeping = 'Thread 1:\n  File "/x/train.py", line 9 in main\n'
+    assert verdict(rank(0, stack=waiting), rank(1, stack=sleeping), hung=9).cause.rank == 1
+    assert verdict(rank(0, stack=waiting), rank(1, stack=waiting), hung=9).cause.rank is None
+
+
+def still(pace, seconds, **more):
+    return Vitals(**{"pace": pace, "since_beat": seconds, "since_activity": seconds, **more})
+
+
+@pytest.mark.parametrize(
+    ("pods", "is_hung"),
+    [
+        ([still(Pace.STEPS, 101, since_activity=0)], True),
+        ([still(Pace.STEPS, 101, step_seconds=50)], False),
+        ([still(Pace.STEPS, 101), still(Pace.STEPS, 1)], False),
+        ([still(Pace.STEPS, 101), still(Pace.PATIENT, 101)], False),
+        ([still(Pace.PATIENT, 501)], True),
+        ([still(Pace.PATIENT, 9999, since_activity=1)], False),
+        ([still(Pace.PATIENT, 101, frozen_for=101)], True),
+        ([still(Pace.ACTIVITY, 101), still(Pace.DONE, 0)], True),
+        ([still(Pace.DONE, 9999)], False),
+    ],
+)
+def test_what_counts_as_a_hang(pods, is_hung):
+    assert (hung_for(pods, timeout=100) is not None) == is_hung
+    assert hung_for(pods, timeout=0) is None

@@ -1,0 +1,50 @@
+"""Start the trainee, and read what it left."""
+
+import json
+from pathlib import Path
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import paceline
+from support.cli import wait_for
+
+TRAINEE = Path(__file__).with_name("trainee.py")
+
+
+def trainee(flags, name="t", **options):
+    """The words of a `paceline run`."""
+    return [
+        "run",
+        TRAINEE,
+        "--name",
+        name,
+        "--seed",
+        "1",
+        *flags.split(),
+        "--",
+        json.dumps(options),
+    ]
+
+
+def output_of(name="t"):
+    return Path(paceline.get_run(name).path, "output")
+
+
+def wait_for_mishap(marker, name="t"):
+    def has_happened():
+        try:
+            return (output_of(name) / marker).exists()
+        except paceline.errors.UsageError:
+            return False
+
+    wait_for(has_happened)
+
+
+def outcome(name="t"):
+    """What no fault may change: the weights, the metric history and TensorBoard's values."""
+    run = paceline.get_run(name)
+    events = EventAccumulator(f"{run.path}/tensorboard", {"scalars": 0}).Reload()
+    losses = [(event.step, event.value) for event in events.Scalars("Determined/loss")]
+    assert [step for step, _ in losses] == list(range(1, len(losses) + 1))
+    history = [(r.group, r.step, r.metrics, r.per_step) for r in run.metrics()]
+    return (output_of(name) / "bits").read_text(), history, losses
