@@ -1,6 +1,7 @@
 """Fashion-MNIST (Zalando Research, MIT licence), from the first place that has it.
 
-FASHION_MNIST_DIR and FASHION_MNIST_URL replace the first two places.
+FASHION_MNIST_DIR and FASHION_MNIST_URL replace the first two places. `python data.py FOLDER`
+copies the files into FOLDER.
 """
 
 import fcntl
@@ -8,6 +9,8 @@ import gzip
 import hashlib
 import http.client
 import os
+import shutil
+import sys
 import time
 import urllib.request
 from pathlib import Path
@@ -19,7 +22,7 @@ from torch.utils.data import Dataset
 INSTALLED = "/usr/share/datasets/fashion-mnist"  # Debian's dataset-fashion-mnist
 PUBLISHER = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
 SAMPLE = Path(__file__).with_name("sample")
-TRAINING_ROWS = 60_000
+TRAINING_ROWS, SAMPLE_ROWS = 60_000, 8_000
 
 # Of the content, which is the same however a mirror has compressed it.
 CHECKSUMS = {
@@ -53,19 +56,21 @@ class Images(Dataset):
 
 def fashion_mnist(split: str) -> Images:
     """`split` is "train" or "t10k"."""
-    folder = Path(os.environ.get("FASHION_MNIST_DIR", INSTALLED))
-    if not is_complete(folder):
-        folder = download() or SAMPLE
+    folder = locate()
     pixels = read(folder / f"{split}-images-idx3-ubyte.gz", header_bytes=16)
     labels = read(folder / f"{split}-labels-idx1-ubyte.gz", header_bytes=8)
-    if folder == SAMPLE and split == "train":
-        if os.environ.get("RANK", "0") == "0":
-            print(
-                f"Fashion-MNIST is neither installed nor downloadable. Using the sample of "
-                f"{len(labels):,} images in {SAMPLE}, repeated to an epoch's full length."
-            )
-        return Images(pixels, labels, TRAINING_ROWS)
-    return Images(pixels, labels, len(labels))
+    is_sample = split == "train" and len(labels) == SAMPLE_ROWS
+    if is_sample and os.environ.get("RANK", "0") == "0":
+        print(
+            "Fashion-MNIST is neither installed nor downloadable. Using the sample of "
+            f"{SAMPLE_ROWS:,} images, repeated to an epoch's full length."
+        )
+    return Images(pixels, labels, TRAINING_ROWS if is_sample else len(labels))
+
+
+def locate() -> Path:
+    folder = Path(os.environ.get("FASHION_MNIST_DIR", INSTALLED))
+    return folder if is_complete(folder) else download() or SAMPLE
 
 
 def read(path: Path, header_bytes: int) -> np.ndarray:
@@ -108,3 +113,12 @@ def fetch(name: str, folder: Path) -> None:
         if hashlib.sha256(content.read(LARGEST_DOWNLOAD)).hexdigest() != SHA256[name]:
             raise ValueError(f"{url} does not match its checksum")
     partial.replace(folder / name)
+
+
+if __name__ == "__main__":
+    source, target = locate(), Path(sys.argv[1])
+    target.mkdir(parents=True, exist_ok=True)
+    for name in SHA256:
+        shutil.copyfile(source / name, target / f"{name}.part")
+        (target / f"{name}.part").replace(target / name)
+    print(f"copied Fashion-MNIST from {source}")

@@ -83,6 +83,8 @@ class Run:
         config: Sequence[str] = (),
         env: Mapping[str, str] | None = None,
         secrets: Sequence[str] = (),
+        mounts: Sequence[str] = (),
+        entrypoint: str | None = None,
         hang_timeout: float | None = None,
         on: str = "local",
         detach: bool = True,
@@ -100,6 +102,8 @@ class Run:
             config=config,
             env=env or {},
             secrets=secrets,
+            mounts=mounts,
+            entrypoint=entrypoint,
         )
         _tell(self._backend.relaunch(self._files, lambda job: revise(job, options), detach=detach))
         return self
@@ -143,6 +147,8 @@ def submit(
     config: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
     secrets: Sequence[str] = (),
+    mounts: Sequence[str] = (),
+    entrypoint: str | None = None,
     hang_timeout: float | None = None,
     keep_checkpoints: int | None = None,
     spawn: bool = False,
@@ -150,7 +156,7 @@ def submit(
     store: PathLike | None = None,
     detach: bool = True,
 ) -> Run:
-    """Start a script or an experiment config, as `paceline run` does, and return at once.
+    """Start a script, a config or a manifest, as `paceline run` does, and return at once.
 
     With `detach=False`, the run is killed if this process ends first.
     """
@@ -172,14 +178,16 @@ def submit(
         config=config,
         env=env or {},
         secrets=secrets,
+        mounts=mounts,
+        entrypoint=entrypoint,
     )
     home = _open_store(store)
     composed = compose(Path(target), None if context is None else Path(context), options)
     if name is not None:
         job = dataclasses.replace(composed.job, name=dns_safe(name))
         composed = dataclasses.replace(composed, job=job)
-    files = LocalBackend().create(home, composed, exact_name=name is not None, detach=detach)
-    _tell(composed.notes)
+    files, notes = LocalBackend().create(home, composed, exact_name=name is not None, detach=detach)
+    _tell(notes)
     return Run(files)
 
 

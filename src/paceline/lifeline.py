@@ -1,10 +1,19 @@
 """Tie a process to its parent with a pipe, which closes even when the parent gets SIGKILL."""
 
+import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable
 
 LIFELINE_VARIABLE = "PACELINE_LIFELINE"
+_PR_SET_PDEATHSIG = 1
+
+
+def signal_me_when_parent_dies(number: int) -> None:
+    """Without a pipe or a thread, where the system offers it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 def when_cut(read_end: int, action: Callable[[], object]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 SECRETS_VARIABLE = "PACELINE_SECRETS"
@@ -15,17 +15,26 @@ _SECRET_NAME = re.compile(
 )
 _SHORTEST_MASKED = 4
 
+_kept_secret: set[str] = set()
+
 
 def looks_secret(variable: str) -> bool:
     return bool(_SECRET_NAME.search(variable.upper()))
 
 
+def keep_secret(texts: Iterable[str]) -> None:
+    """Mask these too from now on."""
+    _kept_secret.update(texts)
+
+
 def mask(text: str) -> str:
     """Without the values of this process's secret variables."""
-    for name in filter(None, os.environ.get(SECRETS_VARIABLE, "").split(",")):
-        for line in os.environ.get(name, "").splitlines():
-            if len(line) >= _SHORTEST_MASKED:
-                text = text.replace(line, REDACTED)
+    names = filter(None, os.environ.get(SECRETS_VARIABLE, "").split(","))
+    secrets = (*_kept_secret, *(os.environ.get(name, "") for name in names))
+    lines = (line for secret in secrets for line in secret.splitlines())
+    for line in sorted(lines, key=len, reverse=True):
+        if len(line) >= _SHORTEST_MASKED:
+            text = text.replace(line, REDACTED)
     return text
 
 

@@ -1,5 +1,6 @@
 """What the launcher and the ranks need to know of a job, resolved to plain JSON."""
 
+import random
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -22,11 +23,18 @@ DEFAULT_GRACE_SECONDS = 600
 DEFAULT_KEEP_LATEST = 3
 
 
+def draw_seed() -> int:
+    return random.SystemRandom().randrange(2**31)
+
+
 @dataclass(frozen=True)
 class Program:
-    """What each rank runs: `python TARGET`, `python -m TARGET`, or any command."""
+    """What each rank runs: `python TARGET`, `python -m TARGET`, or any command.
 
-    kind: Literal["script", "module", "command"]
+    The pods of a manifest have commands of their own.
+    """
+
+    kind: Literal["script", "module", "command", "manifest"]
     target: str
     args: list[str] = field(default_factory=list)
 

@@ -53,7 +53,7 @@ class Cluster:
 
 def composed(**plan):
     plan = Plan(Program("script", "train.py"), "/", seed=0, **plan)
-    return Job("j", plan, Source("train.py", "/")).resource()
+    return Job("j", plan, Source("train.py", "/")).stages()[0].resource
 
 
 jobs = st.builds(
@@ -159,3 +159,25 @@ def test_a_pod_that_is_scaled_away_cannot_fail_the_job():
     cluster.job = composed(nodes=1)
     assert cluster.exit("j-worker-1", 1).settle().state is State.RUNNING
     assert list(cluster.pods) == ["j-worker-0"]
+
+
+def test_any_one_worker_completes_an_elastic_job():
+    cluster = Cluster(pytorchjob(master=False, workers=2, elasticPolicy={})).settle()
+    assert cluster.exit("j-worker-1", 0).settle().state is State.SUCCEEDED
+    assert cluster.status.conditions[-1].message == "PyTorchJob default/j successfully completed."
+
+
+def test_the_deadline_counts_from_the_latest_resume():
+    def job(suspend):
+        return pytorchjob(runPolicy={"activeDeadlineSeconds": 10, "suspend": suspend})
+
+    cluster = Cluster(job(suspend=False))
+    cluster.step()
+    cluster.job = job(suspend=True)
+    cluster.step(seconds=100)
+    cluster.job = job(suspend=False)
+    for seconds in (0, 9):
+        cluster.step(seconds)
+    assert cluster.state is State.RUNNING
+    cluster.step(seconds=1)
+    assert "longer than specified deadline" in cluster.status.conditions[-1].message

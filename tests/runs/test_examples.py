@@ -99,7 +99,7 @@ def test_the_example_runs_without_paceline_run(launcher, few_images):
 
 
 def test_the_plain_ddp_example_runs(cli, few_images):
-    arguments = ("--", "--epochs", 1, "--rows", 256)
+    arguments = ("--", "--epochs", 1)
     output = cli("run", ROOT / "examples/plain_ddp/train.py", "--nproc", 2, *arguments)
     assert "[rank 0] epoch 1: accuracy 0." in output
 
@@ -140,3 +140,15 @@ def test_a_terminal_gets_a_bar(launched, cli, monkeypatch):
             shown += chunk
     assert process.wait() == 0
     assert ("━" if launched else "####] 12/12") in shown.decode()
+
+
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [("master-and-workers", "pvcpy/mnist.pt"), ("elastic", "fashion-data/checkpoints/mnist.pt")],
+)
+def test_the_example_manifests_train(name, result, cli, few_images):
+    mount = f"{ROOT / 'examples'}:/opt/examples"
+    output = cli("run", ROOT / f"examples/pytorchjob/{name}.yaml", "--mount", mount)
+    assert "] epoch 1: accuracy 0." in output
+    assert "successfully completed." in output
+    assert Path(os.environ["PACELINE_HOME"], "claims/default", result).exists()

@@ -1,21 +1,52 @@
-"""PyTorchJobs for tests."""
+"""Manifests for tests."""
+
+import csv
+from pathlib import Path
+
+import pytest
+import yaml
 
 from paceline.job.resource import PyTorchJob
+from support.cli import ROOT
+
+UPSTREAM = ROOT.parent / "shared/upstream"
+"""Other people's manifests and Kubeflow's CRDs, if they lie beside the checkout. Never run."""
+needs_upstream = pytest.mark.skipif(not UPSTREAM.exists(), reason="no third-party manifests here")
 
 
-def pytorchjob(master=True, workers=1, restart_policy="OnFailure", **spec):
+def upstream_manifests():
+    index = UPSTREAM / "manifests/SOURCES.tsv"
+    rows = csv.DictReader(index.read_text().splitlines(), delimiter="\t") if index.exists() else ()
+    return {row["file"]: row["accepted"] for row in rows}
+
+
+def shell(script, name="pytorch", **more):
+    return {"name": name, "image": "image", "command": ["bash", "-c", script], **more}
+
+
+def manifest(container=None, master=True, workers=1, restart_policy="OnFailure", pod=None, **spec):
     def replicas(count):
-        container = {"name": "pytorch", "image": "image", "command": ["true"]}
-        template = {"spec": {"containers": [container]}}
+        template = {"spec": {"containers": [container or shell("true")], **(pod or {})}}
         return {"replicas": count, "restartPolicy": restart_policy, "template": template}
 
     counts = {"Master": int(master), "Worker": workers}
     specs = {kind: replicas(count) for kind, count in counts.items() if count}
-    return PyTorchJob.model_validate(
-        {
-            "apiVersion": "kubeflow.org/v1",
-            "kind": "PyTorchJob",
-            "metadata": {"name": "j"},
-            "spec": {"pytorchReplicaSpecs": specs, **spec},
-        }
-    )
+    return {
+        "apiVersion": "kubeflow.org/v1",
+        "kind": "PyTorchJob",
+        "metadata": {"name": "j"},
+        "spec": {"pytorchReplicaSpecs": specs, **spec},
+    }
+
+
+def pytorchjob(**options):
+    return PyTorchJob.model_validate(manifest(**options))
+
+
+def core(kind, name, **more):
+    return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **more}
+
+
+def save(*objects, name="job.yaml"):
+    Path(name).write_text(yaml.safe_dump_all(objects, sort_keys=False))
+    return name

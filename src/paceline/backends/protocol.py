@@ -7,15 +7,14 @@ from paceline.backends.status import RunStatus
 from paceline.store.runs import RunFolder, Store
 
 if TYPE_CHECKING:
-    from paceline.job.compose import Composed
-    from paceline.job.job import Job
+    from paceline.job.job import Composed, Job
 
 
 class Backend(Protocol):
     def create(
         self, store: Store, composed: "Composed", *, exact_name: bool, detach: bool
-    ) -> RunFolder:
-        """Make the run and start it. Unless detached, it dies with this process."""
+    ) -> tuple[RunFolder, list[str]]:
+        """Make the run and start it, with notes for the user. Undetached, it dies with us."""
 
     def relaunch(
         self, run: RunFolder, revise: "Callable[[Job], Composed]", *, detach: bool

@@ -12,9 +12,19 @@ from paceline.store.presence import Presence, Vitals
 
 
 @dataclass(frozen=True)
+class PodStatus:
+    name: str
+    phase: str
+    restarts: int
+    exit_code: int | None
+    pid: int | None
+
+
+@dataclass(frozen=True)
 class RunStatus:
     name: str
     created: float
+    is_manifest: bool = False
     state: State = State.CREATED
     step: int | None = None
     total_steps: int | None = None
@@ -31,6 +41,8 @@ class RunStatus:
     train_seconds: float = 0.0
     """Spent on steps that were kept."""
     conditions: list[Condition] = field(default_factory=list)
+    pods: list[PodStatus] = field(default_factory=list)
+    """Of a manifest."""
 
     @property
     def goodput(self) -> float | None:
@@ -52,7 +64,7 @@ class Observed:
     """How the pod that failed last has ended."""
 
 
-def derive(before: RunStatus, seen: Observed, wall_seconds: float) -> RunStatus:
+def derive(before: RunStatus, seen: Observed) -> RunStatus:
     ends = [attempt.end for attempt in seen.attempts if attempt.end]
     last = seen.attempts[-1] if seen.attempts else None
     current = last if last and last.start.launch == seen.plan.launch else None
@@ -73,14 +85,38 @@ def derive(before: RunStatus, seen: Observed, wall_seconds: float) -> RunStatus:
         gave_up=end.gave_up if end else None,
         nodes=len(current.start.members) if current else seen.plan.nodes,
         nproc=seen.plan.nproc,
-        wall_seconds=wall_seconds,
         train_seconds=train_seconds,
         conditions=seen.conditions,
     )
 
 
+def derive_for_manifest(
+    before: RunStatus,
+    plan: Plan,
+    conditions: list[Condition],
+    pods: list[PodStatus],
+    first_failure: Cause | None,
+) -> RunStatus:
+    latest = next(condition for condition in reversed(conditions) if condition.status)
+    state, cause, gave_up = latest.type, first_failure, None
+    if not state.is_active and any(pod.phase in ("Pending", "Running") for pod in pods):
+        state = State.RUNNING
+    if state is State.FAILED:
+        cause, gave_up = first_failure or Cause("pod", latest.message), latest.message.rstrip(".")
+    return dataclasses.replace(
+        before,
+        state=state,
+        cause=cause,
+        gave_up=gave_up,
+        nodes=plan.nodes,
+        conditions=conditions,
+        pods=pods,
+    )
+
+
 def as_lost(status: RunStatus, suspended: bool) -> RunStatus:
     """For a run that is recorded as active, while nothing of it is alive."""
+    status = dataclasses.replace(status, pods=[])
     if suspended:
         return dataclasses.replace(status, state=State.SUSPENDED)
     message = "its processes were killed, or the machine went down"

@@ -25,12 +25,13 @@ def as_json(run: Run) -> dict[str, Any]:
         "path": run.path,
         "target": files.read_job()["source"]["target"],
         "workdir": plan.workdir,
-        "seed": plan.seed,
+        "seed": None if status.is_manifest else plan.seed,
         "hparams": plan.experiment.hparams if plan.experiment else None,
         "max_restarts": plan.max_restarts,
         "hang_timeout": plan.hang_timeout,
         "checkpoint": checkpoints[-1] if checkpoints else None,
-        "pods": [
+        "pods": [to_json(pod) for pod in status.pods]
+        or [
             {"name": each.member.name, "pid": each.pid, "ranks": each.rank_pids or {}}
             for each in presences
             if each.state is not PodState.GONE
@@ -72,12 +73,17 @@ def as_text(run: Run) -> str:
         "Checkpoint": checkpoint and f"step {checkpoint['step']}: {checkpoint['id']}",
         "Target": shlex.join([facts["target"], *arguments]),
         "Hyperparameters": ", ".join(f"{k}={v}" for k, v in (facts["hparams"] or {}).items()),
-        "Seed": str(plan.seed),
+        "Seed": None if status.is_manifest else str(plan.seed),
         "Created": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(status.created)),
         "Folder": run.path,
     }
     parts = [summary.table([(f"{label}:", value) for label, value in rows.items() if value])]
-    if facts["pods"]:
+    if status.is_manifest:
+        conditions = [(c.type, c.status, c.reason, c.message) for c in status.conditions]
+        parts.append(summary.table([("CONDITION", "STATUS", "REASON", "MESSAGE"), *conditions]))
+        listed = [(p.name, p.phase, p.restarts, p.exit_code, p.pid) for p in status.pods]
+        parts.append(summary.table([("POD", "PHASE", "RESTARTS", "EXIT", "PID"), *listed]))
+    elif facts["pods"]:
         pods = [
             (pod["name"], pod["pid"], ", ".join(f"{r} (pid {p})" for r, p in pod["ranks"].items()))
             for pod in facts["pods"]

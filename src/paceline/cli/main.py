@@ -7,7 +7,7 @@ import sys
 import typer
 
 import paceline
-from paceline.cli import lifecycle, reading
+from paceline.cli import files, lifecycle, reading
 from paceline.errors import PacelineError, UsageError
 
 app = typer.Typer(
@@ -30,6 +30,8 @@ for command_that_acts in (
     lifecycle.rm,
 ):
     app.command()(command_that_acts)
+app.command()(files.check)
+app.command()(files.render)
 app.command("exec", context_settings={"allow_interspersed_args": False})(lifecycle.exec_)
 
 
@@ -53,7 +55,9 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     words, script_args = sys.argv[1:], None
-    if words[:1] in (["run"], ["resume"]) and "--" in words:  # the parser would forget where it was
+    if (
+        words[:1] in (["run"], ["resume"], ["render"]) and "--" in words
+    ):  # the parser would forget where it was
         words, script_args = words[: words.index("--")], words[words.index("--") + 1 :]
     try:
         app(words, prog_name="paceline", obj=script_args)

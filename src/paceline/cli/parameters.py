@@ -7,6 +7,18 @@ from typer import Argument, Option
 from paceline.errors import InvalidValue
 
 RunName = Annotated[str, Argument(metavar="RUN", help="A run's name, or a prefix of it.")]
+Target = Annotated[
+    str, Argument(metavar="TARGET", help="A script, an experiment config or a manifest.")
+]
+Context = Annotated[str | None, Argument(metavar="[CONTEXT]", help="The folder with the code.")]
+Name = Annotated[str | None, Option("--name", metavar="NAME", help="The run's name.")]
+Mounts = Annotated[
+    list[str] | None,
+    Option("--mount", metavar="HOST:POD", help="Supply files that a manifest's image would have."),
+]
+Entrypoint = Annotated[
+    str | None, Option(metavar="COMMAND", help="The image's command, where a manifest has none.")
+]
 StoreUrl = Annotated[
     str | None,
     Option("--store", metavar="DIR", help="Where runs are kept. [default: $PACELINE_HOME]"),

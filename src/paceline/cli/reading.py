@@ -25,12 +25,12 @@ def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
         return
     rows = [
         (
-            *(s.name, s.state, summary.describe_step(s), s.nodes * s.nproc, s.restarts),
+            *(s.name, s.state, summary.describe_step(s), summary.describe_size(s), s.restarts),
             summary.duration(time.time() - s.created),
         )
         for s in statuses
     ]
-    print(summary.table([("NAME", "STATE", "STEP", "RANKS", "RESTARTS", "AGE"), *rows]))
+    print(summary.table([("NAME", "STATE", "STEP", "SIZE", "RESTARTS", "AGE"), *rows]))
 
 
 def describe(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from paceline.backends.status import RunStatus
+from paceline.job.kubeflow import MAIN_CONTAINER
 from paceline.records import to_json
 from paceline.states import State
 from paceline.store.attempts import Cause
@@ -29,6 +30,9 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def log_text(line: LogLine, has_several_ranks: bool) -> str:
+    if line.container is not None:
+        source = line.pod if line.container == MAIN_CONTAINER else f"{line.pod}/{line.container}"
+        return f"[{source}] {line.text}"
     return (
         f"[rank {line.rank}] {line.text}"
         if has_several_ranks and line.rank is not None
@@ -41,6 +45,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def describe_size(status: RunStatus) -> str:
+    if status.is_manifest:
+        return counted(status.nodes, "pod")
     ranks = counted(status.nodes * status.nproc, "rank")
     return ranks if status.nodes == 1 else f"{ranks} ({status.nodes} nodes)"
 
@@ -81,15 +87,17 @@ def closing_lines(status: RunStatus) -> list[str]:
     after = f" after {counted(status.restarts, 'restart')}" if status.restarts else ""
     took = duration(status.wall_seconds)
     if status.state is State.SUCCEEDED:
-        return [f"{name} Succeeded{at}{after}, in {took}."]
+        said = [status.conditions[-1].message] if status.is_manifest else []
+        return [" ".join([*said, f"{name} Succeeded{at}{after}, in {took}."])]
     is_mistake = status.cause and status.cause.kind == "mistake"
     why = f": {status.gave_up}" if status.gave_up and not is_mistake else ""
+    resumes = "starts it again" if status.is_manifest else "goes on from the newest checkpoint"
     first, *details = cause_lines(status.cause) if status.cause else ["unknown"]
     return [
         f"{name} Failed{after}{why}.",
         f"cause: {first}",
         *details,
-        f"`paceline resume {name}` goes on from the newest checkpoint.",
+        f"`paceline resume {name}` {resumes}.",
     ]
 
 

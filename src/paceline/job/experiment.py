@@ -44,28 +44,37 @@ class ReadConfig:
 
 
 def read_config(document: Document, overrides: Sequence[str], context: Path) -> ReadConfig:
+    read = parse_config(document, overrides)
+    check_runnable(read, context)
+    return read
+
+
+def only_document(documents: list[Document]) -> Document:
+    if len(documents) > 1:
+        raise documents[1].error((), "a second document starts here. A config has one: remove ---.")
+    return documents[0]
+
+
+def parse_config(document: Document, overrides: Sequence[str] = ()) -> ReadConfig:
     if not isinstance(document.root.value, dict):
         raise document.error((), "an experiment config is a mapping with entrypoint and searcher.")
     for override in overrides:
         _apply(override, document.root)
     config = validated(ExperimentConfig, document)
+    try:
+        return ReadConfig(document, config, parse_entrypoint(config.entrypoint))
+    except ValueError as error:
+        raise document.error(("entrypoint",), f"entrypoint {error}") from None
+
+
+def check_runnable(read: ReadConfig, context: Path) -> None:
+    document, config, entrypoint = read.document, read.config, read.entrypoint
     if config.searcher.name != "single":
         raise document.error(
             ("searcher", "name"),
             f"the searcher {config.searcher.name} is not supported. To train one trial, add "
             "--config searcher.name=single.",
         )
-    try:
-        entrypoint = parse_entrypoint(config.entrypoint)
-    except ValueError as error:
-        raise document.error(("entrypoint",), f"entrypoint {error}") from None
-    _check_code(entrypoint, config, document, context)
-    return ReadConfig(document, config, entrypoint)
-
-
-def _check_code(
-    entrypoint: Entrypoint, config: ExperimentConfig, document: Document, context: Path
-) -> None:
     where, program = document.where(("entrypoint",)), entrypoint.program
     if entrypoint.trial_class:
         check_trial_class(entrypoint.trial_class, context, where)

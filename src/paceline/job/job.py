@@ -1,20 +1,15 @@
 """The Job that every front door produces: a PyTorchJob, plus the code that it runs."""
 
+import base64
 import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
 from paceline.errors import InvalidValue
-from paceline.job.pods import REPLICA_INDEX_LABEL
-from paceline.job.reconcile import FREE_PREEMPTION_ANNOTATION
-from paceline.job.resource import MAIN_CONTAINER, PyTorchJob
-from paceline.masking import SECRETS_VARIABLE
-from paceline.plan import POD_ADDRESS_VARIABLE, POD_INDEX_VARIABLE, POD_NAME_VARIABLE, Plan
+from paceline.job.launcher_job import launcher_job
+from paceline.job.stages import Stage, stage_of
+from paceline.plan import Plan
 from paceline.records import from_json, to_json
-
-# The launcher's budget should be what ends a job. This limit is for pods that never get that far.
-_POD_FAILURES_BEYOND_BUDGET = 5
-_SECONDS_FOR_THE_LAUNCHER_TO_LEAVE = 10
 
 
 @dataclass(frozen=True)
@@ -22,7 +17,7 @@ class Source:
     """What the job was made from."""
 
     target: str
-    code: str
+    code: str | None
     """The folder that is snapshotted."""
     env: dict[str, str] = field(default_factory=dict)
     secrets: list[str] = field(default_factory=list)
@@ -32,73 +27,78 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Mount:
+    host: str
+    pod: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A user's own jobs. They keep Kubeflow's rules and their commands, and get no launcher."""
+
+    jobs: list[dict[str, Any]]
+    config_maps: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Values are in base64."""
+    others: list[str] = field(default_factory=list)
+    """The file's objects that have no part in a local run, as `Kind name`."""
+    mounts: list[Mount] = field(default_factory=list)
+    entrypoint: list[str] = field(default_factory=list)
+    nproc: int | None = None
+
+
+@dataclass(frozen=True)
 class Job:
     name: str
     plan: Plan
     source: Source
+    manifest: Manifest | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {**to_json(self), "pytorchjob": self.resource().to_json()}
+        return to_json(self)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Job":
         return from_json(cls, data)
 
+    def resources(self) -> list[dict[str, Any]]:
+        if self.manifest:
+            return self.manifest.jobs
+        return [launcher_job(self.name, self.plan, self.source.env, self.source.secrets)]
+
+    def stages(self) -> list[Stage]:
+        return [stage_of(resource, self.plan.suspended) for resource in self.resources()]
+
     def suspended(self) -> "Job":
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, suspended=True))
 
     def scaled(self, nodes: int) -> "Job":
-        plan = self.plan
+        plan, manifest = self.plan, self.manifest
         if not plan.min_nodes <= nodes <= plan.max_nodes:
             bounds = f"{min(max(nodes, 1), plan.min_nodes)}:{max(nodes, plan.max_nodes)}"
             raise InvalidValue(
                 f"{self.name} was started for {plan.min_nodes} to {plan.max_nodes} nodes, not "
                 f"{nodes}. Stop it, then run `paceline resume {self.name} --nodes {bounds}`."
             )
-        return dataclasses.replace(self, plan=dataclasses.replace(plan, nodes=nodes))
-
-    def resource(self) -> PyTorchJob:
-        """Workers only, since Kubeflow would count the job a success once a Master exits."""
-        plan = self.plan
-        own_fields = {
-            POD_NAME_VARIABLE: "metadata.name",
-            POD_INDEX_VARIABLE: f"metadata.labels['{REPLICA_INDEX_LABEL}']",
-            POD_ADDRESS_VARIABLE: "status.podIP",
-        }
-        values = {**self.source.env, SECRETS_VARIABLE: ",".join(self.source.secrets)}
-        container = {
-            "name": MAIN_CONTAINER,
-            "command": ["python", "-m", "paceline.launch"],
-            "env": [
-                # Kubernetes would expand $(NAME), and turn $$ into $.
-                *({"name": k, "value": v.replace("$", "$$")} for k, v in values.items()),
-                *(
-                    {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
-                    for name, path in own_fields.items()
-                ),
-            ],
-        }
-        grace = plan.grace_seconds + _SECONDS_FOR_THE_LAUNCHER_TO_LEAVE
-        worker = {
-            "replicas": plan.nodes,
-            "restartPolicy": "ExitCode",
-            "template": {
-                "spec": {"containers": [container], "terminationGracePeriodSeconds": grace}
-            },
-        }
-        limit = plan.max_nodes * (plan.max_restarts + _POD_FAILURES_BEYOND_BUDGET)
-        return PyTorchJob.model_validate(
-            {
-                "apiVersion": "kubeflow.org/v1",
-                "kind": "PyTorchJob",
-                "metadata": {
-                    "name": self.name,
-                    "annotations": {FREE_PREEMPTION_ANNOTATION: "true"},
-                },
-                "spec": {
-                    "nprocPerNode": str(plan.nproc),
-                    "pytorchReplicaSpecs": {"Worker": worker},
-                    "runPolicy": {"backoffLimit": limit, "suspend": plan.suspended},
-                },
-            }
+        if manifest and nodes != plan.nodes:
+            manifest = from_json(Manifest, to_json(manifest))  # a deep copy
+            worker = manifest.jobs[-1]["spec"]["pytorchReplicaSpecs"]["Worker"]
+            worker["replicas"] = worker.get("replicas", 1) + nodes - plan.nodes
+        return dataclasses.replace(
+            self, plan=dataclasses.replace(plan, nodes=nodes), manifest=manifest
         )
+
+
+@dataclass(frozen=True)
+class Composed:
+    """A job, and what goes with it but is never stored."""
+
+    job: Job
+    secret_variables: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    secret_objects: dict[str, dict[str, str]] = field(default_factory=dict)
+    """A manifest's Secrets, by name and key, in base64."""
+
+    def secret_texts(self) -> list[str]:
+        encoded = [value for secret in self.secret_objects.values() for value in secret.values()]
+        decoded = [base64.b64decode(value).decode(errors="replace") for value in encoded]
+        return [*encoded, *decoded, *self.secret_variables.values()]

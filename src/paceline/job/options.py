@@ -26,6 +26,8 @@ class Options:
     config: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     secrets: Sequence[str] = ()
+    mounts: Sequence[str] = ()
+    entrypoint: str | None = None
 
     def plan_changes(self) -> dict[str, Any]:
         limits = {

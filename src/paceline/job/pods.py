@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
+from paceline.job.kubeflow import DEFAULT_JOB_PORT, JOB_PORT_NAME
 from paceline.job.resource import EnvVar, PodSpec, PyTorchJob, ReplicaSpec, ReplicaType
 
 LABEL_PREFIX = "training.kubeflow.org/"
 REPLICA_INDEX_LABEL = f"{LABEL_PREFIX}replica-index"
-_PORT_NAME = "pytorchjob-port"
-_DEFAULT_PORT = 23456
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,11 @@ def _pod(job: PyTorchJob, replica_type: ReplicaType, replica: ReplicaSpec, index
     }
     if index == 0 and replica_type == next(iter(job.replica_specs)):
         labels["job-role"] = "master"
-    added = [EnvVar(name=k, value=v) for k, v in _environment(job, replica_type, index).items()]
+    added = [
+        EnvVar(name=k, value=v) for k, v in operator_variables(job, replica_type, index).items()
+    ]
     containers = [c.model_copy(update={"env": [*c.env, *added]}) for c in template.spec.containers]
+    policy = "Never" if replica.restart_policy == "ExitCode" else replica.restart_policy
     return Pod(
         name=_pod_name(job, replica_type, index),
         namespace=job.metadata.namespace,
@@ -48,7 +50,7 @@ def _pod(job: PyTorchJob, replica_type: ReplicaType, replica: ReplicaSpec, index
         index=index,
         labels={**template.metadata.labels, **{LABEL_PREFIX + k: v for k, v in labels.items()}},
         annotations=template.metadata.annotations,
-        spec=template.spec.model_copy(update={"containers": containers}),
+        spec=template.spec.model_copy(update={"containers": containers, "restart_policy": policy}),
     )
 
 
@@ -56,26 +58,39 @@ def _pod_name(job: PyTorchJob, replica_type: ReplicaType, index: int) -> str:
     return f"{job.metadata.name}-{replica_type.lower()}-{index}"
 
 
-def _environment(job: PyTorchJob, replica_type: ReplicaType, index: int) -> dict[str, str]:
-    replicas = job.replica_specs
-    nodes = sum(replica.replicas for replica in replicas.values())
-    nproc = job.spec.nproc_per_node or "auto"
+def operator_variables(job: PyTorchJob, replica_type: ReplicaType, index: int) -> dict[str, str]:
+    """In Kubeflow's order. They come after the container's own, and so override those."""
     variables = {"PYTHONUNBUFFERED": "1"}
-    if "Master" in replicas:
-        port, host = str(_port(replicas["Master"])), _pod_name(job, "Master", 0)
-        rank = str(index + (replica_type == "Worker"))
+    if master := job.replica_specs.get("Master"):
+        port, host = str(job_port(master)), _pod_name(job, "Master", 0)
+        rank, nproc = str(index + (replica_type == "Worker")), job.spec.nproc_per_node or ""
         variables |= {
             "MASTER_PORT": port,
             "PET_MASTER_PORT": port,
             "MASTER_ADDR": host,
             "PET_MASTER_ADDR": host,
-            "WORLD_SIZE": str(nodes * (int(nproc) if nproc.isdecimal() else 1)),
+            "WORLD_SIZE": str(job.pod_count * (int(nproc) if nproc.isdecimal() else 1)),
             "RANK": rank,
             "PET_NODE_RANK": rank,
         }
-    return variables | {"PET_NPROC_PER_NODE": nproc, "PET_NNODES": str(nodes)}
+    variables["PET_NPROC_PER_NODE"] = job.nproc_per_node
+    policy, bounds = job.spec.elastic_policy, job.elastic_range
+    if policy is None or bounds is None:
+        return variables | {"PET_NNODES": str(job.pod_count)}
+    host = policy.rdzv_host or _pod_name(job, "Worker", 0)
+    settings = ",".join(f"{e.get('key', '')}={e.get('value', '')}" for e in policy.rdzv_conf)
+    elastic = {
+        "PET_RDZV_ENDPOINT": f"{host}:{policy.rdzv_port or job_port(job.replica_specs['Worker'])}",
+        "PET_RDZV_BACKEND": policy.rdzv_backend,
+        "PET_NNODES": f"{bounds[0]}:{bounds[1]}",
+        "PET_MAX_RESTARTS": policy.max_restarts,
+        "PET_RDZV_ID": policy.rdzv_id,
+        "PET_RDZV_CONF": settings or None,
+        "PET_STANDALONE": "1" if policy.standalone else None,  # Kubeflow's "" crashes torchrun
+    }
+    return variables | {name: str(value) for name, value in elastic.items() if value is not None}
 
 
-def _port(replica: ReplicaSpec) -> int:
+def job_port(replica: ReplicaSpec) -> int:
     ports = replica.template.spec.main.ports
-    return next((port.container_port for port in ports if port.name == _PORT_NAME), _DEFAULT_PORT)
+    return next((p.container_port for p in ports if p.name == JOB_PORT_NAME), DEFAULT_JOB_PORT)

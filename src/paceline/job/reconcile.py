@@ -61,6 +61,14 @@ class JobStatus:
     """Of pods that have been replaced. Kept here, since those pods are gone."""
     replacements: list[Replacement] = field(default_factory=list)
 
+    @property
+    def is_finished(self) -> bool:
+        return is_finished(self.conditions)
+
+    @property
+    def has_succeeded(self) -> bool:
+        return holds(self.conditions, State.SUCCEEDED)
+
 
 @dataclass(frozen=True)
 class CreatePod:
@@ -81,29 +89,43 @@ class Decision:
     actions: list[Action]
 
 
-def reconcile(job: PyTorchJob, status: JobStatus, seen: Sequence[SeenPod], now: float) -> Decision:
+def reconcile(
+    job: PyTorchJob,
+    status: JobStatus,
+    seen: Sequence[SeenPod],
+    now: float,
+    its_pods: Sequence[Pod] | None = None,
+) -> Decision:
+    """Call it again by `activeDeadlineSeconds`, even if no pod changes."""
     name, seen = job.metadata.name, sorted(seen, key=lambda pod: pod.name)
     if not status.conditions:
         status = _enter(status, State.CREATED, f"PyTorchJob {name} is created.", now)
-    if is_finished(status.conditions):
+    if status.is_finished:
         return Decision(status, _delete([pod for pod in seen if pod.is_live]))
     if job.spec.run_policy.suspend:
         status = _enter(status, State.SUSPENDED, f"PyTorchJob {name} is suspended.", now)
         return Decision(status, _delete(seen))
     status = _started(status, name, now)
 
-    wanted = {pod.name: pod for pod in pods(job)}
+    wanted = {pod.name: pod for pod in its_pods or pods(job)}
     # A pod that is scaled away, or on its way out, says nothing about the job.
     present = {pod.name: pod for pod in seen if pod.name in wanted and not pod.stopping}
     if message := _success(job, wanted, present):
         return reconcile(job, _finish(status, State.SUCCEEDED, message, now), seen, now)
+    deadline = job.spec.run_policy.active_deadline_seconds
+    if deadline is not None and now - (status.start_time or 0.0) >= deadline:
+        message = f"Job {name} has failed because it was active longer than specified deadline"
+        return reconcile(job, _finish(status, State.FAILED, message, now), seen, now)
     failed = [pod for pod in present.values() if pod.phase is Phase.FAILED]
     for pod in failed:
-        status = _handle_failure(job, status, wanted[pod.name], pod, now)
+        alike = sum(
+            wanted[other.name].replica_type == wanted[pod.name].replica_type for other in failed
+        )
+        status = _handle_failure(job, status, wanted[pod.name], pod, alike, now)
     if _is_over_limit(job, status, [pod for pod in present.values() if pod.is_live]):
         message = f"Job {name} has failed because it has reached the specified backoff limit"
         status = _finish(status, State.FAILED, message, now)
-    if is_finished(status.conditions):
+    if status.is_finished:
         return reconcile(job, status, seen, now)
 
     if not failed and (message := _running(job, wanted, present)):
@@ -131,7 +153,8 @@ def _deciders(job: PyTorchJob, wanted: dict[str, Pod], present: dict[str, SeenPo
 
 
 def _success(job: PyTorchJob, wanted: dict[str, Pod], present: dict[str, SeenPod]) -> str | None:
-    if not all(phase is Phase.SUCCEEDED for phase in _deciders(job, wanted, present)):
+    enough = any if job.spec.elastic_policy else all
+    if not enough(phase is Phase.SUCCEEDED for phase in _deciders(job, wanted, present)):
         return None
     if "Master" in job.replica_specs:
         return f"PyTorchJob {job.metadata.name} is successfully completed."
@@ -146,12 +169,12 @@ def _running(job: PyTorchJob, wanted: dict[str, Pod], present: dict[str, SeenPod
 
 
 def _handle_failure(
-    job: PyTorchJob, status: JobStatus, pod: Pod, seen: SeenPod, now: float
+    job: PyTorchJob, status: JobStatus, pod: Pod, seen: SeenPod, failed_alike: int, now: float
 ) -> JobStatus:
     name, kind = job.metadata.name, pod.replica_type
     policy = job.replica_specs[kind].restart_policy
     if policy == "Never":
-        message = f"PyTorchJob {name} is failed because 1 {kind} replica(s) failed."
+        message = f"PyTorchJob {name} is failed because {failed_alike} {kind} replica(s) failed."
         return _finish(status, State.FAILED, message, now)
     if policy == "ExitCode" and seen.exit_code is not None and seen.exit_code < 128:
         message = f'job "{name}" is failing because "{kind}" replica(s) failed.'

@@ -1,6 +1,7 @@
 """Read YAML as people write it, and remember the line of every value."""
 
 import codecs
+import dataclasses
 import math
 import re
 from dataclasses import dataclass, field
@@ -46,6 +47,8 @@ class Node:
     depth: int = 1
     origin: str | None = None
     """Where it came from, if not from the file."""
+    is_plain: bool = False
+    """A scalar without quotes."""
 
     def plain(self) -> Any:
         if isinstance(self.value, dict):
@@ -174,7 +177,7 @@ class _Builder:
         if isinstance(event, events.ScalarEvent):
             is_text = str(tag) in _TEXT_TAGS or (bool(event.style) and tag is None)
             value = event.value if is_text else _resolve(event.value)
-            self._add(Node(value, line, event.value), event.anchor, 1)
+            self._add(Node(value, line, event.value, is_plain=not is_text), event.anchor, 1)
         elif isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._error(line, f"*{event.anchor} names no anchor above. Quote it if text.")
@@ -242,7 +245,7 @@ def _copy(node: Node) -> Node:
         value = {key: _copy(item) for key, item in value.items()}
     elif isinstance(value, list):
         value = [_copy(item) for item in value]
-    return Node(value, node.line, node.text, node.size, node.depth)
+    return dataclasses.replace(node, value=value)
 
 
 def _resolve(text: str) -> Any:

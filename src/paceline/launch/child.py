@@ -1,7 +1,6 @@
 """A forked child of the launcher, with a process group of its own."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import sys
@@ -9,8 +8,9 @@ import time
 import traceback
 from collections.abc import Callable
 
+from paceline.lifeline import signal_me_when_parent_dies
+
 _HANDLED = (signal.SIGTERM, signal.SIGINT)
-_PR_SET_PDEATHSIG = 1
 
 
 class Child:
@@ -69,8 +69,7 @@ class Child:
 
 def _detach(parent: int, output: int) -> None:
     os.setpgid(0, 0)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal_me_when_parent_dies(signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

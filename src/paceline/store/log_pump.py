@@ -3,12 +3,16 @@
 import os
 import selectors
 import time
-
-from paceline.store.logs import LogWriter
+from collections.abc import Sequence
+from typing import Protocol
 
 _LONGEST_LINE = 64 * 2**10
 _UNFINISHED_LINE_SECONDS = 2.0
 _DRAIN_SECONDS = 1.0
+
+
+class LineSink(Protocol):
+    def write(self, texts: Sequence[str]) -> None: ...
 
 
 class LineSplitter:
@@ -41,7 +45,7 @@ class LogPump:
         # Not epoll, whose registrations a forked child would share.
         self._pipes = selectors.PollSelector()
 
-    def open(self, log: LogWriter) -> int:
+    def open(self, log: LineSink) -> int:
         """The write end of a new pipe that leads to `log`. The caller closes it."""
         read_end, write_end = os.pipe()
         self._pipes.register(read_end, selectors.EVENT_READ, (log, LineSplitter()))
@@ -59,11 +63,14 @@ class LogPump:
                 self._close(key)
         return bool(ready)
 
-    def drain(self) -> None:
-        """Store what is left and close the pipes, though a stray process may still hold one."""
+    def pump_what_is_there(self) -> None:
         deadline = time.monotonic() + _DRAIN_SECONDS
         while self.pump(0) and time.monotonic() < deadline:
             pass
+
+    def drain(self) -> None:
+        """Store what is left and close the pipes, though a stray process may still hold one."""
+        self.pump_what_is_there()
         for key in list(self._pipes.get_map().values()):
             self._close(key)
 

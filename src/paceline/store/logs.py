@@ -22,15 +22,22 @@ class LogLine:
     """None for a line of the pod itself."""
     attempt: int | None
     text: str
+    container: str | None = None
+    """For the pods of a manifest."""
 
 
 class LogWriter:
     def __init__(
-        self, folder: Folder, pod: str, rank: int | None = None, attempt: int | None = None
+        self,
+        folder: Folder,
+        pod: str,
+        rank: int | None = None,
+        attempt: int | None = None,
+        container: str | None = None,
     ) -> None:
         source = uuid.uuid4().hex[:8] if rank is None else f"rank-{rank}.attempt-{attempt}"
-        header = {"pod": pod, "rank": rank, "attempt": attempt}
-        self._stream = StreamWriter(folder, f"{pod}.{source}", _FORMAT, header)
+        header = {"pod": pod, "rank": rank, "attempt": attempt, "container": container}
+        self._stream = StreamWriter(folder, f"{pod or 'job'}.{source}", _FORMAT, header)
 
     def write(self, texts: Sequence[str]) -> None:
         now = round(time.time(), 6)
@@ -53,4 +60,11 @@ class LogReader:
 
 def _log_lines(header: Line, lines: Iterator[Line]) -> Iterator[LogLine]:
     for line in lines:
-        yield LogLine(line["time"], header["pod"], header["rank"], header["attempt"], line["text"])
+        yield LogLine(
+            line["time"],
+            header["pod"],
+            header["rank"],
+            header["attempt"],
+            line["text"],
+            header["container"],
+        )

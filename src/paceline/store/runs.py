@@ -53,6 +53,8 @@ class Store:
         self.folder = Folder.at(self.location(location))
         self.loose_checkpoints = Checkpoints(self.folder / "checkpoints")
         """Those of a `fit` outside any run: under plain python, torchrun or a notebook."""
+        self.claims = self.folder / "claims"
+        """The volumes of manifests that outlive their jobs, by namespace and name."""
         self._runs = self.folder / "runs"
 
     @staticmethod

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import zipfile
 import zlib
 from collections import Counter
@@ -92,10 +93,18 @@ def _walk(
     for path in sorted(folder.iterdir()):
         if path in leave_out or not os.access(path, os.R_OK) or _is_ignored(path, rules):
             continue
-        if path.is_file():
+        if path.is_file() and not _holds_kubernetes_secret(path):
             yield path
         elif path.is_dir() and not path.is_symlink() and not _is_environment(path):
             yield from _walk(root, path, gitignores, detignore, leave_out)
+
+
+def _holds_kubernetes_secret(path: Path) -> bool:
+    if path.suffix not in (".yaml", ".yml", ".json") or path.stat().st_size > 2**20:
+        return False
+    return bool(
+        re.search(rb"""kind["']?:\s*["']?Secret\b""", path.read_bytes().replace(b"\0", b""))
+    )
 
 
 def _is_environment(folder: Path) -> bool:

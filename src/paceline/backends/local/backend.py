@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import shutil
 import subprocess
@@ -24,8 +25,7 @@ from paceline.store.folder import DamagedFile
 from paceline.store.runs import RunFolder, Store
 
 if TYPE_CHECKING:
-    from paceline.job.compose import Composed
-    from paceline.job.job import Job
+    from paceline.job.job import Composed, Job
 
 KILL_REQUEST = ".kill"
 _CONTROLLER_LOG = "controller.log"
@@ -35,23 +35,32 @@ _LOCK_PATIENCE = 2.0
 class LocalBackend:
     def create(
         self, store: Store, composed: "Composed", *, exact_name: bool, detach: bool
-    ) -> RunFolder:
+    ) -> tuple[RunFolder, list[str]]:
         from paceline.store import snapshot
 
-        code = snapshot.pack(Path(composed.job.source.code), _code_files(composed.job, store))
+        notes, root = _notes(composed, store), composed.job.source.code
+        code = snapshot.pack(Path(root), _code_files(composed.job, store)) if root else None
         try:
             with _claim(store, composed.job.name, exact_name) as (run, held):
                 plan = dataclasses.replace(composed.job.plan, number=store.claim_run_number())
-                snapshot.save(run.code, plan.launch, code)
+                if code is not None:
+                    snapshot.save(run.code, plan.launch, code)
                 Path(run.output.path).mkdir()
                 job = dataclasses.replace(composed.job, name=run.name, plan=plan)
-                _start(run, job, RunStatus(run.name, time.time()), composed, held, detach)
+                _start(
+                    run,
+                    job,
+                    RunStatus(run.name, time.time(), job.manifest is not None),
+                    composed,
+                    held,
+                    detach,
+                )
         except OSError as error:
             raise UsageError(
                 f"the run cannot be made in {store.folder}: {error.strerror}. Make room there, or "
                 "choose another folder with --store or PACELINE_HOME."
             ) from None
-        return run
+        return run, notes
 
     def relaunch(
         self, run: RunFolder, revise: "Callable[[Job], Composed]", *, detach: bool
@@ -64,8 +73,8 @@ class LocalBackend:
             run, status, "`paceline logs -f` follows it, and `paceline stop` stops it"
         ) as held:
             composed = revise(Job.from_json(run.read_job()))
-            job, notes = composed.job, list(composed.notes)
-            root = Path(job.source.code)
+            job, notes = composed.job, _notes(composed, Store.holding(run))
+            root = Path(job.source.code or "")
             try:
                 files = _code_files(job, Store.holding(run))
                 if changed := snapshot.changes_since_saved(run.code, root, files):
@@ -113,7 +122,15 @@ def _code_files(job: "Job", store: Store) -> list[Path]:
     from paceline.store import snapshot
 
     leave_out = [Path(path).resolve() for path in (store.folder.path, *job.source.withheld)]
-    return snapshot.select_files(Path(job.source.code), leave_out)
+    return snapshot.select_files(Path(job.source.code), leave_out) if job.source.code else []
+
+
+def _notes(composed: "Composed", store: Store) -> list[str]:
+    if composed.job.manifest is None:
+        return list(composed.notes)
+    from paceline.backends.local.standin.review import review
+
+    return [review(composed, store), *composed.notes]
 
 
 @contextlib.contextmanager
@@ -154,7 +171,7 @@ def _at_rest(run: RunFolder, status: RunStatus, remedy: str) -> Iterator[int]:
     with os.fdopen(held):
         # A controller that got SIGKILL could not clean up.
         strays.kill_marked(strays.run_mark(run))
-        for scratch in Path(tempfile.gettempdir()).glob(f"paceline-{strays.run_mark(run)}-*"):
+        for scratch in Path(tempfile.gettempdir()).glob(f"{strays.scratch_prefix(run)}*"):
             shutil.rmtree(scratch, ignore_errors=True)
         yield held
 
@@ -170,7 +187,7 @@ def _start(
         to_json(dataclasses.replace(status, nodes=job.plan.nodes, nproc=job.plan.nproc))
     )
     run.job.write(job.to_json())
-    variables = {**os.environ, **composed.secret_values}
+    variables = {**os.environ, **composed.secret_variables}
     variables[SECRETS_VARIABLE] = ",".join(job.source.secrets)
     variables.pop(LIFELINE_VARIABLE, None)
     lifeline = () if detach else os.pipe()
@@ -184,12 +201,15 @@ def _start(
             [sys.executable, "-m", "paceline.backends.local.controller", run.folder.path],
             env=variables,
             cwd=run.folder.path,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
             pass_fds=[held, *lifeline[:1]],
             start_new_session=True,
         )
+    assert controller.stdin is not None
+    with contextlib.suppress(BrokenPipeError), controller.stdin:
+        controller.stdin.write(json.dumps(to_json(dataclasses.replace(composed, job=job))).encode())
 
     def reap() -> None:
         if controller.wait() != 0 and not lock.is_held(run):

@@ -1,11 +1,12 @@
 """The process that keeps one local run going: it looks at the pods, asks `reconcile`, and acts.
 
-Run as `python -m paceline.backends.local.controller RUN_FOLDER`, holding the run's lock.
+Run as `python -m paceline.backends.local.controller RUN_FOLDER`, holding the run's lock. What must
+not be stored comes on standard input.
 """
 
 import contextlib
 import dataclasses
-import os
+import json
 import signal
 import sys
 import time
@@ -13,38 +14,43 @@ from pathlib import Path
 
 from paceline.backends.local import lock
 from paceline.backends.local.backend import KILL_REQUEST
+from paceline.backends.local.launcher_keeper import LauncherKeeper
+from paceline.backends.local.manifest_keeper import ManifestKeeper
 from paceline.backends.local.pod import LocalPod
-from paceline.backends.status import Observed, RunStatus, as_lost, derive
-from paceline.job.job import Job
-from paceline.job.reconcile import CreatePod, JobStatus, Phase, reconcile
+from paceline.backends.status import RunStatus, as_lost
+from paceline.errors import UsageError
+from paceline.job.job import Composed, Job
+from paceline.job.reconcile import CreatePod, JobStatus, reconcile
 from paceline.lifeline import when_parent_dies
+from paceline.masking import keep_secret
 from paceline.records import from_json, to_json
-from paceline.store.attempts import PodReport
+from paceline.states import State
+from paceline.store.attempts import Cause
 from paceline.store.folder import Folder
 from paceline.store.log_pump import LogPump
-from paceline.store.presence import PodState
 from paceline.store.runs import RunFolder
 
 _TICK_SECONDS = 0.02
 _LOOK_SECONDS = 0.1
 _STATUS_SECONDS = 0.25
+_LINGER_SECONDS = 10.0
+"""For pods to finish by themselves once the job has succeeded, unless it cleans them up."""
 
 
 class Controller:
-    def __init__(self, run: RunFolder) -> None:
-        self._run = run
-        self._stored = run.read_job()
-        self._job = Job.from_json(self._stored)
-        self._resource = self._job.resource()
+    def __init__(self, run: RunFolder, composed: Composed) -> None:
+        self._run, self._job = run, composed.job
+        self._stored = self._job.to_json()
+        self._stages, self._stage_index = self._job.stages(), 0
+        self._keeper = (
+            ManifestKeeper(run, composed) if self._job.manifest else LauncherKeeper(run, self._job)
+        )
         self._status = from_json(RunStatus, run.status.read())
         self._job_status = JobStatus()
         self._pods: dict[str, LocalPod] = {}
         self._logs = LogPump()
-        self._lifeline, _ = os.pipe()  # the write end closes when this process dies
         self._began = time.monotonic() - self._status.wall_seconds
         self._published_at = self._looked_at = 0.0
-        self._pod_trouble: str | None = None
-        self._saved: tuple[list[str], float] = ([], 0.0)
         self._is_orphaned = self._must_suspend = False
 
     def serve(self) -> None:
@@ -54,20 +60,29 @@ class Controller:
         try:
             while self._status.state.is_active and not self._is_orphaned:
                 self._logs.pump(_TICK_SECONDS)
-                if self._note_endings() or time.monotonic() - self._looked_at > _LOOK_SECONDS:
+                if self._poll_pods() or time.monotonic() - self._looked_at > _LOOK_SECONDS:
                     self._look()
+        except (UsageError, OSError) as error:  # such as a volume that cannot be made
+            cause = Cause("pod", f"the pods could not be kept going: {error}")
+            self._status = dataclasses.replace(self._status, state=State.FAILED, cause=cause)
         finally:
             for pod in self._pods.values():
                 pod.kill()
-            while not all(pod.ending for pod in self._pods.values()):
+            while any(pod.is_live for pod in self._pods.values()):
                 time.sleep(_TICK_SECONDS)
-                self._note_endings()
+                self._poll_pods()
             self._logs.drain()
             if self._status.state.is_active:
-                lost = as_lost(self._status, self._job.plan.suspended)
-                self._status = dataclasses.replace(lost, train_seconds=self._saved_train_seconds())
+                self._status = as_lost(self._status, self._job.plan.suspended)
             if self._run.exists():
                 self._run.status.write(to_json(self._status))
+
+    def _poll_pods(self) -> bool:
+        """Whether any container has ended."""
+        exits = [(pod, each) for pod in self._pods.values() for each in pod.poll()]
+        for pod, each in exits:
+            self._keeper.note_exit(pod, each, self._job_status)
+        return bool(exits)
 
     def _look(self) -> None:
         self._looked_at = time.monotonic()
@@ -77,77 +92,55 @@ class Controller:
         must_kill = Path(self._run.folder.path, KILL_REQUEST).exists()  # first: it follows the job
         if (stored := self._run.read_job()) != self._stored:
             self._stored, self._job = stored, Job.from_json(stored)
-            self._resource = self._job.resource()
+            self._stages = self._job.stages()
         for pod in self._pods.values():
-            pod.kill_if_frozen_for(self._job.plan.hang_timeout)
             if must_kill:
                 pod.kill()
+            elif self._job.manifest is None:
+                pod.kill_if_frozen_for(self._job.plan.hang_timeout)
         self._reconcile()
+        is_idle = not any(pod.is_live for pod in self._pods.values())
+        if self._job_status.has_succeeded and is_idle and self._stage_index + 1 < len(self._stages):
+            self._stage_index, self._job_status, self._pods = self._stage_index + 1, JobStatus(), {}
+            self._reconcile()
         self._publish()
 
     def _reconcile(self) -> None:
-        self._pods = {n: p for n, p in self._pods.items() if not (p.is_stopping and p.ending)}
+        stage = self._stages[self._stage_index]
+        if not self._job_status.is_finished:  # the pods of a finished job stay on record
+            self._pods = {n: p for n, p in self._pods.items() if p.is_live or not p.is_stopping}
         seen = [pod.seen() for pod in self._pods.values()]
-        decision = reconcile(self._resource, self._job_status, seen, time.time())
+        decision = reconcile(stage.resource, self._job_status, seen, time.time(), stage.pods)
         self._job_status = decision.status
+        lingers = (
+            decision.status.has_succeeded
+            and stage.resource.spec.run_policy.clean_pod_policy == "None"
+        )
         for action in decision.actions:
             if isinstance(action, CreatePod):
-                workdir = self._job.plan.workdir
-                pod = LocalPod(action.pod, self._run, workdir, self._logs, self._lifeline)
-                self._pods[action.pod.name] = pod
+                image, labelled = self._keeper.image(stage), self._job.manifest is not None
+                self._pods[action.pod.name] = LocalPod(
+                    action.pod, self._run, image, self._logs, labelled
+                )
             else:
-                self._pods[action.name].stop()
-
-    def _note_endings(self) -> bool:
-        ended = [pod for pod in self._pods.values() if pod.poll()]
-        for pod in ended:
-            if pod.seen().phase is Phase.FAILED:
-                self._pod_trouble = f"{pod.ending}. `paceline logs {self._run.name}` has its output"
-            with contextlib.suppress(OSError):
-                self._speak_for(pod)
-        return bool(ended)
-
-    def _speak_for(self, pod: LocalPod) -> None:
-        """Tell the other launchers at once, and why. Or they would wait for its lease to end."""
-        presence = self._run.presences.read(self._job.plan.launch).get(pod.pod.index)
-        if presence is None or presence.state is PodState.GONE:
-            return
-        for attempt in self._run.attempts.history()[-1:]:
-            if attempt.end is None and presence.member in attempt.start.members:
-                report = self._run.attempts.files(attempt.start.number).report(presence.member)
-                step = presence.vitals.step if presence.vitals else None
-                report.create(PodReport([], pod.ending, step))
-        self._run.presences.publish(dataclasses.replace(presence, state=PodState.GONE))
+                self._pods[action.name].stop(after=_LINGER_SECONDS if lingers else 0.0)
 
     def _publish(self) -> None:
-        seen = Observed(
-            self._job.plan,
-            self._job_status.conditions,
-            any(not pod.ending for pod in self._pods.values()),
-            self._run.attempts.history(),
-            list(self._run.presences.read(self._job.plan.launch).values()),
-            self._saved_train_seconds(),
-            self._pod_trouble,
-        )
         before, now = self._status, time.monotonic()
-        self._status = derive(before, seen, now - self._began)
-        is_news = (
-            self._status.state is not before.state or now - self._published_at > _STATUS_SECONDS
-        )
-        if is_news and self._status.state.is_active:  # a final state waits for the last log lines
+        status = self._keeper.status(before, self._job, self._job_status, list(self._pods.values()))
+        self._status = dataclasses.replace(status, wall_seconds=now - self._began)
+        is_news = status.state is not before.state or now - self._published_at > _STATUS_SECONDS
+        if is_news and status.state.is_active:  # a final state waits for the last log lines
             self._published_at = now
             with contextlib.suppress(OSError):
                 self._run.status.write(to_json(self._status), durable=False)
 
-    def _saved_train_seconds(self) -> float:
-        checkpoints = self._run.checkpoints
-        names = checkpoints.folder.names()
-        if names != self._saved[0]:
-            published = checkpoints.published()
-            seconds = published[-1].train_seconds if published else 0.0
-            self._saved = (names if len(published) == len(names) else [], seconds)
-        return self._saved[1]
+
+def main() -> None:
+    composed = from_json(Composed, json.load(sys.stdin))
+    keep_secret(composed.secret_texts())
+    Controller(RunFolder(Folder.at(sys.argv[1])), composed).serve()
 
 
 if __name__ == "__main__":
-    Controller(RunFolder(Folder.at(sys.argv[1]))).serve()
+    main()

@@ -1,117 +1,183 @@
-"""One pod, as a process with a scratch folder."""
+"""One pod: its containers started, restarted and stopped as a kubelet would."""
 
-import contextlib
-import os
 import shutil
-import signal
-import subprocess
-import sys
 import tempfile
 import time
 import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
-import psutil
-
-from paceline.backends.local import environment, strays
+from paceline.backends.local import strays
+from paceline.backends.local.container import Command, LocalContainer
+from paceline.backends.status import PodStatus
 from paceline.job.pods import Pod
 from paceline.job.reconcile import Phase, SeenPod
-from paceline.lifeline import LIFELINE_VARIABLE
-from paceline.oom import oom_kills
-from paceline.plan import OUTPUT_VARIABLE, RUN_FOLDER_VARIABLE, SCRATCH_VARIABLE
-from paceline.signals import describe_exit
+from paceline.job.resource import Container
 from paceline.store.log_pump import LogPump
 from paceline.store.logs import LogWriter
 from paceline.store.runs import RunFolder
 
 
+class Image(Protocol):
+    """What plays the image of a pod's containers."""
+
+    def command(self, pod: Pod, container: Container, uid: str, scratch: Path) -> Command | None:
+        """None for a container that is left out."""
+
+
+@dataclass(frozen=True)
+class Exit:
+    container: LocalContainer
+    restart_in: float | None
+
+
 class LocalPod:
     def __init__(
-        self, pod: Pod, run: RunFolder, workdir: str, logs: LogPump, lifeline: int
+        self, pod: Pod, run: RunFolder, image: Image, pump: LogPump, labelled: bool
     ) -> None:
-        self.pod = pod
-        self.ending: str | None = None
-        """How it ended, in words."""
-        self._uid, self._created_at = uuid.uuid4().hex, time.time()
-        self._mark = f"{strays.run_mark(run)}.{self._uid}"
-        self._scratch = tempfile.mkdtemp(prefix=f"paceline-{strays.run_mark(run)}-")
+        """`labelled` marks its lines of the log with the container's name."""
+        self.pod, self.phase = pod, Phase.PENDING
+        self._uid, self._created_at = str(uuid.uuid4()), time.time()
+        self._scratch = Path(tempfile.mkdtemp(prefix=strays.scratch_prefix(run)))
+        self._terminate_at: float | None = None
         self._kill_at: float | None = None
+        self._terminated: set[str] = set()
         self._frozen_since: float | None = None
-        self._oom_kills = oom_kills()
-        container = pod.spec.main
-        declared = environment.declared_variables(container, pod)
-        variables = {
-            **environment.with_this_python({**os.environ, **declared}, workdir),
-            RUN_FOLDER_VARIABLE: str(run.folder),
-            OUTPUT_VARIABLE: run.output.path,
-            SCRATCH_VARIABLE: self._scratch,
-            LIFELINE_VARIABLE: str(lifeline),
-            strays.MARK_VARIABLE: self._mark,
-        }
-        command = [
-            environment.expand(word, declared) for word in container.command + container.args
-        ]
-        output = logs.open(LogWriter(run.logs, pod.name))
+        self.was_frozen = False
+
+        def containers(specs: list[Container]) -> list[LocalContainer]:
+            commands = ((s.name, image.command(pod, s, self._uid, self._scratch)) for s in specs)
+            mark = f"{strays.run_mark(run)}.{self._uid}"
+            return [
+                LocalContainer(
+                    name,
+                    command,
+                    LogWriter(run.logs, pod.name, container=name if labelled else None),
+                    pump,
+                    mark,
+                )
+                for name, command in commands
+                if command
+            ]
+
         try:
-            self._process = subprocess.Popen(
-                [sys.executable if command[0] == "python" else command[0], *command[1:]],
-                env=variables,
-                cwd=self._scratch,  # where no file of the user's shadows a module
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[lifeline],
-                start_new_session=True,
-            )
-        finally:
-            os.close(output)
+            self._init = containers(pod.spec.init_containers)
+            self._regular = containers(pod.spec.containers)
+        except BaseException:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            raise
+        always = {c.name for c in pod.spec.init_containers if c.restart_policy == "Always"}
+        self._sidecars = [container for container in self._init if container.name in always]
+        self._main = next((c for c in self._regular if c.name == pod.spec.main.name), None)
+
+    @property
+    def is_live(self) -> bool:
+        return self.phase in (Phase.PENDING, Phase.RUNNING)
 
     @property
     def is_stopping(self) -> bool:
-        return self._kill_at is not None
+        return self._terminate_at is not None
 
     def seen(self) -> SeenPod:
-        code = self._process.returncode if self.ending else None
-        phase = Phase.RUNNING if code is None else Phase.FAILED if code else Phase.SUCCEEDED
-        exit_code = 128 - code if code and code < 0 else code
-        name = self.pod.name
+        code = self._main.exit_code if self._main and not self.is_live else None
         return SeenPod(
-            name, self._uid, phase, self._created_at, exit_code, stopping=self.is_stopping
+            self.pod.name,
+            self._uid,
+            self.phase,
+            self._created_at,
+            exit_code=128 - code if code and code < 0 else code,
+            restarts=sum(max(container.restarts, 0) for container in self._all),
+            stopping=self.is_stopping,
         )
 
-    def poll(self) -> bool:
-        """Whether it has just ended."""
-        if self.ending:
-            return False
-        if self._kill_at is not None and time.monotonic() > self._kill_at:
-            self._process.kill()
-        if (code := self._process.poll()) is None:
-            return False
-        strays.kill_marked(self._mark)
-        shutil.rmtree(self._scratch, ignore_errors=True)
-        out_of_memory = code == -signal.SIGKILL and oom_kills() > self._oom_kills
-        how = describe_exit(code, out_of_memory)
-        if self._frozen_since is not None:
-            how = "was stopped by a signal"
-        self.ending = f"pod {self.pod.name} {how}"
-        return True
+    def status(self) -> PodStatus:
+        seen, pid = self.seen(), self._main.pid if self._main else None
+        return PodStatus(seen.name, seen.phase.value, seen.restarts, seen.exit_code, pid)
 
-    def stop(self) -> None:
-        """SIGTERM, and SIGKILL after the grace period."""
-        if self._kill_at is None:
-            self._kill_at = time.monotonic() + self.pod.spec.termination_grace_period_seconds
-            self._process.terminate()
+    def poll(self) -> list[Exit]:
+        """Move on. Returns the containers that have just ended."""
+        if not self.is_live:
+            return []
+        now = time.monotonic()
+        exits = [
+            Exit(c, max(c.may_restart_at - time.monotonic(), 0) if self._restarts(c) else None)
+            for c in self._all
+            if c.poll()
+        ]
+        if self.is_stopping or self._is_over:
+            self._wind_down(now)
+        else:
+            self._start_what_is_due()
+        return exits
+
+    def stop(self, after: float = 0.0) -> None:
+        """Nothing restarts from now on. SIGTERM, and SIGKILL when the grace period is over."""
+        if self._terminate_at is None:
+            self._terminate_at = time.monotonic() + after
 
     def kill(self) -> None:
-        self._process.kill()
+        self._terminate_at = self._kill_at = 0.0
+
+    @property
+    def was_terminated(self) -> bool:
+        return self._kill_at is not None
 
     def kill_if_frozen_for(self, seconds: float) -> None:
         """A stopped launcher cannot watch for hangs, so this is its hang watch."""
-        if self.ending or not seconds:
+        if not seconds or not self._main or not self._main.is_frozen():
+            self._frozen_since = None
             return
-        with contextlib.suppress(psutil.Error):
-            if psutil.Process(self._process.pid).status() != psutil.STATUS_STOPPED:
-                self._frozen_since = None
+        self._frozen_since = self._frozen_since or time.monotonic()
+        if time.monotonic() - self._frozen_since > seconds:
+            self.was_frozen = True
+            self._main.kill()
+
+    @property
+    def _all(self) -> list[LocalContainer]:
+        return [*self._init, *self._regular]
+
+    @property
+    def _is_over(self) -> bool:
+        def is_done(container: LocalContainer) -> bool:
+            return container.exit_code is not None and not self._restarts(container)
+
+        has_failed_init = any(
+            is_done(c) and c.exit_code for c in self._init if c not in self._sidecars
+        )
+        return has_failed_init or all(map(is_done, self._regular))
+
+    def _restarts(self, container: LocalContainer) -> bool:
+        policy = self.pod.spec.restart_policy
+        if self.is_stopping or self.was_terminated:
+            return False
+        if container in self._sidecars or (policy == "Always" and container in self._regular):
+            return True
+        return policy != "Never" and container.exit_code != 0
+
+    def _start_what_is_due(self) -> None:
+        for container in self._all:
+            is_due = container.exit_code is not None and self._restarts(container)
+            if container.restarts < 0 or (is_due and time.monotonic() >= container.may_restart_at):
+                container.start()
+            if container in self._regular:
+                self.phase = Phase.RUNNING
+            elif container not in self._sidecars and container.exit_code != 0:
                 return
-            self._frozen_since = self._frozen_since or time.monotonic()
-            if time.monotonic() - self._frozen_since > seconds:
-                self.kill()
+
+    def _wind_down(self, now: float) -> None:
+        """Sidecars are stopped last."""
+        running = [container for container in self._all if container.is_running]
+        if not running:
+            succeeded = all(container.exit_code == 0 for container in self._regular)
+            self.phase = Phase.SUCCEEDED if succeeded else Phase.FAILED
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        elif self._is_over or now >= (self._terminate_at or 0.0):
+            if self._kill_at is None:
+                self._kill_at = now + self.pod.spec.termination_grace_period_seconds
+            for container in [c for c in running if c not in self._sidecars] or running:
+                if container.name not in self._terminated and self._kill_at:
+                    self._terminated.add(container.name)
+                    container.terminate()
+            for container in running if now >= self._kill_at else ():
+                container.kill()

@@ -19,6 +19,10 @@ def run_mark(run: RunFolder) -> str:
     return hashlib.sha256(os.fsencode(os.path.realpath(run.folder.path))).hexdigest()[:24]
 
 
+def scratch_prefix(run: RunFolder) -> str:
+    return f"paceline-{run_mark(run)[:12]}-"
+
+
 def kill_marked(mark: str) -> None:
     for _ in range(_ROUNDS):
         marked = [process for process in psutil.process_iter() if _has_mark(process, mark)]

@@ -1,0 +1,65 @@
+"""Commands that work on files, and start nothing."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from paceline.cli import parameters as p
+
+
+def check(
+    files: Annotated[
+        list[str], Argument(metavar="FILE...", help="Manifests or experiment configs.")
+    ],
+    as_json: p.AsJson = False,
+) -> None:
+    """Find what a cluster would refuse, or trip over. Exits 1 only for errors."""
+    from paceline.cli.summary import counted, print_json
+    from paceline.job.check import check_file
+    from paceline.records import to_json
+
+    findings = [finding for file in files for finding in check_file(Path(file))]
+    errors = sum(finding.severity == "error" for finding in findings)
+    if as_json:
+        print_json([to_json(finding) for finding in findings])
+    else:
+        tally = f"{counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}"
+        print(*findings, tally, sep="\n")
+    raise typer.Exit(1 if errors else 0)
+
+
+def render(
+    call: typer.Context,
+    target: p.Target,
+    context: p.Context = None,
+    to: Annotated[
+        str, Option(metavar="FORM", help="pytorchjob, job, trainjob or pods.")
+    ] = "pytorchjob",
+    nproc: p.Nproc = None,
+    nodes: p.Nodes = None,
+    name: p.Name = None,
+    image: Annotated[
+        str | None, Option("--image", metavar="IMAGE", help="For the main container.")
+    ] = None,
+    max_restarts: p.MaxRestarts = None,
+    config: p.Overrides = None,
+    as_json: p.AsJson = False,
+) -> None:
+    """Print what would be submitted. What cannot carry over is said on standard error."""
+    from paceline.cli.summary import print_json
+    from paceline.job.options import Options
+    from paceline.job.render import targets
+
+    options = Options(call.obj, nproc, nodes, max_restarts, config=config or ())
+    rendered = targets.render(
+        Path(target), Path(context) if context else None, options, to, name, image
+    )
+    if as_json:
+        print_json({"apiVersion": "v1", "kind": "List", "items": rendered.objects})
+    else:
+        print(targets.as_yaml(rendered.objects), end="")
+    for note in rendered.notes:
+        print(f"paceline: {note}", file=sys.stderr)

@@ -1,0 +1,98 @@
+"""Make a Job of an experiment config, and revise one for a resume."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import InvalidValue, UsageError
+from paceline.job.experiment import ReadConfig, only_document, parse_config, read_config
+from paceline.job.job import Composed, Job, Source
+from paceline.job.names import dns_safe
+from paceline.job.options import MAX_RANKS, Options
+from paceline.job.yaml_file import Document, from_plain, read_documents
+from paceline.masking import looks_secret
+from paceline.plan import DEFAULT_KEEP_LATEST, Plan, draw_seed
+
+
+def compose_config(
+    documents: list[Document], target: Path, context: Path | None, options: Options
+) -> Composed:
+    code, changes = context or target.parent, options.plan_changes()
+    read = read_config(only_document(documents), options.config, code)
+    seed = read.config.reproducibility.experiment_seed
+    plan = Plan(
+        read.entrypoint.program, str(code.absolute()), draw_seed() if seed is None else seed
+    )
+    plan, notes = dataclasses.replace(plan, **changes), list(read.entrypoint.notes)
+    plan = dataclasses.replace(plan, **{**_from_config(read, plan, options, notes), **changes})
+    if ignored := read.config.keys_without_effect():
+        notes.append(f"these keys of {target} have no effect here: {', '.join(ignored)}.")
+    if (code / "startup-hook.sh").exists():
+        notes.append("startup-hook.sh is not run: the current Python environment is used as it is.")
+    withheld = [str(target.resolve())] if read.holds_secrets else []
+    source = Source(
+        str(target.absolute()), str(code.resolve()), read.variables(), withheld=withheld
+    )
+    return Composed(
+        Job(dns_safe(read.config.name or code.resolve().name), plan, source), notes=notes
+    )
+
+
+def revise_config(job: Job, options: Options) -> Composed:
+    """Only what --config changes: the flags of earlier launches still hold."""
+    assert job.plan.experiment is not None
+    stored, changes = job.plan.experiment.config, options.plan_changes()
+    plan = dataclasses.replace(job.plan, **changes)
+    old, new = (
+        read_config(Document("the run's config", from_plain(stored)), overrides, Path(plan.workdir))
+        for overrides in ((), options.config)
+    )
+    was, now = _from_config(old, plan, Options(), []), _from_config(new, plan, options, [])
+    changes = {**{key: value for key, value in now.items() if was[key] != value}, **changes}
+    variables = {k: v for k, v in new.variables().items() if old.variables().get(k) != v}
+    env = {**job.source.env, **_secrets_in_config(job), **variables}
+    source = dataclasses.replace(job.source, env=env)
+    return Composed(Job(job.name, dataclasses.replace(plan, **changes), source))
+
+
+def _from_config(
+    read: ReadConfig, plan: Plan, options: Options, notes: list[str]
+) -> dict[str, Any]:
+    config, program = read.config, read.entrypoint.program
+    slots, storage = max(config.resources.slots_per_trial, 1), config.checkpoint_storage
+    place = ("resources", "slots_per_trial")
+    if options.args:
+        raise InvalidValue(
+            "arguments after -- are for a script. Put them in the config's entrypoint."
+        )
+    if slots > MAX_RANKS:
+        raise read.document.error(place, f"slots_per_trial is over {MAX_RANKS}. Lower it.")
+    if slots > 1 and not read.entrypoint.per_slot and options.nproc is None:
+        notes.append(
+            f"the entrypoint names no launcher, so it runs once a node, not in {slots} slots. "
+            "Pass --nproc, or start it with `python3 -m determined.launch.torch_distributed`."
+        )
+    nproc = max(slots // plan.max_nodes, 1) if read.entrypoint.per_slot else 1
+    if read.entrypoint.per_slot and options.nproc is None and nproc * plan.max_nodes != slots:
+        notes.append(
+            f"{slots} slots do not divide over {plan.max_nodes} nodes: each node has {nproc}."
+        )
+    return {
+        "program": program,
+        "experiment": read.experiment(plan.seed),
+        "nproc": nproc,
+        "max_restarts": config.max_restarts,
+        "grace_seconds": config.preemption_timeout,
+        "keep_latest": max(storage.save_trial_latest, DEFAULT_KEEP_LATEST),
+        "keep_best": max(storage.save_trial_best, storage.save_experiment_best, 1),
+    }
+
+
+def _secrets_in_config(job: Job) -> dict[str, str]:
+    """The stored config has them masked, so they are read from the user's file again."""
+    with contextlib.suppress(UsageError, IndexError):
+        if job.source.withheld:
+            read = parse_config(read_documents(Path(job.source.target))[0])
+            return {name: value for name, value in read.variables().items() if looks_secret(name)}
+    return {}

@@ -1,0 +1,1 @@
+"""Kubernetes manifests: read them, check them, and make a Job of them."""

@@ -1,0 +1,1 @@
+"""What would be submitted to a cluster, in each of the forms that one may serve."""

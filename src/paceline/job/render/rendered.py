@@ -1,0 +1,34 @@
+"""The result of a conversion, and the parts that conversions share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.job.resource import PyTorchJob
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rendered:
+    objects: list[Json]
+    notes: list[str]
+    """What could not carry over."""
+
+
+def metadata(job: PyTorchJob, name: str | None = None, **more: Any) -> Json:
+    namespace = {k: v for k, v in job.metadata.to_json().items() if k == "namespace"}
+    return {"name": name or job.metadata.name, **namespace, **{k: v for k, v in more.items() if v}}
+
+
+def headless_service(job: PyTorchJob, name: str, selector: dict[str, str]) -> Json:
+    """It has no ports, which a headless service does without, and answers before a pod is ready."""
+    spec = {"clusterIP": "None", "selector": selector, "publishNotReadyAddresses": True}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": metadata(job, name), "spec": spec}
+
+
+def lost(job: PyTorchJob, *policies: str) -> list[str]:
+    """A note for each of these keys of `runPolicy` that is set, and for an autoscaler."""
+    written, elastic = job.spec.run_policy.to_json(), job.spec.elastic_policy
+    keys = [f"runPolicy.{key}" for key in policies if written.get(key) not in (None, "None", False)]
+    keys += ["elasticPolicy.metrics"] if elastic and elastic.others.get("metrics") else []
+    return [f"{key} does not carry over." for key in keys]

@@ -1,0 +1,230 @@
+"""`paceline check`."""
+
+import codecs
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support.cli import ROOT, write
+from support.manifests import UPSTREAM, core, manifest, save, shell, upstream_manifests
+
+from paceline.job.check import check_file
+
+EXAMPLE = (ROOT / "examples/pytorchjob/elastic.yaml").read_text()
+
+
+def findings(name, severity):
+    return [f"{f.line}: {f.message}" for f in check_file(Path(name)) if f.severity == severity]
+
+
+def edited(old, new):
+    assert old in EXAMPLE
+    return write("job.yaml", EXAMPLE.replace(old, new))
+
+
+@pytest.mark.parametrize(("name", "accepted"), upstream_manifests().items())
+def test_check_agrees_with_kubeflow_on_public_manifests(name, accepted):
+    assert bool(findings(UPSTREAM / "manifests" / name, "error")) == (accepted != "yes")
+
+
+def test_the_examples_are_clean():
+    assert check_file(ROOT / "examples/pytorchjob/elastic.yaml") == []
+    assert check_file(ROOT / "examples/fashion_mnist/const.yaml") == []
+    (only,) = check_file(ROOT / "examples/pytorchjob/master-and-workers.yaml")
+    assert (only.severity, "as soon as the Master exits 0" in only.message) == ("warning", True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('nprocPerNode: "1"', "nprocPerNode: 1", "must be text. Put it in quotes"),
+        ("replicas: 2", 'replicas: "2"', "Remove the quotes"),
+        ("replicas: 2", "replicas: 0", "at least 1"),
+        ("replicas: 2", "replica: 2", "Did you mean 'replicas'"),
+        ("value: trainer", "value: y", "value must be text"),
+        ('{cpu: "1",', "{cpu: 0.5,", "cpu must be text"),
+        ("memory: 2Gi", "memory: 2GB", "is not a quantity"),
+        ("name: USER", "name: OMP_NUM_THREADS", "a second entry with name OMP_NUM_THREADS"),
+        ("    Worker:", "    worker:", "Did you mean 'Worker'"),
+        ("- name: pytorch", "- name: trainer", "no container named pytorch"),
+        ("name: fashion-elastic\n", "name: Fashion_1\n", "lower-case letters"),
+        ("name: fashion-elastic\n", "name: ${NAME}\n", r"unfilled placeholder \$\{NAME\}"),
+        (
+            "  runPolicy:\n    cleanPodPolicy",
+            "  cleanPodPolicy: All\n  runPolicy:\n    managedBy",
+            "belongs under runPolicy",
+        ),
+        ("    minReplicas: 2", "    nProcPerNode: 2", "both set"),
+        ("    minReplicas: 2", "    nprocpernode: 2", "Write nProcPerNode"),
+        ("kubeflow.org/v1", "kubeflow.org/v1beta2", "Write kubeflow.org/v1"),
+        ("kind: PyTorchJob", "kind: PytorchJob", "Write PyTorchJob"),
+        ("      restartPolicy: Never\n", "", "needs restartPolicy"),
+        ("accessModes: [ReadWriteMany]", "accessModes: ReadWriteMany", "must be a list"),
+    ],
+)
+def test_what_a_cluster_refuses_is_an_error(old, new, message):
+    assert re.search(message, "\n".join(findings(edited(old, new), "error")))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("                - {name: shm, mountPath: /dev/shm}\n", "", "/dev/shm has only 64 MB"),
+        ("{name: shm, mountPath", "{name: shmem, mountPath", "Did you mean 'shm'"),
+        ('  nprocPerNode: "1"\n', "", "each core of the host, not for the 1 CPUs"),
+        ("    backoffLimit: 6\n", "", "restarted for ever"),
+        ("restartPolicy: OnFailure", "restartPolicy: Always", "never succeeds"),
+        ("cleanPodPolicy: None", "cleanPodPolicy: none", "acts as All"),
+        ("rdzvBackend: c10d", "rdzvBackend: etcd", "starts no etcd"),
+        ("      replicas: 2", "      replicas: 1", "wait for ever"),
+        ("${PET_RDZV_ENDPOINT}", "old-name-worker-0:23456", "no pod old-name-worker-0"),
+        ("${PET_RDZV_ENDPOINT}", "localhost:29400", "meets only itself"),
+        ("${PET_NNODES}", "4", "--nnodes is 4, and there are 2 pods"),
+        ("value: trainer", "value: $NAME", r"write \$\(NAME\)"),
+        ('{cpu: "1",', "{gpu: 1,", "Write nvidia.com/gpu"),
+        ("fashion-elastic\n", "f" * 60 + "\n", "over 63 characters"),
+    ],
+)
+def test_what_shows_later_is_a_warning(old, new, message):
+    name = edited(old, new)
+    assert findings(name, "error") == []
+    (warning,) = findings(name, "warning")
+    assert re.search(message, warning)
+
+
+def test_warnings_about_gpus_istio_and_pods_that_cannot_meet():
+    container = {**shell(""), "command": ["python", "t.py"]}
+    job = manifest({**container, "resources": {"limits": {"nvidia.com/gpu": 8}}}, False, workers=2)
+    job["metadata"]["annotations"] = {"sidecar.istio.io/inject": "false"}
+    said = "\n".join(findings(save(job), "warning"))
+    assert all(
+        part in said for part in ("8 GPUs, and plain python", "Istio", "not told where to meet")
+    )
+
+
+PASTED = """\
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata:
+  name: pasted
+  namespace: p-{ projectName }
+spec:
+  runPolicy:
+    cleanPodPolicy: None
+   elasticPolicy:
+    rdzvBackend: c10d
+  pytorchReplicaSpecs:
+    Worker:
+      replicas: 2
+      template:
+        spec:
+          nodeSelector:
+            zone: { zoneName }
+        containers:
+        - name: pytorch
+          image: { registry }
+          command: [bash, -c, echo trained]
+"""
+
+
+def test_a_pasted_tutorial_is_led_to_a_working_file(cli):
+    assert findings(write("job.yaml", PASTED), "error")[0].startswith("9: this is not valid YAML")
+    text = PASTED.replace("   elasticPolicy", "  elasticPolicy")
+    assert findings(write("job.yaml", text), "error") == [
+        "5: the namespace holds the unfilled placeholder { projectName }. Put the real value in.",
+        "15: spec has no containers. Add it.",
+        "17: zone is the unfilled placeholder { zoneName }. Put the real value in.",
+        "18: template has no field 'containers'. Indent it: it belongs under spec.",
+        "20: image is the unfilled placeholder { registry }. Put the real value in.",
+    ]
+    assert "job.yaml:18: error:" in cli("check", "job.yaml", status=1)
+    assert "job.yaml:18: template has no" in cli("run", "job.yaml", status=2)
+    lines = re.sub(r"\{ \w+ \}", "real", text).splitlines(keepends=True)
+    write("job.yaml", "".join([*lines[:17], *(f"  {line}" for line in lines[17:])]))
+    cli("check", "job.yaml")
+    assert "] trained" in cli("run", "job.yaml")
+
+
+def as_kubectl_prints_it(objects):
+    for each in objects:
+        each["metadata"] |= {
+            "creationTimestamp": "2026-01-01T00:00:00Z",
+            "uid": "1",
+            "generation": 1,
+        }
+        each["status"] = {"conditions": []}
+    worker = objects[-1]["spec"]["pytorchReplicaSpecs"]["Worker"]
+    worker["template"]["metadata"]["creationTimestamp"] = None
+    return {
+        "apiVersion": "v1",
+        "kind": "List",
+        "items": objects,
+        "metadata": {"resourceVersion": ""},
+    }
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda: codecs.BOM_UTF8 + EXAMPLE.replace("\n", "\r\n").encode(),
+        lambda: f"---\n---\n{EXAMPLE}---\n".encode("utf-16"),
+        lambda: yaml.safe_dump(as_kubectl_prints_it(list(yaml.safe_load_all(EXAMPLE)))).encode(),
+        lambda: json.dumps(
+            as_kubectl_prints_it(list(yaml.safe_load_all(EXAMPLE))), indent="\t"
+        ).encode(),
+    ],
+    ids=["windows", "utf-16", "kubectl", "json"],
+)
+def test_manifests_as_people_save_them_read_like_clean_ones(saved, cli):
+    Path("saved.yaml").write_bytes(saved())
+    assert check_file(Path("saved.yaml")) == []
+    assert cli.json("render", "saved.yaml") == cli.json("render", write("job.yaml", EXAMPLE))
+
+
+def test_no_message_shows_a_secrets_value():
+    secret = core("Secret", "s", data={"a": "very hush!"}, stringData={"b": 987654})
+    said = findings(save(secret), "error")
+    assert len(said) == 2
+    assert not re.search("hush|987654", "".join(said))
+
+
+def test_a_config_gets_all_its_faults_at_once():
+    config = (
+        "entrypoint: a:B\nsearcher: {name: single}\nnam: x\nhyperparameters: {lr: {type: lg}}\n"
+    )
+    assert [text[:2] for text in findings(write("c.yaml", config), "error")] == ["2:", "3:", "4:"]
+
+
+def test_checking_a_manifest_imports_nothing_slow():
+    program = "import sys, pathlib, paceline.job.check as c; c.check_file(pathlib.Path('job.yaml'))"
+    write("job.yaml", EXAMPLE)
+    command = [sys.executable, "-c", f"{program}; print(*sys.modules)"]
+    modules = subprocess.check_output(command, text=True).split()
+    assert not {"pydantic", "jsonschema", "fsspec", "torch"} & set(modules)
+
+
+def places(value):
+    for key in (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    ):
+        yield value, key
+        yield from places(value[key])
+
+
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.integers(0, 10**6), st.sampled_from([None, "", "x", -1, 0.5, True, [], [None], {}, {"a": 1}])
+)
+def test_any_wrong_value_gives_findings_and_no_crash(index, wrong):
+    objects = yaml.load_all(EXAMPLE, yaml.CSafeLoader)
+    every = list(places(objects := list(objects)))
+    parent, key = every[index % len(every)]
+    parent[key] = wrong
+    Path("job.yaml").write_text("\n---\n".join(map(json.dumps, objects)))
+    assert all(finding.message.endswith((".", "?")) for finding in check_file(Path("job.yaml")))
