@@ -109,7 +109,7 @@ class Run:
         return self
 
     def scale(self, nodes: int) -> None:
-        """Change the number of nodes, within the MIN:MAX that the run was started with."""
+        """Change the number of nodes, within the MIN:MAX of a run that has one."""
         if not (state := self.status().state).is_active:
             raise InvalidCall(
                 f"{self.name} is {state}. Use `paceline resume {self.name} --nodes {nodes}`."

@@ -1,4 +1,4 @@
-"""The methods that a trial must have. Checked on source before a run, and on the class in it."""
+"""What a trial must have. Checked before a run where that is possible, and again in it."""
 
 from collections.abc import Collection
 
@@ -31,4 +31,15 @@ def evaluation_problem(class_name: str, defined: Collection[str]) -> str | None:
             f"the trial {class_name} has both evaluate_batch and evaluate_full_dataset. "
             "Remove one of them."
         )
+    return None
+
+
+def batch_size_problem(global_batch_size: object, ranks: int) -> str | None:
+    what = f"the hyperparameter global_batch_size is {global_batch_size!r}"
+    if global_batch_size is None:
+        return None
+    if isinstance(global_batch_size, bool) or not isinstance(global_batch_size, int):
+        return f"{what}. Make it a whole number."
+    if global_batch_size < ranks:
+        return f"{what}, too few rows for {ranks} ranks. Raise it, or use fewer ranks."
     return None

@@ -141,3 +141,19 @@ def test_a_resume_changes_only_what_it_is_told():
 )
 def test_names_are_made_dns_safe(text, name):
     assert dns_safe(text) == name
+
+
+def test_a_resume_says_what_a_changed_or_misspelt_hyperparameter_does():
+    job = job_of(CONFIG + "hyperparameters: {lr: 0.1}")
+    overrides = ["hyperparameters.lr=0.5", "hyperparameters.lrr=1"]
+    misspelt, changed = revise(job, Options(config=overrides)).notes
+    assert "Did you mean 'lr'?" in misspelt
+    assert "still comes from the checkpoint" in changed
+
+
+def test_a_size_that_the_batch_cannot_fill_is_refused_before_any_launch():
+    job = job_of(CONFIG + "hyperparameters: {global_batch_size: 4}", nodes=2)
+    assert (job.scaled(4).plan.min_nodes, job.scaled(1).plan.max_nodes) == (4, 1)
+    for too_many in (lambda: job.scaled(5), lambda: revise(job, Options(nproc=3))):
+        with pytest.raises(UsageError, match="too few rows"):
+            too_many()

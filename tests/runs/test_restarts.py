@@ -48,6 +48,12 @@ def test_the_same_exception_twice_ends_the_run_and_names_the_first_cause(cli):
     assert "paceline/launch" not in described["cause"]["traceback"]
 
 
+def test_hyperparameters_that_one_rank_rejects_end_the_run_with_the_reason(cli):
+    output = cli(*trainee("--nproc 2", mishaps=[("reject", 1, 7)]))
+    assert "without finishing at step 7: the trial rejected its hyperparameters: lr too" in output
+    assert cli.json("describe", "t")["restarts"] == 0
+
+
 def test_the_budget_ends_a_run_and_resume_goes_on_past_damaged_checkpoints(cli, undisturbed):
     words = trainee("--nproc 3 --max-restarts 0 --keep-checkpoints 9", mishaps=[("kill", 1, 23)])
     assert "used up --max-restarts 0" in cli(*words, status=1)

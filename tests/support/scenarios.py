@@ -42,6 +42,52 @@ class BypassesDdp(Toy):
         return nn.functional.mse_loss(inner(batch[1]), batch[2])
 
 
+class ClipsAndStepsByHand(BypassesDdp):
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        loss = self.loss(batch)
+        self.context.backward(loss)
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
+
+
+class StepsByHand(BypassesDdp):
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        loss = self.loss(batch)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
+
+
+class Unfreezes(Toy):
+    def build_network(self):
+        model = super().build_network()
+        model[0].requires_grad_(False)
+        return model
+
+    def loss(self, batch):
+        if self.context.current_train_batch() >= 2:
+            self.model.requires_grad_(True)
+        return super().loss(batch)
+
+
+class LearnsATemperature(Toy):
+    def __init__(self, context, **options):
+        super().__init__(context, **options)
+        self.temperature = nn.Parameter(torch.tensor(1.0 + context.distributed.rank).double())
+        context.wrap_optimizer(torch.optim.SGD([self.temperature], lr=0.1))
+
+    def loss(self, batch):
+        return nn.functional.mse_loss(self.model(batch[1]) * self.temperature, batch[2])
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        loss = super().train_batch(batch, epoch_idx, batch_idx)
+        self.context.step_optimizer(self.context.optimizers[1])
+        return loss
+
+
 class CountsAllReduces(Toy):
     def __init__(self, context):
         super().__init__(context)

@@ -59,7 +59,7 @@ class Toy(pytorch.PyTorchTrial):
         self.training_rows = Points(rows, noisy, load_log)
         self.validation_rows = Points(validation_rows)
         self.loader_options = {"shuffle": True, **loader}
-        self.model = context.wrap_model(network(noisy))
+        self.model = context.wrap_model(self.build_network())
         self.optimizer = context.wrap_optimizer(
             torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.5)
         )
@@ -68,6 +68,9 @@ class Toy(pytorch.PyTorchTrial):
             pytorch.LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP,
         )
         self.seen = context.wrap_reducer(sum, "sum_of_ids")
+
+    def build_network(self):
+        return network(self.training_rows.noisy)
 
     def build_callbacks(self):
         return {"record": self.record}

@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from paceline import pytorch
+from paceline import InvalidHP, pytorch
 from paceline.pytorch import Batch
 from support.toy import Toy, bits
 
@@ -32,6 +32,8 @@ def sleep_for_ever():
 def suffer(what, batch_idx):
     if what in ("raise", "always_raise"):
         raise ZeroDivisionError(f"mishap at batch {batch_idx}")
+    if what == "reject":
+        raise InvalidHP("lr too high")
     if what == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     elif what == "freeze":

@@ -70,6 +70,22 @@ def test_unusual_backward_passes_equal_one_process(kind, loss):
         assert [step["loss"] for step in result.training[0][1]] == pytest.approx(losses)
 
 
+@pytest.mark.parametrize(
+    "kind",
+    [
+        scenarios.Unfreezes,
+        scenarios.LearnsATemperature,
+        scenarios.StepsByHand,
+        scenarios.ClipsAndStepsByHand,
+    ],
+)
+def test_gradients_that_ddp_does_not_see_are_averaged_too(kind):
+    expected = train(kind, rows=22).weights
+    for result in results_on_ranks(3, train, kind, rows=22):
+        for name, value in expected.items():
+            assert result.weights[name] == pytest.approx(value, abs=1e-9)
+
+
 def test_one_token_on_one_rank_and_nine_on_the_other():
     options = {"batch": 2, "shuffle": False, "sampler": [0, 2]}
     results = results_on_ranks(2, train, scenarios.Tokens, **options)

@@ -22,11 +22,20 @@ EVERY_STEP = {"checkpoint_period": Batch(1)}
         {"noisy": True, "window": 3},
         {"noisy": True, "num_workers": 2, "persistent_workers": True},
         {"kind": scenarios.Scaled},
+        {"kind": scenarios.LearnsATemperature},
         {"kind": scenarios.Streamed, "batches": [5]},
         {"kind": scenarios.Streamed, "batches": [5], "num_workers": 1},
         {"kind": scenarios.Streamed, "batches": [5], "stream": scenarios.StatefulStream},
     ],
-    ids=["window", "workers", "scaler", "stream", "stream-workers", "stateful-stream"],
+    ids=[
+        "window",
+        "workers",
+        "scaler",
+        "temperature",
+        "stream",
+        "stream-workers",
+        "stateful-stream",
+    ],
 )
 def test_resuming_from_any_step_gives_the_same_bits(options):
     (unbroken,) = results_on_ranks(1, train, **options, fit=EVERY_STEP)

@@ -66,7 +66,8 @@ def as_text(run: Run) -> str:
         "State": f"{status.state} ({status.gave_up})" if status.gave_up else status.state,
         "Step": summary.describe_step(status),
         "Size": summary.describe_size(status),
-        "Restarts": f"{status.restarts}, and {summary.counted(status.preemptions, 'preemption')}",
+        "Restarts": str(status.restarts),
+        "Preemptions": status.preemptions,
         "Goodput": goodput and f"{goodput:.0%} of {summary.duration(status.wall_seconds)}",
         "Validation": validations
         and f"step {validations[-1].step}: {describe(validations[-1].metrics)}",
@@ -102,7 +103,8 @@ def as_text(run: Run) -> str:
         ]
         parts.append(summary.table([("ATTEMPT", "RANKS", "OUTCOME", "STEP", "CAUSE"), *attempts]))
     if status.cause:
-        label = "Cause" if status.state is State.FAILED else "Latest failure"
+        is_final = status.state is State.FAILED or status.cause.kind == "rejection"
+        label = "Cause" if is_final else "Latest failure"
         parts.append(f"{label}: " + "\n".join(summary.cause_lines(status.cause, all_stacks=True)))
     return "\n\n".join(parts)
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from paceline.alias import path_with_this_python, python_path_with_alias
 from paceline.cli import parameters as p
-from paceline.errors import InvalidValue
+from paceline.errors import InvalidValue, did_you_mean
 
 
 def run(
@@ -41,6 +41,7 @@ def run(
     from paceline.cli.follow import Follower
     from paceline.client import submit
 
+    _refuse_strays(call, [target, context or "", *call.args])
     with Follower(detach) as follower:
         started = submit(
             target,
@@ -65,6 +66,18 @@ def run(
             detach=detach,
         )
         raise typer.Exit(follower.follow(started))
+
+
+def _refuse_strays(call: typer.Context, words: list[str]) -> None:
+    """The parser's own message would not think of the script."""
+    if stray := next((word for word in words if word.startswith("-")), None) or "".join(
+        call.args[:1]
+    ):
+        flags = [flag for parameter in call.command.params for flag in parameter.opts]
+        guess = did_you_mean(stray, flags)
+        raise InvalidValue(
+            f"run does not take {stray}. A script's own arguments go after --.{guess}"
+        )
 
 
 def resume(
@@ -123,7 +136,7 @@ def stop(
 
 def scale(
     name: p.RunName,
-    nodes: Annotated[int, Argument(metavar="N", help="Within the run's --nodes MIN:MAX.")],
+    nodes: Annotated[int, Argument(metavar="N", help="Within the run's MIN:MAX, if it has one.")],
     store: p.StoreUrl = None,
 ) -> None:
     """Change the number of nodes of an active run."""

@@ -18,7 +18,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(lifecycle.run)
+app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})(
+    lifecycle.run
+)
 for command in (reading.ls, reading.describe, reading.logs, reading.metrics, reading.checkpoints):
     app.command()(command)
 for command_that_acts in (

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from paceline.cli import parameters as p
-from paceline.errors import PacelineError
+from paceline.errors import InvalidValue, PacelineError
 from paceline.records import to_json
 from paceline.states import State
 
@@ -67,6 +67,8 @@ def logs(
     attempts = run._files.attempts.history()
     status = run.status()
     sizes = [status.nodes * status.nproc, *(attempt.start.world_size for attempt in attempts)]
+    if rank is not None and (status.is_manifest or rank >= max(sizes)):
+        raise InvalidValue(f"{run.name} has no rank {rank}. Leave out --rank, or use --pod.")
     lines = filter(is_wanted, run.logs(follow=follow))
     skipped = 0
     if tail is not None:
@@ -99,7 +101,7 @@ def metrics(
 
 
 def checkpoints(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
-    """List a run's whole checkpoints, oldest first."""
+    """List a run's checkpoints, oldest first."""
     from paceline.cli import description, summary
     from paceline.client import get_run
     from paceline.store.metrics import describe as describe_metrics

@@ -74,7 +74,7 @@ def cause_lines(cause: Cause, *, all_stacks: bool = False) -> list[str]:
             ranks_by_stack.setdefault(stack, []).append(rank)
     for stack, ranks in ranks_by_stack.items():
         lines += [f"stack of rank {', '.join(ranks)}:", textwrap.indent(stack, "    ")]
-    if cause.kind != "mistake":
+    if cause.kind not in ("mistake", "rejection"):
         lines += [f"consequence: {consequence}" for consequence in cause.consequences[:8]]
     return lines
 
@@ -87,17 +87,18 @@ def closing_lines(status: RunStatus) -> list[str]:
     after = f" after {counted(status.restarts, 'restart')}" if status.restarts else ""
     took = duration(status.wall_seconds)
     if status.state is State.SUCCEEDED:
+        if status.cause and status.cause.kind == "rejection":
+            return [f"{name} Succeeded without finishing{at}: {status.cause.message}"]
         said = [status.conditions[-1].message] if status.is_manifest else []
         return [" ".join([*said, f"{name} Succeeded{at}{after}, in {took}."])]
     is_mistake = status.cause and status.cause.kind == "mistake"
     why = f": {status.gave_up}" if status.gave_up and not is_mistake else ""
-    resumes = "starts it again" if status.is_manifest else "goes on from the newest checkpoint"
     first, *details = cause_lines(status.cause) if status.cause else ["unknown"]
     return [
         f"{name} Failed{after}{why}.",
         f"cause: {first}",
         *details,
-        f"`paceline resume {name}` {resumes}.",
+        f"When that is mended, `paceline resume {name}` tries again.",
     ]
 
 

@@ -10,7 +10,7 @@ from paceline.job.from_manifest import compose_manifest, revise_manifest
 from paceline.job.from_script import compose_script, revise_script
 from paceline.job.job import Composed, Job
 from paceline.job.manifest.objects import is_manifest
-from paceline.job.options import MAX_RANKS, Options
+from paceline.job.options import Options
 from paceline.job.yaml_file import Document, read_documents
 from paceline.masking import looks_secret
 
@@ -51,8 +51,7 @@ def _finished(composed: Composed, options: Options) -> Composed:
     job = composed.job
     if job.manifest is None and (options.mounts or options.entrypoint):
         raise InvalidValue("--mount and --entrypoint stand in for a manifest's image. Remove them.")
-    if job.manifest is None and job.plan.nproc * job.plan.max_nodes > MAX_RANKS:
-        raise InvalidValue(f"that is over {MAX_RANKS} ranks. Lower --nproc or --nodes.")
+    job.check_size()
     given = {**job.source.env, **{name: str(value) for name, value in options.env.items()}}
     for name in (*given, *options.secrets):
         if not name or set(name) & set("=,\0"):

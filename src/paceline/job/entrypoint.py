@@ -31,6 +31,8 @@ def parse_entrypoint(entrypoint: str | list[str]) -> Entrypoint:
     text = shlex.join(entrypoint) if isinstance(entrypoint, list) else entrypoint
     text = text.replace("\\\n", " ").strip()
     if _CLASS.fullmatch(text):
+        if ".py:" in text:
+            raise ValueError(f"names a module, not a file. Write {text.replace('.py:', ':')}.")
         return Entrypoint(_trial(text), per_slot=True)
     is_shell = isinstance(entrypoint, str) and bool(_SHELL_SYNTAX.search(text))
     launcher = _LAUNCHER.search(text)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paceline.errors import UsageError
+from paceline.errors import UsageError, did_you_mean
 from paceline.job import hyperparameters
 from paceline.job.entrypoint import Entrypoint, parse_entrypoint
 from paceline.job.experiment_schema import ExperimentConfig
@@ -23,6 +23,7 @@ class ReadConfig:
     document: Document
     config: ExperimentConfig
     entrypoint: Entrypoint
+    notes: list[str]
 
     def experiment(self, seed: int) -> Experiment:
         hparams = hyperparameters.draw(self.config.hyperparameters, seed, self.document)
@@ -58,11 +59,10 @@ def only_document(documents: list[Document]) -> Document:
 def parse_config(document: Document, overrides: Sequence[str] = ()) -> ReadConfig:
     if not isinstance(document.root.value, dict):
         raise document.error((), "an experiment config is a mapping with entrypoint and searcher.")
-    for override in overrides:
-        _apply(override, document.root)
+    notes = [note for override in overrides if (note := _apply(override, document.root))]
     config = validated(ExperimentConfig, document)
     try:
-        return ReadConfig(document, config, parse_entrypoint(config.entrypoint))
+        return ReadConfig(document, config, parse_entrypoint(config.entrypoint), notes)
     except ValueError as error:
         raise document.error(("entrypoint",), f"entrypoint {error}") from None
 
@@ -92,8 +92,8 @@ def check_runnable(read: ReadConfig, context: Path) -> None:
         parse_source(context / program.target)
 
 
-def _apply(override: str, root: Node) -> None:
-    """`a.b=value`. The value is YAML, and commas make a list."""
+def _apply(override: str, root: Node) -> str | None:
+    """`a.b=value`, where the value is YAML and commas make a list. Returns a note, if any."""
     key, has_value, text = override.partition("=")
     origin = f"--config {key}"
     if not has_value or not all(key.split(".")):
@@ -111,7 +111,10 @@ def _apply(override: str, root: Node) -> None:
     if ".".join(sections) in _LENGTHS:  # a length has one unit
         node.value.clear()
         node.origin = origin
+    is_new = sections[:1] in (["hyperparameters"], ["data"]) and last not in node.value
+    guess = did_you_mean(last, map(str, node.value))
     node.value[last] = value
+    return f"{origin} adds a key that the config did not have.{guess}" if is_new else None
 
 
 def _mark(node: Node, origin: str) -> None:

@@ -24,7 +24,7 @@ def compose_config(
     plan = Plan(
         read.entrypoint.program, str(code.absolute()), draw_seed() if seed is None else seed
     )
-    plan, notes = dataclasses.replace(plan, **changes), list(read.entrypoint.notes)
+    plan, notes = dataclasses.replace(plan, **changes), [*read.notes, *read.entrypoint.notes]
     plan = dataclasses.replace(plan, **{**_from_config(read, plan, options, notes), **changes})
     if ignored := read.config.keys_without_effect():
         notes.append(f"these keys of {target} have no effect here: {', '.join(ignored)}.")
@@ -53,7 +53,14 @@ def revise_config(job: Job, options: Options) -> Composed:
     variables = {k: v for k, v in new.variables().items() if old.variables().get(k) != v}
     env = {**job.source.env, **_secrets_in_config(job), **variables}
     source = dataclasses.replace(job.source, env=env)
-    return Composed(Job(job.name, dataclasses.replace(plan, **changes), source))
+    notes = list(new.notes)
+    before, after = was["experiment"].hparams, now["experiment"].hparams
+    if changed := [name for name in after if name in before and after[name] != before[name]]:
+        notes.append(
+            f"the trial gets new values for {', '.join(changed)}. What an optimizer or scheduler "
+            "holds, such as the learning rate, still comes from the checkpoint."
+        )
+    return Composed(Job(job.name, dataclasses.replace(plan, **changes), source), notes=notes)
 
 
 def _from_config(

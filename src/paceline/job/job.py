@@ -7,9 +7,11 @@ from typing import Any
 
 from paceline.errors import InvalidValue
 from paceline.job.launcher_job import launcher_job
+from paceline.job.options import MAX_RANKS, Options
 from paceline.job.stages import Stage, stage_of
 from paceline.plan import Plan
 from paceline.records import from_json, to_json
+from paceline.trial_contract import batch_size_problem
 
 
 @dataclass(frozen=True)
@@ -68,17 +70,29 @@ class Job:
     def stages(self) -> list[Stage]:
         return [stage_of(resource, self.plan.suspended) for resource in self.resources()]
 
+    def check_size(self) -> None:
+        ranks, experiment = self.plan.nproc * self.plan.max_nodes, self.plan.experiment
+        if self.manifest is None and ranks > MAX_RANKS:
+            raise InvalidValue(f"that is over {MAX_RANKS} ranks. Lower --nproc or --nodes.")
+        size = experiment.hparams.get("global_batch_size") if experiment else None
+        if problem := batch_size_problem(size, ranks):
+            raise InvalidValue(problem)
+
     def suspended(self) -> "Job":
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, suspended=True))
 
     def scaled(self, nodes: int) -> "Job":
+        """A manifest, and a job with MIN:MAX, stay within their range."""
         plan, manifest = self.plan, self.manifest
+        if manifest is None and plan.min_nodes == plan.max_nodes:
+            plan = dataclasses.replace(plan, **Options(nodes=nodes).plan_changes())
         if not plan.min_nodes <= nodes <= plan.max_nodes:
-            bounds = f"{min(max(nodes, 1), plan.min_nodes)}:{max(nodes, plan.max_nodes)}"
+            room = f"{plan.min_nodes} to {plan.max_nodes}".removesuffix(f" to {plan.min_nodes}")
             raise InvalidValue(
-                f"{self.name} was started for {plan.min_nodes} to {plan.max_nodes} nodes, not "
-                f"{nodes}. Stop it, then run `paceline resume {self.name} --nodes {bounds}`."
+                f"{self.name} was started for {room} nodes, not {nodes}. For another size, stop "
+                "it and resume it with --nodes."
             )
+        dataclasses.replace(self, plan=plan).check_size()
         if manifest and nodes != plan.nodes:
             manifest = from_json(Manifest, to_json(manifest))  # a deep copy
             worker = manifest.jobs[-1]["spec"]["pytorchReplicaSpecs"]["Worker"]

@@ -13,7 +13,7 @@ import types
 from pathlib import Path
 from typing import Any, NoReturn
 
-from paceline.launch.exceptions import report_exception
+from paceline.launch.exceptions import report_exception, report_exit
 from paceline.launch.rank_files import RankFiles
 from paceline.plan import RUN_FOLDER_VARIABLE, Plan, Program
 from paceline.pulse import PULSE_VARIABLE, Phase, own_pulse
@@ -62,10 +62,7 @@ def _run(plan: Plan, files: RankFiles) -> int:
         os.environ["PWD"] = plan.workdir
         _run_as_main(plan.program)
     except SystemExit as exit_request:
-        if exit_request.code is None or isinstance(exit_request.code, int):
-            return (exit_request.code or 0) & 0xFF
-        print(exit_request.code, file=sys.stderr)
-        return 1
+        return report_exit(exit_request, files)
     except BaseException as error:
         if os.getpid() != own_pid:  # the script forked
             raise

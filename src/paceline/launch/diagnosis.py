@@ -62,6 +62,8 @@ def _at(step: int | None) -> str:
 def _of_rank(rank: RankReport) -> Cause:
     base = Cause("exit", "", rank.rank, rank.pod, rank.step, exit_code=rank.exit_code)
     if error := rank.error:
+        if error.is_rejection:
+            return dataclasses.replace(base, kind="rejection", message=error.summary)
         verb = "raised" if error.traceback else "failed"
         message = f"{_who(rank)} {verb}{_at(rank.step)}: {error.summary}"
         return dataclasses.replace(

@@ -6,7 +6,7 @@ import time
 import traceback
 from pathlib import Path
 
-from paceline.errors import PacelineError, UsageError
+from paceline.errors import InvalidHP, PacelineError, UsageError
 from paceline.launch.rank_files import RankFiles
 from paceline.masking import mask
 from paceline.store.attempts import RankError
@@ -28,6 +28,8 @@ def report_exception(error: BaseException, files: RankFiles) -> None:
     while len(frames) > 1 and _is_ours(frames[0].filename):
         del frames[0]
     summary = f"{type(error).__name__}: {error}".removesuffix(": ")
+    if "in DataLoader worker process" in summary:  # its own words come after a second traceback
+        summary = f"{summary.strip().splitlines()[-1]} (in a loader worker)"
     if isinstance(error, PacelineError):  # its message stands alone
         users = [f for f in frames if not _is_ours(f.filename) and "-packages" not in f.filename]
         users = [
@@ -52,6 +54,19 @@ def report_exception(error: BaseException, files: RankFiles) -> None:
         sys.excepthook(type(error), error, error.__traceback__)
     else:
         print(record.traceback, end="", file=sys.stderr)
+
+
+def report_exit(request: SystemExit, files: RankFiles) -> int:
+    """The exit status."""
+    if isinstance(request.__cause__, InvalidHP):
+        summary = mask(f"the trial rejected its hyperparameters: {request.__cause__}")
+        files.write_error(RankError(time.time(), summary, "", "InvalidHP", is_rejection=True))
+    if request.code is None or isinstance(request.code, int):
+        return (request.code or 0) & 0xFF
+    summary = mask(str(request.code))[:_LONGEST_TEXT]
+    files.write_error(RankError(time.time(), summary, "", "sys.exit"))
+    print(request.code, file=sys.stderr)
+    return 1
 
 
 def _is_ours(filename: str) -> bool:

@@ -53,13 +53,15 @@ def announcement(end: End, earlier: Sequence[End], max_restarts: int) -> str | N
     at_step = "" if end.step is None else f" at step {end.step}"
     trouble = f" ({end.cause.message})" if end.cause else ""
     what = "changing size" if end.outcome is Outcome.RESIZED else "preempted"
-    return f"{what}{at_step}{trouble}; the ranks will start again"
+    return f"{what}{at_step}{trouble}"
 
 
 def _outcome(evidence: Evidence, cause: Cause | None) -> Outcome:
     ranks = [rank for pod in evidence.pods for rank in pod.ranks]
     was_interrupted = any(rank.signalled or rank.preempted for rank in ranks)
     if cause is None and not was_interrupted and all(rank.exit_code == 0 for rank in ranks):
+        return Outcome.SUCCEEDED
+    if cause and cause.kind == "rejection":
         return Outcome.SUCCEEDED
     requested = evidence.save_request.outcome if evidence.save_request else None
     if cause is None or requested is Outcome.STOPPED:

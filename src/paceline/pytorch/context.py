@@ -115,6 +115,8 @@ class PyTorchTrialContext(TrialSettings):
             average_aggregated_gradients = optimizations.get("average_aggregated_gradients", True)
         self._averages[id(optimizer)] = average_aggregated_gradients
         self.optimizers.append(optimizer)
+        if self.distributed.size > 1 and hasattr(optimizer, "_optimizer_step_pre_hooks"):
+            optimizer.register_step_pre_hook(self._gradients.before_optimizer_step)
         return optimizer
 
     def wrap_lr_scheduler(
@@ -204,6 +206,7 @@ class PyTorchTrialContext(TrialSettings):
         if self.experimental._uses_amp:
             loss = self._scaler.scale(loss)
         loss.backward(gradient=gradient, retain_graph=retain_graph, create_graph=create_graph)
+        self._gradients.after_backward()
 
     def step_optimizer(
         self,
@@ -221,7 +224,18 @@ class PyTorchTrialContext(TrialSettings):
             )
         if (self._current("step_optimizer").index + 1) % window:
             return
-        self._gradients.finish_sync(optimizer)
+        with self._gradients.stepping(optimizer):
+            self._apply_gradients(optimizer, clip_grads, scaler)
+        if auto_zero_grads:
+            optimizer.zero_grad()
+
+    def _apply_gradients(
+        self,
+        optimizer: torch.optim.Optimizer,
+        clip_grads: Callable[[Any], object] | None,
+        scaler: Any,
+    ) -> None:
+        window = self._aggregation_frequency
         if window > 1 and self._averages.get(id(optimizer), True):
             for parameter in parameters_of(optimizer):
                 if parameter.grad is not None:
@@ -237,8 +251,6 @@ class PyTorchTrialContext(TrialSettings):
             scaler.step(optimizer)
         else:
             optimizer.step()
-        if auto_zero_grads:
-            optimizer.zero_grad()
 
     def to_device(self, data: Any) -> Any:
         return to_device(data, self.device)

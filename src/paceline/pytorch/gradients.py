@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
+from paceline.core.notices import notice_once
 from paceline.pytorch.parallel import ParallelModel, average_gradients
 
 
@@ -17,12 +18,20 @@ class Gradients:
         self._models, self._optimizers, self._ranks = models, optimizers, ranks
         self._weight = 1.0
         self._hooked: dict[torch.Tensor, tuple[Any, Any]] = {}
+        self._ends_window: bool | None = None
+        self._is_stepping = False
+        self._averaged: dict[torch.Tensor, tuple[int, int] | None] = {}
 
     def parameters(self) -> list[torch.Tensor]:
         """Those of every model and optimizer, each once, in a fixed order."""
         of_models = (p for model in self._models for p in model.parameters())
         of_optimizers = (p for optimizer in self._optimizers for p in parameters_of(optimizer))
         return list(dict.fromkeys((*of_models, *of_optimizers)))
+
+    def loose_parameters(self) -> list[torch.Tensor]:
+        """Those that an optimizer trains and no model holds, such as a learnt temperature."""
+        of_models = {p for model in self._models for p in model.parameters()}
+        return [parameter for parameter in self.parameters() if parameter not in of_models]
 
     @contextlib.contextmanager
     def step(self, share: float, ends_window: bool) -> Iterator[None]:
@@ -31,10 +40,11 @@ class Gradients:
             model.require_backward_grad_sync = ends_window
             model._synced = False
         self.weigh(share)
+        self._ends_window, self._averaged = ends_window, {}
         try:
             yield
         finally:
-            self._weight = 1.0
+            self._weight, self._ends_window = 1.0, None
             for model in self._parallel_models:
                 model.require_backward_grad_sync = True
         for model in self._parallel_models:
@@ -57,18 +67,49 @@ class Gradients:
             return
         # The accumulator sees only what ends up in `.grad`: not the inner gradients of a penalty.
         for parameter in self.parameters():
-            if parameter.requires_grad and parameter not in self._hooked:
+            is_trainable = parameter.requires_grad or parameter.is_floating_point()
+            if is_trainable and parameter not in self._hooked:
+                is_frozen = not parameter.requires_grad  # `train_batch` may be about to unfreeze it
+                parameter.requires_grad_(True)
                 node = get_gradient_edge(parameter).node  # held, or the hook would be lost
+                parameter.requires_grad_(not is_frozen)
                 self._hooked[parameter] = (node, node.register_prehook(self._weighted))
 
-    def finish_sync(self, optimizer: torch.optim.Optimizer) -> None:
-        """Average what DDP missed: parameters outside models, or models used past `forward`."""
+    def after_backward(self) -> None:
+        if self._ends_window:
+            self._average_missed(self.parameters())
+
+    @contextlib.contextmanager
+    def stepping(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
+        """Around clipping and the optimizer's step."""
+        self.before_optimizer_step(optimizer)
+        self._is_stepping = True
+        try:
+            yield
+        finally:
+            self._is_stepping = False
+
+    def before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """Also a hook, for a trial that calls the optimizer's `step` itself."""
+        is_in_batch = self._ends_window is not None
+        if is_in_batch and not self._is_stepping and self._average_missed(parameters_of(optimizer)):
+            notice_once(
+                "DDP did not see some gradients, so they are averaged only as the optimizer steps. "
+                "If the trial reads or clips them before that, use context.backward."
+            )
+
+    def _average_missed(self, parameters: list[torch.Tensor]) -> bool:
+        """Of parameters outside models, unfrozen late, or reached past a model's `forward`."""
         if self._ranks == 1:
-            return
-        parameters = parameters_of(optimizer)
-        synced = {p for m in self._parallel_models if m._synced for p in m.parameters()}
-        if missed := [p for p in parameters if p.requires_grad and p not in synced]:
-            average_gradients(missed)
+            return False
+        seen = {p for model in self._parallel_models if model._synced for p in model._reduced}
+        missed = [p for p in parameters if p.requires_grad and p not in seen]
+        if all(p in self._averaged and self._averaged[p] == _stamp(p) for p in missed):
+            return False
+        average_gradients(missed)
+        is_new = any(p not in self._averaged and p.grad is not None for p in missed)
+        self._averaged.update({p: _stamp(p) for p in missed})
+        return is_new
 
     def release(self) -> None:
         for _, handle in self._hooked.values():
@@ -89,3 +130,8 @@ class Gradients:
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _stamp(parameter: torch.Tensor) -> tuple[int, int] | None:
+    """Changes whenever the gradient does."""
+    return None if parameter.grad is None else (id(parameter.grad), parameter.grad._version)

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from paceline.errors import InvalidCall
+
 _BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")
 
 
@@ -22,6 +24,8 @@ class ParallelModel(DistributedDataParallel):
         self._needs_ordered_sum = device.type == "cpu" and dist.get_world_size() > 2
         self._in_step = True
         self._synced = False
+        # DDP never learns of a parameter that is unfrozen later.
+        self._reduced = {p for p in module.parameters() if p.requires_grad}
         self.share_buffers()
 
     def __getattr__(self, name: str) -> Any:
@@ -36,7 +40,15 @@ class ParallelModel(DistributedDataParallel):
         if self._needs_ordered_sum:  # only now, so that the trial may register a hook of its own
             self.register_comm_hook(None, lambda _, bucket: _mean_in_rank_order(bucket))
         self._synced |= self.require_backward_grad_sync and torch.is_grad_enabled()
-        return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+        try:
+            return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+        except RuntimeError as error:
+            if "Expected to have finished reduction" not in str(error):
+                raise
+            raise InvalidCall(
+                "some of the model's parameters got no gradient in the last backward pass, and the "
+                "ranks would wait for them. Write wrap_model(model, find_unused_parameters=True)."
+            ) from None
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
         self._needs_ordered_sum = False

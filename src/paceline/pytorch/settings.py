@@ -7,6 +7,7 @@ from paceline.core.cluster_info import TrialInfo, get_cluster_info
 from paceline.core.current_run import current_run
 from paceline.core.distributed import DistributedContext
 from paceline.errors import InvalidCall, InvalidValue, did_you_mean
+from paceline.trial_contract import batch_size_problem
 
 
 class TrialSettings:
@@ -19,16 +20,8 @@ class TrialSettings:
         self.distributed = distributed
         self._hparams, self._exp_conf = hparams, exp_conf
         self._global_batch_size: int | None = (hparams or {}).get("global_batch_size")
-        size = self._global_batch_size
-        if size is not None and (isinstance(size, bool) or not isinstance(size, int)):
-            raise InvalidValue(
-                f"the hyperparameter global_batch_size is {size!r}. Make it a whole number."
-            )
-        if size is not None and size < distributed.size:
-            raise InvalidValue(
-                f"the hyperparameter global_batch_size is {size}, which leaves some of the "
-                f"{distributed.size} ranks without a row. Raise it, or use fewer ranks."
-            )
+        if problem := batch_size_problem(self._global_batch_size, distributed.size):
+            raise InvalidValue(problem)
 
     def get_hparams(self) -> dict[str, Any]:
         if self._hparams is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from paceline.core import random_state
 from paceline.core.cluster_info import TrialInfo, get_cluster_info
 from paceline.core.current_run import current_run
 from paceline.core.distributed import DistributedContext
-from paceline.core.notices import notice, notice_once
+from paceline.core.notices import notice_once
 from paceline.errors import InvalidCall, InvalidHP, InvalidType, InvalidValue
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.seeds import seed_all
@@ -61,8 +62,8 @@ def init(
     try:
         yield context
     except InvalidHP as error:
-        notice(f"the trial rejected its hyperparameters: {error}")
-        raise SystemExit(0) from None
+        print(f"paceline: the trial rejected its hyperparameters: {error}", file=sys.stderr)
+        raise SystemExit(0) from error
     finally:
         _open_contexts.remove(context)
         if context._tensorboard_writer is not None:

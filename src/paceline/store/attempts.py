@@ -74,6 +74,8 @@ class RankError:
     """The exception's type and innermost line: what makes two exceptions the same."""
     is_mistake: bool = False
     is_consequence: bool = False
+    is_rejection: bool = False
+    """The trial has turned down its hyperparameters, which ends a run without failing it."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class PodReport:
 @dataclass(frozen=True)
 class Cause:
     kind: str
-    """exception, mistake, signal, exit, hang, pod or lost."""
+    """exception, mistake, rejection, signal, exit, hang, pod or lost."""
     message: str
     rank: int | None = None
     pod: str | None = None

@@ -88,6 +88,8 @@ def _decide(run: CurrentRun | None, fit: int, told: str | None) -> StartingPoint
         newest, notices = run.files.checkpoints.newest_whole(fit)
         for text in notices:
             notice(text)
+        if notices and not newest:
+            notice("no whole checkpoint is left, so training starts again from its beginning.")
         if newest and told in (None, newest.origin):
             return _from_ours(run.files.checkpoints.folder / newest.id, newest, newest.origin, run)
     if told is None:

@@ -58,6 +58,8 @@ class TrainingState:
             "callbacks": {name: each.state_dict() for name, each in self.callbacks.named.items()},
             "rng_state": random_state.capture(context.device),
         }
+        if loose := context._gradients.loose_parameters():
+            state["loose_parameters"] = loose
         if context._scaler is not None:
             state["scaler_state_dict"] = context._scaler.state_dict()
         self.callbacks.call("on_checkpoint_save_start", state)
@@ -71,6 +73,9 @@ class TrainingState:
         if rank:  # or every rank would drop out the same units
             seed_all(derive(torch.initial_seed(), "rank", rank, self.progress.step))
         saved: dict[str, Any] = {"ranks": [], "window": []}
+        loose = context._gradients.loose_parameters()
+        if loose and context.distributed.size > 1:  # as DDP does for a model's
+            self._put_loose(context.distributed.broadcast(freeze(loose)))
         if start.location:
             folder = Folder.at(start.location)
             self._put_shared(self._read(folder, None), str(folder))
@@ -107,6 +112,7 @@ class TrainingState:
         own_pulse().beat(Phase.PREPARING)
         for model, weights in _pairs(context.models, state, "models", where):
             files.load_weights(unwrapped(model), weights, where)
+        self._put_loose(state.get("loose_parameters"))
         for optimizer, saved in _pairs(context.optimizers, state, "optimizers", where):
             optimizer.load_state_dict(saved)
         for scheduler, saved in _pairs(context.lr_schedulers, state, "lr_schedulers", where):
@@ -120,6 +126,15 @@ class TrainingState:
                 callback.load_state_dict(state["callbacks"][name])
             elif callback.state_dict():
                 notice(f"the checkpoint has no state for the callback '{name}', which starts anew.")
+
+    @torch.no_grad()
+    def _put_loose(self, values: list[torch.Tensor] | None) -> None:
+        parameters = self.context._gradients.loose_parameters()
+        if [value.shape for value in values or ()] == [parameter.shape for parameter in parameters]:
+            for parameter, value in zip(parameters, values or (), strict=True):
+                parameter.copy_(value)
+        else:
+            notice("the checkpoint does not fit the parameters outside models, which start anew.")
 
     def _put_of_ranks(self, ranks: list[dict[str, Any]]) -> None:
         context, rank = self.context, self.context.distributed.rank
