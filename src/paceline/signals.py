@@ -10,6 +10,11 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
+def as_status(exit_code: int) -> int:
+    """As a shell or a kubelet gives it: 128 plus the number of a signal."""
+    return 128 - exit_code if exit_code < 0 else exit_code
+
+
 def describe_exit(exit_code: int, out_of_memory: bool = False) -> str:
     """`exit_code` is negative for a signal."""
     if exit_code >= 0:

@@ -65,6 +65,9 @@ def test_the_examples_are_clean():
         ("kubeflow.org/v1", "kubeflow.org/v1beta2", "Write kubeflow.org/v1"),
         ("kind: PyTorchJob", "kind: PytorchJob", "Write PyTorchJob"),
         ("      restartPolicy: Never\n", "", "needs restartPolicy"),
+        ("download\n          image: fashion-mnist:1", "download", "'download' has no image"),
+        ("[ReadWriteMany]", "[ReadWriteMnay]", "needs accessModes"),
+        ("image: fashion-mnist:1", "image: { registry }/m:1", "unfilled placeholder { registry }"),
         ("accessModes: [ReadWriteMany]", "accessModes: ReadWriteMany", "must be a list"),
     ],
 )
@@ -86,6 +89,10 @@ def test_what_a_cluster_refuses_is_an_error(old, new, message):
         ("${PET_RDZV_ENDPOINT}", "old-name-worker-0:23456", "no pod old-name-worker-0"),
         ("${PET_RDZV_ENDPOINT}", "localhost:29400", "meets only itself"),
         ("${PET_NNODES}", "4", "--nnodes is 4, and there are 2 pods"),
+        ("value: trainer", "value: $(RANK)", "is set after this entry"),
+        ("value: trainer", "valueFrom: {fieldRef: {fieldPath: metadata.nme}}", "'metadata.name'"),
+        ("[bash, -c]", "[bash, -c, torchrun]", "only the first entry after -c"),
+        ('{cpu: "1",', '{nvidia.com/gpu: "1.5",', "whole units"),
         ("value: trainer", "value: $NAME", r"write \$\(NAME\)"),
         ('{cpu: "1",', "{gpu: 1,", "Write nvidia.com/gpu"),
         ("fashion-elastic\n", "f" * 60 + "\n", "over 63 characters"),
@@ -138,17 +145,44 @@ def test_a_pasted_tutorial_is_led_to_a_working_file(cli):
     text = PASTED.replace("   elasticPolicy", "  elasticPolicy")
     assert findings(write("job.yaml", text), "error") == [
         "5: the namespace holds the unfilled placeholder { projectName }. Put the real value in.",
-        "15: spec has no containers. Add it.",
         "17: zone is the unfilled placeholder { zoneName }. Put the real value in.",
-        "18: template has no field 'containers'. Indent it: it belongs under spec.",
+        "18: 'containers' is out of place. Indent it: it belongs under spec.",
         "20: image is the unfilled placeholder { registry }. Put the real value in.",
     ]
     assert "job.yaml:18: error:" in cli("check", "job.yaml", status=1)
-    assert "job.yaml:18: template has no" in cli("run", "job.yaml", status=2)
+    assert "job.yaml:18: 'containers' is out of" in cli("run", "job.yaml", status=2)
     lines = re.sub(r"\{ \w+ \}", "real", text).splitlines(keepends=True)
     write("job.yaml", "".join([*lines[:17], *(f"  {line}" for line in lines[17:])]))
     cli("check", "job.yaml")
     assert "] trained" in cli("run", "job.yaml")
+
+
+def test_each_key_that_lacks_its_indent_gets_one_finding():
+    text = """
+        apiVersion: kubeflow.org/v1
+        kind: PyTorchJob
+        metadata: {name: j}
+        spec:
+          elasticPolicy: {}
+          pytorchReplicaSpecs:
+            Worker:
+            replicas: 2
+            template:
+              spec:
+                containers:
+                - name: pytorch
+                  image: i
+                  args: ["--name={epoch}", "--pad=<PAD>"]
+                  resources:
+                    limits:
+                    nvidia.com/gpu: 1
+    """
+    assert findings(write("job.yaml", text), "error") == [
+        "8: 'replicas' is out of place. Indent it: it belongs under Worker.",
+        "9: 'template' is out of place. Indent it: it belongs under Worker.",
+        "17: 'nvidia.com/gpu' is out of place. Indent it: it belongs under limits.",
+    ]
+    assert "placeholder" not in "".join(findings("job.yaml", "warning"))
 
 
 def as_kubectl_prints_it(objects):

@@ -91,6 +91,13 @@ def test_an_indexed_job_keeps_ranks_hosts_and_rules():
     assert "differs in template.spec.nodeName" in result.notes[1]
 
 
+def test_hosts_follow_a_new_name_and_paths_do_not():
+    save(manifest(shell("t j-master-0.ns.svc:1 /ckpt/j-master-0/x")))
+    for to, host in (("pytorchjob", "k-master-0.ns.svc"), ("job", "k-0.k")):
+        printed = as_yaml(render(Path("job.yaml"), None, Options(), to, "k", None).objects)
+        assert f"t {host}:1 /ckpt/j-master-0/x" in printed
+
+
 def test_a_trainjob_leaves_trainers_variables_to_it_and_says_what_is_lost():
     runtime, job = rendered(save(manifest(workers=2, nprocPerNode="2")), "trainjob").objects
     assert job["spec"]["trainer"] == {"numNodes": 3, "numProcPerNode": 2}

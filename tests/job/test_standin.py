@@ -5,8 +5,8 @@ import re
 import pytest
 from support.manifests import manifest
 
+from paceline.backends.local.standin.image_tools import with_our_python
 from paceline.backends.local.standin.network import Network
-from paceline.backends.local.standin.python_env import with_our_python
 from paceline.backends.local.standin.volumes import rewrite_paths
 from paceline.job.stages import stage_of
 
@@ -33,8 +33,9 @@ def test_only_whole_paths_are_rewritten(text, expected):
             "--rdzv-endpoint 127.0.0.1:P --rdzv_backend=c10d",
         ),
         ("tcp://j-master-0.default.svc:23456", "tcp://127.0.0.1:P"),
+        ("tcp://j-master-0:1234", "tcp://127.0.0.1:P"),
         ("--rdzv_endpoint=$MASTER_ADDR:23456", "--rdzv_endpoint=$MASTER_ADDR:P"),
-        ('[ "$HOSTNAME" = j-master-0 ] logs/j-master-0 --seed 23456', None),
+        ('[ "$HOSTNAME" = j-master-0 ] logs/j-master-0 --report 23456 seed:23456', None),
     ],
 )
 def test_hosts_and_ports_lead_to_this_machine(text, expected):
@@ -44,8 +45,21 @@ def test_hosts_and_ports_lead_to_this_machine(text, expected):
     assert re.sub(r"(?!23456)\b\d{5}\b", "P", adapted) == (expected or text)
 
 
-def test_the_images_python_is_ours():
-    text = (
-        "/usr/bin/python3.8 a; python3 b; /opt/conda/bin/pip3 c; /opt/python/x.py; lib/bin/python"
-    )
-    assert with_our_python(text) == "python a; python3 b; pip c; /opt/python/x.py; lib/bin/python"
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "/usr/bin/python3.8 a; A=1 python3.9 b && /opt/conda/bin/pip3 c",
+            "python a; A=1 python b && pip c",
+        ),
+        (
+            ". /opt/conda/etc/profile.d/conda.sh; source activate x; python3 a",
+            "true; true x; python3 a",
+        ),
+        ("echo --base python3.8 image=python3.10 /usr/bin/python", None),
+        ("/data/env/bin/python a; source /data/env/bin/activate", None),
+        ("python -m venv /v && /v/bin/pip install a && . /v/bin/activate", None),
+    ],
+)
+def test_the_images_python_is_ours_and_the_jobs_own_is_not(text, expected):
+    assert with_our_python(text, lambda path: path.startswith("/data/"))[0] == (expected or text)

@@ -135,7 +135,7 @@ def test_config_maps_and_secrets_feed_pods_and_secrets_are_stored_nowhere(
         {"name": "s", "secret": {"secretName": "s"}},
     ]
     save(settings, secret, alone(container, pod={"volumes": volumes}))
-    save(secret, name="copy.yaml")
+    save(secret, name="copy.yaml.bak")
     assert "pass --secret D" in cli("run", "job.yaml", status=2)
     monkeypatch.setenv("D", "third-hush")
     for words in (("run", "job.yaml", ".", "--secret", "D"), ("resume", "j")):
@@ -182,7 +182,8 @@ def test_a_restart_in_place_keeps_an_empty_dir_and_a_new_pod_does_not(policy, co
     container = shell(script, volumeMounts=[{"name": "tmp", "mountPath": "/paceline-tmp"}])
     job = alone(container, restart_policy=policy, pod={"volumes": [{"name": "tmp"}]})
     assert f"[j-master-0] {seen}" in cli("run", save(job))
-    assert cli.json("describe", "j")["restarts"] == 1
+    described = cli.json("describe", "j")
+    assert (described["restarts"], described["cause"]["exit_code"]) == (1, code)
 
 
 @pytest.mark.parametrize(
@@ -273,7 +274,14 @@ def test_pip_and_apt_in_a_pod_leave_this_machine_alone(cli):
     install = f"{pip} install --no-index --disable-pip-version-check *.whl"
     output = cli(
         "run",
-        save(alone(shell(f"apt-get --version && {install} && python -c 'import pod_only, numpy'"))),
+        save(
+            alone(
+                shell(
+                    f"apt-get --version && {install} && "
+                    "conda run -n base python -c 'import pod_only, numpy'"
+                )
+            )
+        ),
     )
     assert "] imported" in output
     assert "skipped apt-get" in output

@@ -1,5 +1,6 @@
 """The pods of a PyTorchJob: their names, labels and environment, as Kubeflow makes them."""
 
+import re
 from dataclasses import dataclass
 
 from paceline.job.kubeflow import DEFAULT_JOB_PORT, JOB_PORT_NAME
@@ -52,6 +53,13 @@ def _pod(job: PyTorchJob, replica_type: ReplicaType, replica: ReplicaSpec, index
         annotations=template.metadata.annotations,
         spec=template.spec.model_copy(update={"containers": containers, "restart_policy": policy}),
     )
+
+
+def pod_host_pattern(job_name: str) -> str:
+    """A pod's name where it is used as a host: not in a path, and not compared in a shell test."""
+    pod = rf"(?P<pod>{re.escape(job_name)}-(?:master|worker)-[0-9]+)"
+    domain = r"(?:\.[-a-z0-9]+\.svc(?:\.cluster\.local)?|\.[-a-z0-9]+(?=:))?"
+    return rf"(?:(?<![-\w./])|(?<=://))(?<!= )(?<!= [\"'])(?P<host>{pod}{domain})(?![-\w]|\.\w)"
 
 
 def _pod_name(job: PyTorchJob, replica_type: ReplicaType, index: int) -> str:

@@ -146,6 +146,8 @@ def _syntax_error(error: MarkedYAMLError, text: str, name: str) -> UsageError:
             "Close the quote or bracket that opens here, or add a colon.",
         )
     line = min(mark.line + 1, text.count("\n") + 1) if mark else 1
+    if found := re.search(r"[:-] +(\{\{? ?[\w. -]+\}\}?)\S", text.split("\n")[line - 1]):
+        problem, fix = f"it holds the unfilled placeholder {found[1]}", "Put the real value in."
     return UsageError(f"{name}:{line}: this is not valid YAML: {problem}. {fix}")
 
 
@@ -180,7 +182,9 @@ class _Builder:
             self._add(Node(value, line, event.value, is_plain=not is_text), event.anchor, 1)
         elif isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
-                raise self._error(line, f"*{event.anchor} names no anchor above. Quote it if text.")
+                raise self._error(
+                    line, "this *alias names no anchor above. Quote it if it is text."
+                )
             anchored = self._anchors[event.anchor]
             self._add(_copy(anchored), None, anchored.size)
         elif isinstance(event, events.CollectionStartEvent):

@@ -91,7 +91,8 @@ def _walk(
     gitignores = [*gitignores, *_rules_in(folder, ".gitignore")]
     rules = [*gitignores, *detignore, (root, _ALWAYS_LEFT_OUT)]
     for path in sorted(folder.iterdir()):
-        if path in leave_out or not os.access(path, os.R_OK) or _is_ignored(path, rules):
+        is_left_out = any(_is_or_copies(path, other) for other in leave_out)
+        if is_left_out or not os.access(path, os.R_OK) or _is_ignored(path, rules):
             continue
         if path.is_file() and not _holds_kubernetes_secret(path):
             yield path
@@ -99,8 +100,16 @@ def _walk(
             yield from _walk(root, path, gitignores, detignore, leave_out)
 
 
+def _is_or_copies(path: Path, other: Path) -> bool:
+    """As `job.yaml~` and `.job.yaml.swp` copy `job.yaml`."""
+    return path == other or (
+        bool(other.suffix) and path.parent == other.parent and other.name in path.name
+    )
+
+
 def _holds_kubernetes_secret(path: Path) -> bool:
-    if path.suffix not in (".yaml", ".yml", ".json") or path.stat().st_size > 2**20:
+    is_manifest = re.search(r"\.(ya?ml|json)\b", path.name)  # or an editor's copy of one
+    if not is_manifest or path.stat().st_size > 2**20:
         return False
     return bool(
         re.search(rb"""kind["']?:\s*["']?Secret\b""", path.read_bytes().replace(b"\0", b""))

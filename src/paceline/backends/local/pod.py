@@ -14,6 +14,7 @@ from paceline.backends.status import PodStatus
 from paceline.job.pods import Pod
 from paceline.job.reconcile import Phase, SeenPod
 from paceline.job.resource import Container
+from paceline.signals import as_status
 from paceline.store.log_pump import LogPump
 from paceline.store.logs import LogWriter
 from paceline.store.runs import RunFolder
@@ -39,7 +40,7 @@ class LocalPod:
         """`labelled` marks its lines of the log with the container's name."""
         self.pod, self.phase = pod, Phase.PENDING
         self._uid, self._created_at = str(uuid.uuid4()), time.time()
-        self._scratch = Path(tempfile.mkdtemp(prefix=strays.scratch_prefix(run)))
+        self.scratch = Path(tempfile.mkdtemp(prefix=strays.scratch_prefix(run)))
         self._terminate_at: float | None = None
         self._kill_at: float | None = None
         self._terminated: set[str] = set()
@@ -47,7 +48,7 @@ class LocalPod:
         self.was_frozen = False
 
         def containers(specs: list[Container]) -> list[LocalContainer]:
-            commands = ((s.name, image.command(pod, s, self._uid, self._scratch)) for s in specs)
+            commands = ((s.name, image.command(pod, s, self._uid, self.scratch)) for s in specs)
             mark = f"{strays.run_mark(run)}.{self._uid}"
             return [
                 LocalContainer(
@@ -65,7 +66,7 @@ class LocalPod:
             self._init = containers(pod.spec.init_containers)
             self._regular = containers(pod.spec.containers)
         except BaseException:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            shutil.rmtree(self.scratch, ignore_errors=True)
             raise
         always = {c.name for c in pod.spec.init_containers if c.restart_policy == "Always"}
         self._sidecars = [container for container in self._init if container.name in always]
@@ -86,7 +87,7 @@ class LocalPod:
             self._uid,
             self.phase,
             self._created_at,
-            exit_code=128 - code if code and code < 0 else code,
+            exit_code=code and as_status(code),
             restarts=sum(max(container.restarts, 0) for container in self._all),
             stopping=self.is_stopping,
         )
@@ -107,7 +108,7 @@ class LocalPod:
         ]
         if self.is_stopping or self._is_over:
             self._wind_down(now)
-        else:
+        elif not exits:  # whoever hears of an exit must find the container as it ended
             self._start_what_is_due()
         return exits
 
@@ -171,7 +172,7 @@ class LocalPod:
         if not running:
             succeeded = all(container.exit_code == 0 for container in self._regular)
             self.phase = Phase.SUCCEEDED if succeeded else Phase.FAILED
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            shutil.rmtree(self.scratch, ignore_errors=True)
         elif self._is_over or now >= (self._terminate_at or 0.0):
             if self._kill_at is None:
                 self._kill_at = now + self.pod.spec.termination_grace_period_seconds

@@ -13,6 +13,7 @@ _JOB_NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 _SUBDOMAIN = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 _LABEL_VALUE = re.compile(r"([A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?)?", re.ASCII)
 _LABEL_KEY = re.compile(rf"({_SUBDOMAIN.pattern}/)?(?=.){_LABEL_VALUE.pattern}", re.ASCII)
+_ACCESS_MODES = ("ReadWriteOnce", "ReadOnlyMany", "ReadWriteMany", "ReadWriteOncePod")
 _MANAGERS = ("kubeflow.org/training-operator", "kueue.x-k8s.io/multikueue")
 _KINDS_WITH_SUBDOMAIN_NAMES = ("ConfigMap", "Secret", "PersistentVolumeClaim", "Job", "Deployment")
 
@@ -96,6 +97,10 @@ def _replica_errors(kind: str, replica: Part) -> Iterator[Finding]:
             f"the {kind} has no container named {MAIN_CONTAINER}. Give that name to the one that "
             "trains."
         )
+    yield from _missing_images(containers)
+
+
+def _missing_images(containers: Part) -> Iterator[Finding]:
     for container in containers:
         if (container.value and not container["image"].is_written) or container[
             "image"
@@ -115,3 +120,13 @@ def batch_job_errors(job: KubeObject) -> Iterator[Finding]:
         "containers"
     ].value == []:
         yield pod.error("the Job has no container. Add template.spec.containers.")
+    yield from _missing_images(pod["containers"])
+
+
+def claim_errors(claim: KubeObject) -> Iterator[Finding]:
+    spec = claim.root["spec"]
+    modes = spec["accessModes"]
+    if not modes.is_written or modes.value == [] or any(m.text not in _ACCESS_MODES for m in modes):
+        yield modes.error(f"the claim needs accessModes, from {', '.join(_ACCESS_MODES)}.")
+    if not spec["resources"]["requests"]["storage"].is_written:
+        yield spec.error("the claim has no size. Add resources.requests.storage, such as 10Gi.")

@@ -15,7 +15,9 @@ def check_objects(objects: Sequence[KubeObject]) -> list[Finding]:
     findings = [finding for each in objects for finding in _admit(each)]
     for each in objects:
         if each.is_batch_job or each.kind == "PyTorchJob":
-            findings += (finding for pod in each.templates() for finding in pod_warnings(pod))
+            findings += (
+                finding for pod in each.templates() for finding in pod_warnings(pod, objects)
+            )
         if each.kind == "PyTorchJob":
             findings += job_warnings(each, objects)
     refused = {finding.line for finding in findings if finding.severity == "error"}
@@ -36,7 +38,7 @@ def _admit(each: KubeObject) -> Iterator[Finding]:
     )
     group = each.api_version.rpartition("/")[0]
     if not is_ours and "." in group and not group.endswith(".k8s.io"):  # another custom resource
-        if each.kind.lower() == "pytorchjob":
+        if group == "kubeflow.org" and "torch" in each.kind.lower():
             yield root["kind"].error(f"there is no kind {each.kind}. Write PyTorchJob.")
         each.data = each.document.root.plain()
         return
@@ -56,6 +58,8 @@ def _admit(each: KubeObject) -> Iterator[Finding]:
     yield from admission.metadata_errors(each)
     if is_ours:
         yield from admission.webhook_errors(each)
+    elif each.kind == "PersistentVolumeClaim":
+        yield from admission.claim_errors(each)
     elif each.is_batch_job:  # a built-in kind's pods are validated at once
         yield from admission.batch_job_errors(each)
         yield from (part.error(problem) for part, problem in refusals(each.templates()[0]))

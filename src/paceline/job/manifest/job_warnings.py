@@ -19,6 +19,7 @@ def job_warnings(job: KubeObject, others: Sequence[KubeObject]) -> Iterator[Find
     replicas = dict(spec["pytorchReplicaSpecs"].items())
     yield from _policies(job, replicas)
     yield from rendezvous_warnings(job, others)
+    cramped: list[Finding] = []
     for kind, replica in replicas.items():
         last_pod = f"{job.name}-{kind.lower()}-{(replica['replicas'].value or 1) - 1}"
         if len(job.name) <= _LONGEST_NAME_OF_A_SERVICE < len(last_pod):
@@ -30,7 +31,8 @@ def job_warnings(job: KubeObject, others: Sequence[KubeObject]) -> Iterator[Find
         if container := main_container(replica["template"]):
             yield from _processes(spec, container)
             yield from _ports(container)
-            yield from _shared_memory(replica["template"], container)
+            cramped += _shared_memory(replica["template"], container)
+    yield from cramped[:1]
 
 
 def _policies(job: KubeObject, replicas: dict[str, Part]) -> Iterator[Finding]:
@@ -139,5 +141,5 @@ def _shared_memory(template: Part, container: Part) -> Iterator[Finding]:
     if "/dev/shm" not in paths and "/dev" not in paths and not template["spec"]["hostIPC"].value:
         yield container.warning(
             "/dev/shm has only 64 MB, too little for loader workers and NCCL. Mount an emptyDir "
-            "with medium: Memory there."
+            "with medium: Memory there, in each template."
         )

@@ -1,28 +1,41 @@
 """Faults of a pod template that show only when its pods are made or started."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from paceline.errors import did_you_mean
 from paceline.job.manifest.admission import DNS_LABEL, label_problems, malformed
-from paceline.job.manifest.objects import Finding, Part, containers_of, words_of
+from paceline.job.manifest.command_warnings import command_warnings
+from paceline.job.manifest.objects import Finding, KubeObject, Part, containers_of
 from paceline.job.manifest.placeholders import find_placeholder
 from paceline.job.quantity import parse_quantity
 
-SHELLS = re.compile(r"(.*/)?(ba|z|da|a)?sh")
 _CHOICES = {
     "imagePullPolicy": ("Always", "IfNotPresent", "Never"),
     "dnsPolicy": ("ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"),
 }
+_LONGEST_PORT_NAME = 15
+_POD_FIELDS = (
+    *("metadata.name", "metadata.namespace", "metadata.uid", "spec.nodeName"),
+    *(
+        "spec.serviceAccountName",
+        "status.hostIP",
+        "status.hostIPs",
+        "status.podIP",
+        "status.podIPs",
+    ),
+)
+_KEYED_FIELD = re.compile(r"metadata\.(labels|annotations)\['.+'\]")
 _FREE_TEXT = ("command", "args", "annotations", "labels", "env", "fieldPath", "subPathExpr")
 
 
-def pod_warnings(template: Part) -> Iterator[Finding]:
+def pod_warnings(template: Part, others: Sequence[KubeObject]) -> Iterator[Finding]:
     for part, problem in refusals(template):
         yield part.warning(f"no pod can be made: {problem}")
     yield from _placeholders(template["spec"])
     for container in containers_of(template):
-        yield from _unexpanded(container)
+        yield from command_warnings(container)
+        yield from _absent_keys(container, others)
         memory = (container["resources"][section]["memory"] for section in ("limits", "requests"))
         for amount in (part for part in memory if part.text.endswith("m")):
             yield amount.warning(f"memory: {amount.text} means thousandths of a byte. Write Mi.")
@@ -48,7 +61,26 @@ def refusals(template: Part) -> Iterator[tuple[Part, str]]:
             if (name := mount["name"].text) and name not in volumes:
                 guess = did_you_mean(name, volumes) or " Add it under the pod's volumes."
                 yield mount, f"the mount names the volume '{name}', which is not there.{guess}"
+            if (part := mount["subPath"]).text.startswith("/") or ".." in part.text.split("/"):
+                yield part, "subPath must stay inside its volume. Make it relative, without '..'."
+        for port in container["ports"]:
+            if (
+                port["containerPort"].value is not None
+                and not 0 < port["containerPort"].value < 2**16
+            ):
+                yield port, "containerPort must be from 1 to 65535."
+            if len(port["name"].text) > _LONGEST_PORT_NAME:
+                yield (
+                    port,
+                    f"a port's name has at most {_LONGEST_PORT_NAME} characters. Shorten it.",
+                )
         for entry in container["env"]:
+            path = entry["valueFrom"]["fieldRef"]["fieldPath"]
+            if path.text and path.text not in _POD_FIELDS and not _KEYED_FIELD.fullmatch(path.text):
+                guess = (
+                    did_you_mean(path.text, _POD_FIELDS) or f" Use one of {', '.join(_POD_FIELDS)}."
+                )
+                yield path, f"a variable cannot refer to '{path.text}'.{guess}"
             if entry["value"].text and entry["valueFrom"].value:
                 yield entry, f"{entry['name'].text} has both value and valueFrom. Keep one."
         yield from _resource_refusals(container["resources"])
@@ -60,6 +92,8 @@ def _resource_refusals(resources: Part) -> Iterator[tuple[Part, str]]:
             if not re.match(r"(cpu|memory|ephemeral-storage)$|hugepages-|.+/", name):
                 fix = "Write nvidia.com/gpu." if "gpu" in name.lower() else "Check its spelling."
                 yield part, f"there is no resource '{name}'. {fix}"
+            elif "/" in name and not (parse_quantity(part.value) or 0.0).is_integer():
+                yield part, f"{name} comes in whole units. Round it up."
     for name, request in resources["requests"].items():
         limit = resources["limits"][name]
         wanted, allowed = parse_quantity(request.value) or 0, parse_quantity(limit.value)
@@ -76,27 +110,13 @@ def _placeholders(part: Part) -> Iterator[Finding]:
         yield from _placeholders(child)
 
 
-def _unexpanded(container: Part) -> Iterator[Finding]:
-    """Kubernetes itself expands only $(NAME)."""
-    words = words_of(container)
-    has_shell = any(SHELLS.fullmatch(word) for word in words[:3]) or "-c" in words[:3]
-    values = [entry["value"] for entry in container["env"]]
-    for part in (*values, *container["command"], *container["args"]):
-        is_script = has_shell and part not in values
-        found = find_placeholder(part.text, variables=not is_script)
-        if found and found.startswith("$"):
-            name = found.strip("${}")
-            yield part.warning(
-                f"nothing expands {found} here. Put the real value in, or write $({name}) if it "
-                "is a variable of the container."
-            )
-        elif found and (" " in found or not (is_script or "\n" in part.text)):
-            yield part.warning(
-                f"{found} looks like an unfilled placeholder. Put the real value in."
-            )
-    first = next(iter(container["command"]), None)
-    if first and " " in first.text.strip():
-        yield first.warning(
-            "the command's first word holds spaces, and no shell splits it. Give each word its "
-            "own entry, or start with bash and -c."
-        )
+def _absent_keys(container: Part, others: Sequence[KubeObject]) -> Iterator[Finding]:
+    for entry in container["env"]:
+        for kind, field in (("ConfigMap", "configMapKeyRef"), ("Secret", "secretKeyRef")):
+            wanted = entry["valueFrom"][field]
+            for source in (o for o in others if (o.kind, o.name) == (kind, wanted["name"].value)):
+                sections = (source.root[name] for name in ("data", "stringData", "binaryData"))
+                keys = [key for section in sections for key, _ in section.items()]
+                if wanted["key"].text not in keys and not wanted["optional"].value:
+                    guess = did_you_mean(wanted["key"].text, keys) or " Add it there."
+                    yield wanted.warning(f"the {kind} {source.name} has no such key.{guess}")

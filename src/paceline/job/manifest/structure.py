@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from paceline.errors import did_you_mean
+from paceline.job.manifest.indentation import reindent
 from paceline.job.manifest.objects import Finding, KubeObject
 from paceline.job.manifest.placeholders import find_placeholder
 from paceline.job.manifest.schemas import QUANTITY, Schema, resolve
@@ -51,6 +52,9 @@ class StructureCheck:
         known, others = schema.get("properties"), schema.get("additionalProperties")
         if known is None and not isinstance(others, dict):
             return node.plain()
+        for key, parent in reindent(node, schema):
+            message = f"'{key}' is out of place. Indent it: it belongs under {parent}."
+            self._refuse((*place, key), message)
         cleaned, above = {}, (*above, (_name(place), schema))
         for key, child in node.value.items():
             if known is not None and key not in known:

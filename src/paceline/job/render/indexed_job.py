@@ -28,7 +28,7 @@ def as_indexed_job(job: PyTorchJob) -> Rendered:
         rule = {"succeededIndexes": "0"} if "Master" in job.replica_specs else {"succeededCount": 1}
         spec["successPolicy"] = {"rules": [rule]}
     notes.append(
-        f"Kubeflow's pod labels do not carry over, and the pods' hosts are {name}-N.{name}."
+        f"of Kubeflow's labels only job-name stays, and the pods' hosts are {name}-N.{name}."
     )
     described = metadata(job, labels=job.metadata.labels, annotations=job.metadata.annotations)
     batch = {"apiVersion": "batch/v1", "kind": "Job", "metadata": described}

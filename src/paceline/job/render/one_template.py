@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Callable, Collection
 
-from paceline.job.pods import REPLICA_INDEX_LABEL, operator_variables, pods
-from paceline.job.render.rendered import Json
+from paceline.job.pods import LABEL_PREFIX, REPLICA_INDEX_LABEL, operator_variables, pods
+from paceline.job.render.rendered import Json, with_hosts, with_texts
 from paceline.job.resource import PyTorchJob
 
 _INDEX_FIELD = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
@@ -45,11 +45,25 @@ def one_template(
         notes.append("restartPolicy Always does not carry over: it becomes OnFailure.")
     in_place = first.restart_policy in ("Always", "OnFailure")
     template["spec"]["restartPolicy"] = "OnFailure" if in_place else "Never"
-    text = json.dumps(template).replace(f"metadata.labels['{REPLICA_INDEX_LABEL}']", _INDEX_FIELD)
+    labels = template.setdefault("metadata", {}).setdefault("labels", {})
+    labels[f"{LABEL_PREFIX}job-name"] = job.metadata.name  # affinities often select by it
+    notes += _label_notes(json.dumps(template), job)
+    index_label = f"metadata.labels['{REPLICA_INDEX_LABEL}']"
+    template = with_texts(template, lambda text: text.replace(index_label, _INDEX_FIELD))
     hosts = {pod.name: host_of(index) for index, pod in enumerate(pods(job))}
-    pod_name = rf"(?<![a-z0-9-]){re.escape(job.metadata.name)}-(master|worker)-[0-9]+"
-    renamed: Json = json.loads(re.sub(pod_name, lambda found: hosts.get(found[0], found[0]), text))
-    return renamed
+    return with_hosts(template, job.metadata.name, lambda pod, host: hosts.get(pod, host))
+
+
+def _label_notes(template: str, job: PyTorchJob) -> list[str]:
+    used = sorted(set(re.findall(rf"{re.escape(LABEL_PREFIX)}([a-z-]+)", template)) - {"job-name"})
+    notes = [
+        f"the template uses the label {name}, which pods no longer have."
+        for name in used
+        if name != "replica-index"
+    ]
+    if "replica-index" in used and len(job.replica_specs) > 1:
+        notes.append("the label replica-index now counts the Master too: worker 0 reads 1.")
+    return notes
 
 
 def failure_rules(job: PyTorchJob, container: str) -> Json:

@@ -1,8 +1,11 @@
 """The result of a conversion, and the parts that conversions share."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from paceline.job.pods import pod_host_pattern
 from paceline.job.resource import PyTorchJob
 
 Json = dict[str, Any]
@@ -32,3 +35,20 @@ def lost(job: PyTorchJob, *policies: str) -> list[str]:
     keys = [f"runPolicy.{key}" for key in policies if written.get(key) not in (None, "None", False)]
     keys += ["elasticPolicy.metrics"] if elastic and elastic.others.get("metrics") else []
     return [f"{key} does not carry over." for key in keys]
+
+
+def with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: with_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def with_hosts(part: Json, job_name: str, rename: Callable[[str, str], str]) -> Json:
+    """`rename` is given each pod that is used as a host, alone and with its domain."""
+    pattern = re.compile(pod_host_pattern(job_name))
+    renamed: Json = with_texts(
+        part, lambda text: pattern.sub(lambda m: rename(m["pod"], m["host"]), text)
+    )
+    return renamed

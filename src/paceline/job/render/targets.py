@@ -15,7 +15,7 @@ from paceline.job.names import dns_safe
 from paceline.job.options import Options
 from paceline.job.render.indexed_job import as_indexed_job
 from paceline.job.render.plain_pods import as_pods
-from paceline.job.render.rendered import Rendered
+from paceline.job.render.rendered import Rendered, with_hosts
 from paceline.job.render.trainjob import as_trainjob
 from paceline.job.resource import PyTorchJob
 
@@ -92,7 +92,10 @@ def _objects(target: Path, context: Path | None, options: Options) -> Rendered:
 
 def _override(job: dict[str, Any], name: str | None, image: str | None) -> None:
     if name is not None:
-        job["metadata"]["name"] = dns_safe(name)
+        old, job["metadata"]["name"] = job["metadata"].get("name", ""), dns_safe(name)
+        job["spec"] = with_hosts(
+            job["spec"], old, lambda _, host: dns_safe(name) + host[len(old) :]
+        )
     for replica in job["spec"]["pytorchReplicaSpecs"].values():
         for container in replica["template"]["spec"]["containers"]:
             if image and container["name"] == MAIN_CONTAINER:

@@ -49,6 +49,8 @@ def as_trainjob(job: PyTorchJob) -> Rendered:
         train["suspend"] = True
     if policy.active_deadline_seconds is not None:
         train["activeDeadlineSeconds"] = max(policy.active_deadline_seconds, 1)
+    if "Master" in job.replica_specs:
+        notes.append(f"MASTER_PORT becomes {_MASTER_PORT}; a port in a command stays as it is.")
     if job.spec.elastic_policy:
         notes.append(
             f"elasticPolicy does not carry over: the job has a fixed {job.pod_count} nodes."
@@ -56,7 +58,7 @@ def as_trainjob(job: PyTorchJob) -> Rendered:
     if job.pod_count > 1 and ("Master" in job.replica_specs or job.spec.elastic_policy):
         notes.append("the success rule does not carry over: every pod must succeed, not just one.")
     notes.append(
-        f"Kubeflow v1's pod labels do not carry over, the hosts are {name}-{_NODE}-0-N.{name}, "
+        f"of Kubeflow's labels only job-name stays, the hosts are {name}-{_NODE}-0-N.{name}, "
         f"and the container is named {_NODE}."
     )
     framework = {"trainer.kubeflow.org/framework": "torch"}

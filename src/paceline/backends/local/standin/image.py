@@ -12,6 +12,7 @@ from paceline.backends.local.container import Command
 from paceline.backends.local.launcher_image import LOOPBACK_INTERFACE
 from paceline.backends.local.standin import python_env, sandbox
 from paceline.backends.local.standin.hardware import Hardware
+from paceline.backends.local.standin.image_tools import WORD_BREAK, with_our_python
 from paceline.backends.local.standin.network import Network
 from paceline.backends.local.standin.volumes import Binding, Bindings, Volumes, rewrite_paths
 from paceline.backends.local.variables import LOOPBACK, Sources, expand
@@ -28,7 +29,6 @@ _NOT_INHERITED = re.compile(
     r"(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|PET_\w+|TORCHELASTIC_\w+"
     rf"|PIP_(PREFIX|TARGET|USER|ROOT)|CONDA_PREFIX|{RUN_FOLDER_VARIABLE}|{SECRETS_VARIABLE}"
 )
-_SEPARATOR = "\n\x1f"  # white space to a pattern, so a flag and its value are seen together
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,14 @@ class Resolved:
     variables: dict[str, str]
     bindings: Bindings
     cwd: str
+    replaced_tools: dict[str, str]
 
 
 class StandIn:
     def __init__(self, composed: Composed, stage: Stage, store: Store, output: str) -> None:
         job, manifest = composed.job, composed.job.manifest
         assert manifest is not None
+        self.label = stage.label
         self._stage, self._workdir, self._output = stage, job.plan.workdir, output
         is_last = stage.label == job.stages()[-1].label
         self._entrypoint = manifest.entrypoint if is_last or stage.kind == "PyTorchJob" else []
@@ -63,15 +65,14 @@ class StandIn:
         is_main = container.name == pod.spec.main.name
         command = container.command or (self._entrypoint if is_main else [])
         text = self.hardware.text(
-            pod, self.network.text(_SEPARATOR.join([*command, *container.args]))
+            pod, self.network.text(WORD_BREAK.join([*command, *container.args]))
         )
-        if not (command and bindings.covering(command[0])):
-            text = python_env.with_our_python(text)
-        words = [expand(word, variables) for word in text.split(_SEPARATOR)] if command else []
+        text, replaced_tools = with_our_python(text, lambda path: bool(bindings.covering(path)))
+        words = [expand(word, variables) for word in text.split(WORD_BREAK)] if command else []
         cwd = str(Path("/", container.working_dir)) if container.working_dir else self._workdir
         if not bindings.covering(cwd) and not Path(cwd).is_dir():
             cwd = self._workdir
-        return Resolved(words, variables, bindings, cwd)
+        return Resolved(words, variables, bindings, cwd, replaced_tools)
 
     def has_program(self, resolved: Resolved) -> bool:
         first = resolved.words[0]

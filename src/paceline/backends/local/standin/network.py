@@ -4,7 +4,7 @@ import re
 import socket
 
 from paceline.backends.local.variables import LOOPBACK
-from paceline.job.pods import job_port
+from paceline.job.pods import job_port, pod_host_pattern
 from paceline.job.stages import Stage
 from paceline.job.torchrun import flag_pattern
 
@@ -26,9 +26,7 @@ class Network:
         domains = (f".{job.metadata.namespace}{end}" for end in ("", ".svc", ".svc.cluster.local"))
         self.hosts = [pod.name + domain for domain in ("", *domains) for pod in stage.pods]
         self._resolves_names = resolves_names
-        self._pod_host = (
-            rf"{re.escape(job.metadata.name)}-(?:master|worker)-[0-9]+(?:\.[-a-z0-9.]*[a-z0-9])?"
-        )
+        self._pod_host = rf"{pod_host_pattern(job.metadata.name)}(?::(?P<port>[0-9]+))?"
         self._job_ports = {str(job_port(replica)) for replica in job.replica_specs.values()}
         self._held: dict[str, socket.socket] = {}
         self.has_replaced_etcd = False
@@ -51,10 +49,8 @@ class Network:
         self.has_replaced_etcd |= count > 0
         text = re.sub(_ADDRESS_FLAG, lambda m: m[1] + self._endpoint(m[2], m[3]), text)
         text = re.sub(_PORT_FLAG, lambda m: m[1] + self._port(m[2]), text)
-        # After a test's = or !=, the name is compared, not connected to.
-        pod_host = rf"(?:(?<![-\w./])|(?<=://))(?<!= )(?<!= [\"'])({self._pod_host})(?![-\w])"
-        text = re.sub(pod_host, lambda m: self._host(m[1]), text)
-        own_port = rf"(port[=\s]+|:)({'|'.join(self._job_ports)})\b"
+        text = re.sub(self._pod_host, lambda m: self._endpoint(m["host"], m["port"]), text)
+        own_port = rf"([-_]port[=\s]+|(?:\$\w+|[)}}]|localhost):)({'|'.join(self._job_ports)})\b"
         return re.sub(own_port, lambda m: m[1] + self._port(m[2]), text)
 
     def rendezvous_settings(self, given: str) -> str:

@@ -15,18 +15,11 @@ PACKAGE_MANAGERS = ("apt", "apt-get", "apk", "yum", "dnf", "microdnf", "conda", 
 """They would change this machine, so in a pod they do nothing."""
 TOOLS = ("python", "python3", "pip", "pip3", "torchrun", *PACKAGE_MANAGERS)
 
-# The image's Python and its tools, wherever the image keeps them and whichever version it has.
-_IMAGE_TOOL = re.compile(
-    r"(?<![\w./$}-])(?:/[\w./-]*bin/)?(python|pip|torchrun|accelerate|deepspeed|conda|apt-get)"
-    r"(?:3(?:\.[0-9]+)?)?(?=$|[\s;\"'])"
-)
-
-
-def with_our_python(text: str) -> str:
-    """Only paths and minor versions are rewritten: plain `python3` is ours already."""
-    return _IMAGE_TOOL.sub(
-        lambda found: found[1] if re.search("[/.]", found[0]) else found[0], text
-    )
+# `conda run` skips its own options, and then runs the command.
+_CONDA = """[ "$1" = run ] && shift && while :; do case $1 in
+-n|--name|-p|--prefix) shift 2;; --cwd) cd "$2"; shift 2;; -*) shift;; *) exec "$@";;
+esac; done
+[ "$1" = shell.bash ] || echo paceline: skipped conda"""
 
 
 def outer_path() -> str:
@@ -48,6 +41,7 @@ def make_environment(folder: Path) -> dict[str, str]:
         **dict.fromkeys(("pip", "pip3"), f"exec {python} -m pip"),
         "torchrun": f"exec {python} -m torch.distributed.run",
         **{name: f"echo paceline: skipped {name}" for name in PACKAGE_MANAGERS},
+        **dict.fromkeys(("conda", "mamba"), _CONDA),
     }
     for name, line in tools.items():
         if not (path := folder / "bin" / name).exists():
