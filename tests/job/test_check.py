@@ -236,11 +236,13 @@ def test_a_config_gets_all_its_faults_at_once():
 
 
 def test_checking_a_manifest_imports_nothing_slow():
-    program = "import sys, pathlib, paceline.job.check as c; c.check_file(pathlib.Path('job.yaml'))"
+    program = (
+        "import sys, paceline.cli.main as m; m.app(['check', 'job.yaml'], standalone_mode=False)"
+    )
     write("job.yaml", EXAMPLE)
     command = [sys.executable, "-c", f"{program}; print(*sys.modules)"]
     modules = subprocess.check_output(command, text=True).split()
-    assert not {"pydantic", "jsonschema", "fsspec", "torch"} & set(modules)
+    assert not {"paceline.job.resource", "jsonschema", "fsspec", "torch"} & set(modules)
 
 
 def places(value):

@@ -64,6 +64,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for 
         ("a:\n\tb: 1", "f.yaml:2: .* tab"),
         ("a:\n    b: 1\n  c: 2", "f.yaml:3: .*Check the indentation"),
         ("a: 1\nb: 'open\nc: 2", "f.yaml:2: .*Close the quote"),
+        ("a:\xa01\nb: 2", "f.yaml:2: .*no-break spaces"),
         ("a: {{ name }}", "f.yaml:1: .*unfilled"),
         ("a: !!python/object:os.system x", "f.yaml:1: the tag"),
         ("a: &a [*a]", "names no anchor"),

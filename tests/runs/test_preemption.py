@@ -1,5 +1,6 @@
 """SIGTERM, Ctrl-C, stop, resume and scale."""
 
+import os
 import signal
 from pathlib import Path
 
@@ -107,3 +108,20 @@ def test_scale_changes_the_size_of_a_running_job_at_once(cli):
     assert attempts[-1]["started"] - attempts[-2]["ended"] < 5
     steps = [report.step for report in run.metrics() if report.group == "training"]
     assert steps == list(range(4, steps[-1] + 1, 4))
+
+
+def test_an_elastic_job_goes_on_without_a_node_and_takes_it_back(cli):
+    cli(*trainee("--nodes 1:2 --max-restarts 0 --detach", steps=10**6, save_every=0))
+    run = paceline.get_run("t")
+
+    def second_pod(state):
+        presence = run._files.presences.read(launch=1).get(1)
+        return presence.pid if presence and presence.state == state else None
+
+    os.kill(wait_for(lambda: second_pod("running")), signal.SIGTERM)
+    replacement = wait_for(lambda: second_pod("warming"))
+    os.kill(replacement, signal.SIGSTOP)
+    wait_for(lambda: run.status().nodes == 1)
+    os.kill(replacement, signal.SIGCONT)
+    wait_for(lambda: run.status().nodes == 2)
+    assert (run.stop().state, run.status().restarts) == ("Suspended", 0)

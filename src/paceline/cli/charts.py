@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import plotille
 
-from paceline.cli.summary import table
+from paceline.cli.text import table
 from paceline.errors import InvalidValue, did_you_mean
 from paceline.store.metrics import COUNTERS, Report, format_value
 

@@ -4,7 +4,7 @@ import shlex
 import time
 from typing import Any
 
-from paceline.cli import summary
+from paceline.cli import summary, text
 from paceline.client import Run
 from paceline.records import to_json
 from paceline.states import State
@@ -68,7 +68,7 @@ def as_text(run: Run) -> str:
         "Size": summary.describe_size(status),
         "Restarts": str(status.restarts),
         "Preemptions": status.preemptions,
-        "Goodput": goodput and f"{goodput:.0%} of {summary.duration(status.wall_seconds)}",
+        "Goodput": goodput and f"{goodput:.0%} of {text.duration(status.wall_seconds)}",
         "Validation": validations
         and f"step {validations[-1].step}: {describe(validations[-1].metrics)}",
         "Checkpoint": checkpoint and f"step {checkpoint['step']}: {checkpoint['id']}",
@@ -78,18 +78,18 @@ def as_text(run: Run) -> str:
         "Created": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(status.created)),
         "Folder": run.path,
     }
-    parts = [summary.table([(f"{label}:", value) for label, value in rows.items() if value])]
+    parts = [text.table([(f"{label}:", value) for label, value in rows.items() if value])]
     if status.is_manifest:
         conditions = [(c.type, c.status, c.reason, c.message) for c in status.conditions]
-        parts.append(summary.table([("CONDITION", "STATUS", "REASON", "MESSAGE"), *conditions]))
+        parts.append(text.table([("CONDITION", "STATUS", "REASON", "MESSAGE"), *conditions]))
         listed = [(p.name, p.phase, p.restarts, p.exit_code, p.pid) for p in status.pods]
-        parts.append(summary.table([("POD", "PHASE", "RESTARTS", "EXIT", "PID"), *listed]))
+        parts.append(text.table([("POD", "PHASE", "RESTARTS", "EXIT", "PID"), *listed]))
     elif facts["pods"]:
         pods = [
             (pod["name"], pod["pid"], ", ".join(f"{r} (pid {p})" for r, p in pod["ranks"].items()))
             for pod in facts["pods"]
         ]
-        parts.append(summary.table([("POD", "PID", "RANKS"), *pods]))
+        parts.append(text.table([("POD", "PID", "RANKS"), *pods]))
     if len(facts["attempts"]) > 1:
         attempts = [
             (
@@ -101,7 +101,7 @@ def as_text(run: Run) -> str:
             )
             for a in facts["attempts"][-_ATTEMPTS_SHOWN:]
         ]
-        parts.append(summary.table([("ATTEMPT", "RANKS", "OUTCOME", "STEP", "CAUSE"), *attempts]))
+        parts.append(text.table([("ATTEMPT", "RANKS", "OUTCOME", "STEP", "CAUSE"), *attempts]))
     if status.cause:
         is_final = status.state is State.FAILED or status.cause.kind == "rejection"
         label = "Cause" if is_final else "Latest failure"

@@ -17,7 +17,7 @@ def check(
     as_json: p.AsJson = False,
 ) -> None:
     """Find what a cluster would refuse, or trip over. Exits 1 only for errors."""
-    from paceline.cli.summary import counted, print_json
+    from paceline.cli.text import counted, print_json
     from paceline.job.check import check_file
     from paceline.records import to_json
 
@@ -49,7 +49,7 @@ def render(
     as_json: p.AsJson = False,
 ) -> None:
     """Print what would be submitted. What cannot carry over is said on standard error."""
-    from paceline.cli.summary import print_json
+    from paceline.cli.text import print_json
     from paceline.job.options import Options
     from paceline.job.render import targets
 

@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from paceline.cli import parameters as p
+from paceline.cli import text
 from paceline.errors import InvalidValue, PacelineError
 from paceline.records import to_json
 from paceline.states import State
@@ -21,25 +22,25 @@ def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
 
     statuses = list_runs(store, on_error=lambda error: print(f"paceline: {error}", file=sys.stderr))
     if as_json:
-        summary.print_json([summary.status_json(status) for status in statuses])
+        text.print_json([summary.status_json(status) for status in statuses])
         return
     rows = [
         (
             *(s.name, s.state, summary.describe_step(s), summary.describe_size(s), s.restarts),
-            summary.duration(time.time() - s.created),
+            text.duration(time.time() - s.created),
         )
         for s in statuses
     ]
-    print(summary.table([("NAME", "STATE", "STEP", "SIZE", "RESTARTS", "AGE"), *rows]))
+    print(text.table([("NAME", "STATE", "STEP", "SIZE", "RESTARTS", "AGE"), *rows]))
 
 
 def describe(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """Show a run's state, its goodput and the cause of its latest failure."""
-    from paceline.cli import description, summary
+    from paceline.cli import description
     from paceline.client import get_run
 
     run = get_run(name, store=store)
-    summary.print_json(description.as_json(run)) if as_json else print(description.as_text(run))
+    text.print_json(description.as_json(run)) if as_json else print(description.as_text(run))
 
 
 def logs(
@@ -75,7 +76,7 @@ def logs(
         skipped = max(collections.Counter(map(is_wanted, run.logs()))[True] - tail, 0)
     for line in itertools.islice(lines, skipped, None):
         if as_json:
-            summary.print_json(to_json(line), indent=None)
+            text.print_json(to_json(line), indent=None)
         else:
             print(summary.log_text(line, rank is None and max(sizes) > 1), flush=follow)
 
@@ -90,26 +91,26 @@ def metrics(
     store: p.StoreUrl = None,
 ) -> None:
     """Show a run's metrics as a table and a plot."""
-    from paceline.cli import charts, summary
+    from paceline.cli import charts
     from paceline.client import get_run
 
     reports = charts.select(get_run(name, store=store).metrics(), metric)
     if as_json:
-        summary.print_json([to_json(report) for report in reports])
+        text.print_json([to_json(report) for report in reports])
     else:
         print(charts.render(reports, every_row, plot_all=bool(metric)))
 
 
 def checkpoints(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """List a run's checkpoints, oldest first."""
-    from paceline.cli import description, summary
+    from paceline.cli import description
     from paceline.client import get_run
     from paceline.store.metrics import describe as describe_metrics
 
     run = get_run(name, store=store)
     listed = description.checkpoints_json(run)
     if as_json:
-        summary.print_json(listed)
+        text.print_json(listed)
         return
     rows = [
         (
@@ -119,7 +120,7 @@ def checkpoints(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = 
         )
         for each in listed
     ]
-    print(summary.table([("STEP", "ID", "SIZE", "KEPT AS", "VALIDATION"), *rows]))
+    print(text.table([("STEP", "ID", "SIZE", "KEPT AS", "VALIDATION"), *rows]))
     print(f"\nin {run.path}/checkpoints")
 
 
@@ -138,7 +139,7 @@ def wait(
     except TimeoutError as error:
         raise PacelineError(str(error)) from None
     if as_json:
-        summary.print_json(summary.status_json(status))
+        text.print_json(summary.status_json(status))
     else:
         print("\n".join(summary.closing_lines(status)))
     raise typer.Exit(0 if status.state is State.SUCCEEDED else 1)

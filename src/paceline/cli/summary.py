@@ -1,12 +1,10 @@
-"""Statuses, causes and tables, as text."""
+"""Statuses, causes and log lines, as text."""
 
-import json
-import math
 import textwrap
-from collections.abc import Sequence
 from typing import Any
 
 from paceline.backends.status import RunStatus
+from paceline.cli.text import counted, duration
 from paceline.job.kubeflow import MAIN_CONTAINER
 from paceline.records import to_json
 from paceline.states import State
@@ -14,19 +12,8 @@ from paceline.store.attempts import Cause
 from paceline.store.logs import LogLine
 
 
-def print_json(value: Any, indent: int | None = 2) -> None:
-    print(json.dumps(_finite(value), indent=indent), flush=True)
-
-
 def status_json(status: RunStatus) -> dict[str, Any]:
     return {**to_json(status), "goodput": status.goodput}
-
-
-def table(rows: Sequence[Sequence[object]]) -> str:
-    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ("   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-    return "\n".join(lines)
 
 
 def log_text(line: LogLine, has_several_ranks: bool) -> str:
@@ -40,10 +27,6 @@ def log_text(line: LogLine, has_several_ranks: bool) -> str:
     )
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
 def describe_size(status: RunStatus) -> str:
     if status.is_manifest:
         return counted(status.nodes, "pod")
@@ -55,13 +38,6 @@ def describe_step(status: RunStatus) -> str | None:
     if status.step is None:
         return None
     return f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)
-
-
-def duration(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f}{unit}"
-    return f"{max(seconds, 0):.0f}s"
 
 
 def cause_lines(cause: Cause, *, all_stacks: bool = False) -> list[str]:
@@ -100,12 +76,3 @@ def closing_lines(status: RunStatus) -> list[str]:
         *details,
         f"When that is mended, `paceline resume {name}` tries again.",
     ]
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

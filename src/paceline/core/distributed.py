@@ -3,6 +3,7 @@
 import atexit
 import datetime
 import os
+import time
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from paceline.errors import InvalidCall, InvalidValue
@@ -14,6 +15,7 @@ T = TypeVar("T")
 
 # Ranks wait here while the chief validates or saves alone. The launcher watches for hangs.
 _PATIENCE = datetime.timedelta(hours=24)
+_SECONDS_FOR_THREADS_TO_LET_GO = 0.02
 
 
 class DistributedContext:
@@ -37,6 +39,7 @@ class DistributedContext:
         self.local_rank, self.local_size = local_rank, local_size
         self.cross_rank, self.cross_size = cross_rank, cross_size
         self._groups: dict[range, ProcessGroup] = {}
+        self._last_exchange: list[Any] = []
 
     @classmethod
     def from_torch_distributed(cls, chief_ip: str | None = None) -> "DistributedContext":
@@ -94,6 +97,7 @@ class DistributedContext:
         own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         rows = [torch.empty_like(own) for _ in range(self.size)]
         torch.distributed.all_gather(rows, own, group=self._group(range(self.size)))
+        self._last_exchange = [own, *rows]
         return [row.tolist() for row in rows]
 
     @property
@@ -140,8 +144,17 @@ class DistributedContext:
             nodes = set(self.allgather(self._node)) - {everyone}
             for node in sorted((node for node in nodes if len(node) > 1), key=min):
                 self._groups[node] = dist.new_group(list(node), _PATIENCE, "gloo")
-            atexit.register(self._groups.clear)
+            atexit.register(self._release_groups)
         return self._groups[ranks]
+
+    def _release_groups(self) -> None:
+        """A group's end waits for its threads, in older torch with the GIL held.
+
+        A thread needs the GIL if it is the last to let go of a tensor. So the tensors of the last
+        exchange are still ours, and for any others the threads get a turn first.
+        """
+        time.sleep(_SECONDS_FOR_THREADS_TO_LET_GO)
+        self._groups.clear()
 
     def _join(self) -> None:
         """Start torch's default process group, unless the script has."""

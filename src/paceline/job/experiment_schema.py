@@ -19,7 +19,7 @@ def _length_in(*units: str) -> Any:
             raise ValueError(f"has the unknown unit '{unit}'.{guess}")
         is_number = type(count) in (int, float) and 0 <= count < 2**62
         if not is_number or (unit != "minutes" and count != int(count)):
-            raise ValueError(f"has {unit}: {count}. Give a whole number, 0 or more.")
+            raise ValueError(f"has {unit}: {count!r}. Give a whole number from 0, unquoted.")
         return {unit: count if unit == "minutes" else int(count)}
 
     return BeforeValidator(check)

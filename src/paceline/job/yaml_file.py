@@ -146,6 +146,8 @@ def _syntax_error(error: MarkedYAMLError, text: str, name: str) -> UsageError:
             "Close the quote or bracket that opens here, or add a colon.",
         )
     line = min(mark.line + 1, text.count("\n") + 1) if mark else 1
+    if any("\xa0" in near for near in text.split("\n")[max(line - 2, 0) : line]):
+        fix = "Replace the no-break spaces here, or on the line above, with plain ones."
     if found := re.search(r"[:-] +(\{\{? ?[\w. -]+\}\}?)\S", text.split("\n")[line - 1]):
         problem, fix = f"it holds the unfilled placeholder {found[1]}", "Put the real value in."
     return UsageError(f"{name}:{line}: this is not valid YAML: {problem}. {fix}")

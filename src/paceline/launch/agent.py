@@ -5,6 +5,7 @@ Starting one means handing it its environment. The launcher is their parent and 
 """
 
 import datetime
+import functools
 import json
 import os
 import socket
@@ -28,19 +29,8 @@ def run_agent(
 ) -> None:
     """`gates` are pipes on which the ranks wait, by local rank. Runs until it is killed."""
     nodes, node = len(start.members), start.members.index(me)
-    stores = []
-    if listener is not None:  # the rendezvous finds this server by its port, and shares it
-        stores.append(
-            dist.TCPStore(  # type: ignore[attr-defined]
-                start.address,
-                start.port,
-                is_master=True,
-                timeout=datetime.timedelta(seconds=_MEETING_SECONDS),
-                wait_for_workers=False,
-                multi_tenant=True,
-                master_listen_fd=listener.detach(),
-            )
-        )
+    # The rendezvous finds this server by its port, and shares it.
+    _store = _serve_store(start, listener.detach()) if listener else None
     meeting = StaticTCPRendezvous(
         start.address, start.port, node, nodes, variables["TORCHELASTIC_RUN_ID"], _MEETING_SECONDS
     )
@@ -53,6 +43,23 @@ def run_agent(
         monitor_interval=_MEETING_SECONDS,
     )
     _Agent(spec, gates, variables).run()
+
+
+def _serve_store(start: Start, listening: int) -> object:
+    serve = functools.partial(
+        dist.TCPStore,  # type: ignore[attr-defined]
+        start.address,
+        start.port,
+        is_master=True,
+        timeout=datetime.timedelta(seconds=_MEETING_SECONDS),
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listening,
+    )
+    try:
+        return serve()
+    except NotImplementedError:  # in older torch, only the other backend takes a socket
+        return serve(use_libuv=False)
 
 
 class _Agent(api.SimpleElasticAgent):
