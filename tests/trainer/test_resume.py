@@ -121,6 +121,18 @@ def test_a_signal_during_validation_saves_and_the_resume_validates():
     assert resumed[0].validation == results_on_ranks(2, train, Toy, **options)[0].validation
 
 
+def test_a_validation_right_after_a_resume_knows_the_latest_batch():
+    class Asks(Toy):
+        def evaluate_batch(self, batch):
+            context = self.context
+            return {"batch": context.current_train_batch(), "epoch": context.current_train_epoch()}
+
+    fit = {"max_length": Epoch(2), "checkpoint_period": Epoch(2)}
+    unbroken = train(Asks, fit=fit)
+    resumed = train(Asks, fit={**fit, "latest_checkpoint": unbroken.checkpoints[10]})
+    assert (resumed.steps, resumed.validation) == ([], unbroken.validation)
+
+
 def test_every_rank_learns_of_a_failed_save_and_older_checkpoints_stay_whole():
     errors = on_ranks(2, scenarios.train_until_the_disk_is_full)
     assert [type(error) for error in errors] == [CheckpointError] * 2

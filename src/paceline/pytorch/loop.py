@@ -18,7 +18,7 @@ from paceline.pytorch.data.feed import Step
 from paceline.pytorch.metrics import Metrics, TrainingWindow, to_numpy
 from paceline.pytorch.reporting import Reporter
 from paceline.pytorch.schedule import Schedule, is_due
-from paceline.pytorch.step import announce, train_step
+from paceline.pytorch.step import announce, announce_resumed, train_step
 from paceline.pytorch.trial import PyTorchTrial
 from paceline.pytorch.units import Batch
 from paceline.pytorch.validation import Validation
@@ -77,6 +77,7 @@ class Loop:
         self._validation = Validation(feeds, loaders[1], self._callbacks, self._schedule.test_mode)
         state = TrainingState(context, self._callbacks, self._feed, self._window, progress)
         self._feed_states = state.begin(start)
+        announce_resumed(context, progress)
 
         length = self._schedule.max_length
         total: int | None = length.value

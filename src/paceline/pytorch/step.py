@@ -47,6 +47,14 @@ def announce(context: PyTorchTrialContext, step: Step, index: int) -> None:
     context._batch = CurrentBatch(index, step.before.epoch, step.opens_epoch, step.closes_epoch)
 
 
+def announce_resumed(context: PyTorchTrialContext, progress: Progress) -> None:
+    """A resume may begin with a validation, which can ask about the latest batch."""
+    position, closed_epoch = progress.position, progress.position.steps == 0
+    if progress.step:
+        epoch = position.epoch - closed_epoch
+        context._batch = CurrentBatch(progress.step - 1, epoch, position.steps == 1, closed_epoch)
+
+
 def _epochs_to_schedule(feed: Feed, step: Step, progress: Progress, window_size: int) -> range:
     """The epochs that end with this step or before the next optimizer step."""
     stop = step.after.epoch
