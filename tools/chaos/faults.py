@@ -58,8 +58,9 @@ def freeze_node(victim: Victim, dice: random.Random) -> None:
 
 
 def kill_chief_during_a_save(victim: Victim, dice: random.Random) -> None:
-    pods = victim.wait_for(victim.training_pods)
-    chief = next(pod.rank_pids["0"] for pod in pods if "0" in pod.rank_pids)
+    (chief,) = victim.wait_for(
+        lambda: [pod.rank_pids["0"] for pod in victim.training_pods() if "0" in pod.rank_pids]
+    )
     checkpoints = Path(victim.files.checkpoints.folder.path)
     before = set(checkpoints.glob("*"))
 
