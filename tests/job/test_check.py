@@ -79,6 +79,7 @@ def test_what_a_cluster_refuses_is_an_error(old, new, message):
     ("old", "new", "message"),
     [
         ("                - {name: shm, mountPath: /dev/shm}\n", "", "/dev/shm has only 64 MB"),
+        ("{name: shm, mountPath", "{name: '', mountPath", "which is not there"),
         ("{name: shm, mountPath", "{name: shmem, mountPath", "Did you mean 'shm'"),
         ('  nprocPerNode: "1"\n', "", "each core of the host, not for the 1 CPUs"),
         ("    backoffLimit: 6\n", "", "restarted for ever"),

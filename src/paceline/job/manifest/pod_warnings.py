@@ -58,7 +58,7 @@ def refusals(template: Part) -> Iterator[tuple[Part, str]]:
                 yield part[key], f"{key} must be one of {', '.join(choices)}."
     for container in containers_of(template):
         for mount in container["volumeMounts"]:
-            if (name := mount["name"].text) and name not in volumes:
+            if (name := mount["name"].value) is not None and name not in volumes:
                 guess = did_you_mean(name, volumes) or " Add it under the pod's volumes."
                 yield mount, f"the mount names the volume '{name}', which is not there.{guess}"
             if (part := mount["subPath"]).text.startswith("/") or ".." in part.text.split("/"):

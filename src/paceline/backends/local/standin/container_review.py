@@ -100,10 +100,10 @@ class ContainerReview:
                 f"not here, so {resolved.cwd}; or --mount FOLDER:{wanted}"
             )
         self._rows.update(resolved.replaced_tools)
-        fate = ", and what is written there is discarded" if sandbox.bubblewrap() else ""
+        fate = ", or keeps what is written there" if sandbox.bubblewrap() else ""
         flags = dict.fromkeys(mount_flag(PurePosixPath(path)) for path in absent_paths(resolved))
         for flag in list(flags)[:_MOST_ABSENT_PATHS]:
-            self._rows[flag.partition(":")[2]] = f"not on this machine{fate}; see {flag}"
+            self._rows[flag.partition(":")[2]] = f"not on this machine: {flag} supplies it{fate}"
         for tool in python_env.PACKAGE_MANAGERS:
             if re.search(rf"(?<![-\w/.]){tool}\s+(?!run\b)", " ".join(resolved.words)):
                 self._rows[tool] = "does nothing, since it would change this machine"
