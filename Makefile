@@ -2,8 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 FAULTS ?= 120
 SEED ?= 1
+# Not ?=, so that only the command line can name a cluster.
+CONTEXT =
+IMAGE =
 
-.PHONY: setup demo test lint chaos
+.PHONY: setup demo test test-cluster lint chaos
 
 setup: .venv/.ready
 
@@ -17,7 +20,12 @@ demo: setup
 		--config searcher.max_length.epochs=1
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --ignore tests/cluster
+
+# With CONTEXT=NAME IMAGE=NAME it uses that cluster of your kubeconfig, and otherwise starts its own.
+test-cluster: setup
+	tools/testcluster/bed "$(CONTEXT)" "$(IMAGE)" \
+		$(BIN)/python -m pytest tests/cluster --numprocesses 3 --dist loadgroup
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,7 +1,8 @@
 """The exceptions that paceline raises. Each message says what, where, and what to do next."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class PacelineError(Exception):
@@ -40,6 +41,18 @@ class CheckpointError(PacelineError):
     """A checkpoint could not be written."""
 
 
+class ClusterError(PacelineError):
+    """A cluster or its store has refused, or cannot start what was asked."""
+
+
+class Unreachable(ClusterError):
+    """A cluster or its store does not answer just now."""
+
+
+class RunFailed(PacelineError):
+    """A run has no result, and left no exception that could be raised in its place."""
+
+
 class InvalidHP(Exception):
     """Raise this in a trial to reject its hyperparameters. The process exits with status 0."""
 
@@ -48,3 +61,21 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that names the nearest choice; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+@contextlib.contextmanager
+def store_errors() -> Iterator[None]:
+    """What the file system of a bucket or a claim raises, as errors that stand alone."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except ConnectionError as error:
+        raise Unreachable(f"{error.strerror or error}. Check the network.") from None
+    except OSError as error:
+        if "://" not in str(error.filename):
+            raise
+        raise ClusterError(
+            f"{error.filename}: {error.strerror}. Check the store's name, its free room, and the "
+            "credentials or --user."
+        ) from None

@@ -1,5 +1,6 @@
 """What the launcher and the ranks need to know of a job, resolved to plain JSON."""
 
+import dataclasses
 import random
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,10 +12,20 @@ POD_INDEX_VARIABLE = "PACELINE_POD_INDEX"
 POD_ADDRESS_VARIABLE = "PACELINE_POD_ADDRESS"
 SCRATCH_VARIABLE = "PACELINE_SCRATCH"
 OUTPUT_VARIABLE = "PACELINE_OUTPUT"
+ECHO_VARIABLE = "PACELINE_ECHO"
+MIRROR_VARIABLE = "PACELINE_MIRROR"
+
+# Where a pod on a cluster finds what was sent, its own files, and a store that is a claim.
+PAYLOAD_FOLDER, WORK_FOLDER, CLAIM_FOLDER = "/paceline/payload", "/paceline/work", "/paceline/store"
+ENTER_SCRIPT = f"{WORK_FOLDER}/enter.sh"
+"""Gives a shell the environment and the folder of the ranks."""
+CALL_MODULE = "paceline.calls"
 
 # How a pod of a composed job exits.
 EXIT_DONE = 0
 EXIT_FAILED = 1
+EXIT_CRASHED = 134
+"""Replace me, and count it against the back-off limit."""
 EXIT_REPLACE_ME = 143
 
 DEFAULT_MAX_RESTARTS = 5
@@ -48,6 +59,16 @@ class Experiment:
 
 
 @dataclass(frozen=True)
+class Shipped:
+    """How the code lies in a pod on a cluster."""
+
+    code: str
+    workdir: str
+    target: str
+    pip: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Plan:
     program: Program
     workdir: str
@@ -69,3 +90,11 @@ class Plan:
     launch: int = 1
     """Counts `run` and each `resume`. Each launch has a restart budget of its own."""
     suspended: bool = False
+    shipped: Shipped | None = None
+
+    def as_run_here(self) -> "Plan":
+        """With the paths of the pod in place of those of the machine that sent it."""
+        if self.shipped is None:
+            return self
+        program = dataclasses.replace(self.program, target=self.shipped.target)
+        return dataclasses.replace(self, program=program, workdir=self.shipped.workdir)

@@ -1,6 +1,21 @@
-"""Words for how a process ended."""
+"""Words for how a process ended, and Ctrl-C where it must be prompt."""
 
+import contextlib
 import signal
+import threading
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Inside, Ctrl-C raises KeyboardInterrupt, whoever has taken it over."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler) if is_main else None
+    try:
+        yield
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGINT, before)
 
 
 def signal_name(number: int) -> str:

@@ -16,11 +16,11 @@ ROOT = Path(__file__).parents[2]
 PACELINE = [sys.executable, "-m", "paceline"]
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {seconds} s for {condition}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 
@@ -45,7 +45,11 @@ class Background:
     def __init__(self, words):
         self._output = tempfile.NamedTemporaryFile()  # noqa: SIM115 - lives as long as the object
         self.process = subprocess.Popen(
-            [*PACELINE, *words], stdout=self._output, stderr=self._output, start_new_session=True
+            [*PACELINE, *words],
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            start_new_session=True,
         )
 
     @property

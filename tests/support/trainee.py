@@ -75,9 +75,9 @@ class SlowSave(pytorch.PyTorchCallback):
 
 
 class Unlucky(Toy):
-    def __init__(self, context, mishaps=(), slow_save=0, **options):
+    def __init__(self, context, mishaps=(), slow_save=0, say_rows=False, **options):
         super().__init__(context, **{"noisy": True, "rows": 60, **options})
-        self.mishaps, self.slow_save = mishaps, slow_save
+        self.mishaps, self.slow_save, self.say_rows = mishaps, slow_save, say_rows
 
     def build_callbacks(self):
         return {"slow": SlowSave(self.slow_save)} if self.slow_save else {}
@@ -86,10 +86,13 @@ class Unlucky(Toy):
         for what, rank, at in self.mishaps:
             is_now = (rank, at) == (self.context.distributed.rank, moment)
             if is_now and (first_time(f"{what}-{at}") or what == "always_raise"):
+                print(f"mishap {what} at {at}")
                 suffer(what, at)
 
     def train_batch(self, batch, epoch_idx, batch_idx):
         self.maybe_suffer(batch_idx)
+        if self.say_rows and self.context._has_rows:
+            print(f"epoch {epoch_idx} rows {batch[0].tolist()}")
         return super().train_batch(batch, epoch_idx, batch_idx)
 
     def evaluate_batch(self, batch):

@@ -1,32 +1,28 @@
-"""What the client needs from a backend."""
+"""What the client needs from the backend of one run."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 from paceline.backends.status import RunStatus
-from paceline.store.runs import RunFolder, Store
-
-if TYPE_CHECKING:
-    from paceline.job.job import Composed, Job
+from paceline.store.runs import RunFolder
 
 
 class Backend(Protocol):
-    def create(
-        self, store: Store, composed: "Composed", *, exact_name: bool, detach: bool
-    ) -> tuple[RunFolder, list[str]]:
-        """Make the run and start it, with notes for the user. Undetached, it dies with us."""
+    @property
+    def files(self) -> RunFolder:
+        """The run's home."""
 
-    def relaunch(
-        self, run: RunFolder, revise: "Callable[[Job], Composed]", *, detach: bool
-    ) -> list[str]:
-        """Start a run that is at rest again. Returns notes for the user."""
+    @property
+    def is_remote(self) -> bool: ...
 
-    def update(self, run: RunFolder, change: "Callable[[Job], Job]") -> None:
-        """Change the job of an active run."""
+    def status(self) -> RunStatus: ...
 
-    def kill(self, run: RunFolder) -> None:
-        """End the run's processes without a save."""
+    def stop(self, *, kill: bool) -> None:
+        """Ask an active run to save and suspend. With `kill`, it does not save."""
 
-    def status(self, run: RunFolder) -> RunStatus: ...
+    def scale(self, nodes: int) -> None: ...
 
-    def remove(self, run: RunFolder) -> None: ...
+    def shell(self, pod: str | None, command: Sequence[str]) -> int:
+        """The exit status of a command, or of a shell, where the run's ranks work."""
+
+    def remove(self, *, force: bool) -> None: ...

@@ -18,6 +18,19 @@ class PodStatus:
     restarts: int
     exit_code: int | None
     pid: int | None
+    node: str | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why an active run on a cluster is not running."""
+
+    kind: str
+    reason: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.reason.rstrip('.')}. {self.remedy}."
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,19 @@ class RunStatus:
     """Spent on steps that were kept."""
     conditions: list[Condition] = field(default_factory=list)
     pods: list[PodStatus] = field(default_factory=list)
-    """Of a manifest."""
+    """Of a manifest, or on a cluster."""
+    cluster: str | None = None
+    """Its context and namespace. None for a local run."""
+    problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def is_waiting_for_pods(self) -> bool:
+        is_pending = not any(pod.phase in ("Running", "Succeeded", "Failed") for pod in self.pods)
+        return self.cluster is not None and self.state.is_active and is_pending
+
+    @property
+    def has_several_ranks(self) -> bool:
+        return self.nodes * self.nproc > 1
 
     @property
     def goodput(self) -> float | None:

@@ -4,6 +4,8 @@ import shlex
 import time
 from typing import Any
 
+from paceline.backends.status import RunStatus
+from paceline.backends.wording import describe_size, describe_step
 from paceline.cli import summary, text
 from paceline.client import Run
 from paceline.records import to_json
@@ -16,10 +18,15 @@ from paceline.store.retention import best_first
 _ATTEMPTS_SHOWN = 10
 
 
-def as_json(run: Run) -> dict[str, Any]:
-    files, status = run._files, run.status()
+def as_json(run: Run, status: RunStatus) -> dict[str, Any]:
+    files = run._files
     plan, checkpoints = files.plan(), checkpoints_json(run)
     presences = files.presences.read(plan.launch).values() if status.state.is_active else ()
+    launchers = {
+        each.member.name: {"pid": each.pid, "ranks": each.rank_pids or {}}
+        for each in presences
+        if each.state is not PodState.GONE
+    }
     return {
         **summary.status_json(status),
         "path": run.path,
@@ -30,12 +37,8 @@ def as_json(run: Run) -> dict[str, Any]:
         "max_restarts": plan.max_restarts,
         "hang_timeout": plan.hang_timeout,
         "checkpoint": checkpoints[-1] if checkpoints else None,
-        "pods": [to_json(pod) for pod in status.pods]
-        or [
-            {"name": each.member.name, "pid": each.pid, "ranks": each.rank_pids or {}}
-            for each in presences
-            if each.state is not PodState.GONE
-        ],
+        "pods": [{**to_json(pod), **launchers.get(pod.name, {})} for pod in status.pods]
+        or [{"name": name, **facts} for name, facts in launchers.items()],
         "attempts": [_attempt_json(attempt) for attempt in files.attempts.history()],
     }
 
@@ -56,16 +59,22 @@ def checkpoints_json(run: Run) -> list[dict[str, Any]]:
     ]
 
 
-def as_text(run: Run) -> str:
-    status, plan, facts = run.status(), run._files.plan(), as_json(run)
+def in_brief(status: RunStatus) -> str:
+    """For a run whose store cannot be read just now."""
+    rows = [("Name:", status.name), ("State:", status.state), ("Cluster:", status.cluster)]
+    return "\n\n".join([text.table(rows), *(f"Held up: {each}" for each in status.problems)])
+
+
+def as_text(run: Run, status: RunStatus) -> str:
+    plan, facts = run._files.plan(), as_json(run, status)
     checkpoint, goodput = facts["checkpoint"], status.goodput
     validations = [report for report in run.metrics() if report.group == "validation"]
     arguments = [] if plan.experiment else plan.program.args
     rows = {
         "Name": run.name,
         "State": f"{status.state} ({status.gave_up})" if status.gave_up else status.state,
-        "Step": summary.describe_step(status),
-        "Size": summary.describe_size(status),
+        "Step": describe_step(status),
+        "Size": describe_size(status),
         "Restarts": str(status.restarts),
         "Preemptions": status.preemptions,
         "Goodput": goodput and f"{goodput:.0%} of {text.duration(status.wall_seconds)}",
@@ -76,12 +85,17 @@ def as_text(run: Run) -> str:
         "Hyperparameters": ", ".join(f"{k}={v}" for k, v in (facts["hparams"] or {}).items()),
         "Seed": None if status.is_manifest else str(plan.seed),
         "Created": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(status.created)),
+        "Cluster": status.cluster,
         "Folder": run.path,
     }
     parts = [text.table([(f"{label}:", value) for label, value in rows.items() if value])]
     if status.is_manifest:
         conditions = [(c.type, c.status, c.reason, c.message) for c in status.conditions]
         parts.append(text.table([("CONDITION", "STATUS", "REASON", "MESSAGE"), *conditions]))
+    if status.cluster and status.pods:
+        placed = [(p.name, p.phase, p.restarts, p.exit_code, p.node) for p in status.pods]
+        parts.append(text.table([("POD", "PHASE", "RESTARTS", "EXIT", "NODE"), *placed]))
+    elif status.pods:
         listed = [(p.name, p.phase, p.restarts, p.exit_code, p.pid) for p in status.pods]
         parts.append(text.table([("POD", "PHASE", "RESTARTS", "EXIT", "PID"), *listed]))
     elif facts["pods"]:
@@ -102,6 +116,7 @@ def as_text(run: Run) -> str:
             for a in facts["attempts"][-_ATTEMPTS_SHOWN:]
         ]
         parts.append(text.table([("ATTEMPT", "RANKS", "OUTCOME", "STEP", "CAUSE"), *attempts]))
+    parts += (f"Held up: {problem}" for problem in status.problems)
     if status.cause:
         is_final = status.state is State.FAILED or status.cause.kind == "rejection"
         label = "Cause" if is_final else "Latest failure"

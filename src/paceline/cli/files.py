@@ -2,12 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from paceline.cli import parameters as p
+from paceline.cli.cluster_options import with_cluster_options
 
 
 def check(
@@ -17,9 +18,10 @@ def check(
     as_json: p.AsJson = False,
 ) -> None:
     """Find what a cluster would refuse, or trip over. Exits 1 only for errors."""
-    from paceline.cli.text import counted, print_json
+    from paceline.cli.text import print_json
     from paceline.job.check import check_file
     from paceline.records import to_json
+    from paceline.words import counted
 
     findings = [finding for file in files for finding in check_file(Path(file))]
     errors = sum(finding.severity == "error" for finding in findings)
@@ -31,6 +33,7 @@ def check(
     raise typer.Exit(1 if errors else 0)
 
 
+@with_cluster_options
 def render(
     call: typer.Context,
     target: p.Target,
@@ -41,22 +44,24 @@ def render(
     nproc: p.Nproc = None,
     nodes: p.Nodes = None,
     name: p.Name = None,
-    image: Annotated[
-        str | None, Option("--image", metavar="IMAGE", help="For the main container.")
-    ] = None,
     max_restarts: p.MaxRestarts = None,
     config: p.Overrides = None,
+    env: p.Variables = None,
+    store: p.StoreUrl = None,
     as_json: p.AsJson = False,
+    **cluster: Any,
 ) -> None:
     """Print what would be submitted. What cannot carry over is said on standard error."""
     from paceline.cli.text import print_json
+    from paceline.client import rendering
     from paceline.job.options import Options
     from paceline.job.render import targets
 
-    options = Options(call.obj, nproc, nodes, max_restarts, config=config or ())
-    rendered = targets.render(
-        Path(target), Path(context) if context else None, options, to, name, image
+    options = Options(
+        call.obj, nproc, nodes, max_restarts, config=config or (), env=p.parse_variables(env)
     )
+    folder, profile = Path(context) if context else None, cluster.pop("profile", None)
+    rendered = rendering.render(Path(target), folder, options, to, name, store, profile, cluster)
     if as_json:
         print_json({"apiVersion": "v1", "kind": "List", "items": rendered.objects})
     else:

@@ -4,17 +4,16 @@ import contextlib
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from paceline.backends.status import RunStatus
-from paceline.cli.summary import closing_lines, describe_size, log_text
+from paceline.backends.wording import describe_size, log_text
+from paceline.cli.summary import closing_lines
 from paceline.client import Run
+from paceline.client.watching import watch
 from paceline.states import State
 from paceline.store.logs import LogReader
-
-_POLL_SECONDS = 0.05
 
 
 class Follower:
@@ -23,9 +22,7 @@ class Follower:
     def __init__(self, detach: bool, after: Run | None = None) -> None:
         self._detach = detach
         self._signals: list[int] = []
-        self._reader = LogReader(after._files.logs) if after else None
-        if self._reader:
-            self._reader.skip_to_end()
+        self._earlier = after._files.logs.sizes() if after and not detach else {}
 
     def __enter__(self) -> "Follower":
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -38,25 +35,24 @@ class Follower:
 
     def follow(self, run: Run) -> int:
         """The command's exit status."""
-        status = run.status()
         if self._detach:
             _say(f"started {run.name}. Follow it with `paceline logs -f {run.name}`.")
             print(run.name)
             return 0
-        _say(f"running {run.name} on {describe_size(status)}, in {run.path}")
-        reader, answered = self._reader or LogReader(run._files.logs), 0
+        status, answered = run.status(), 0
+        where = f" in {status.cluster}" if status.cluster else ""
+        _say(f"running {run.name} on {describe_size(status)}{where}, in {run.path}")
         with _progress_bar() as show:
-            while True:
+            for status, lines in watch(run._backend, LogReader(run._files.logs, self._earlier)):
+                for line in lines:
+                    _print(log_text(line, status.has_several_ranks), sys.stdout)
+                show(status)
+                if status.cluster and set(self._signals) - {signal.SIGINT}:  # the terminal has gone
+                    _say(f"{run.name} goes on. Follow it with `paceline logs -f {run.name}`.")
+                    return 1
                 if answered < len(self._signals):
                     answered = len(self._signals)
                     self._stop(run, is_first=answered == 1)
-                status = run.status()
-                for line in reader.read():
-                    _print(log_text(line, status.nodes * status.nproc > 1), sys.stdout)
-                show(status)
-                if not status.state.is_active:
-                    break
-                time.sleep(_POLL_SECONDS)
         _say("\n".join(closing_lines(status)))
         return 0 if status.state is State.SUCCEEDED else 1
 

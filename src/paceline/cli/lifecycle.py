@@ -2,16 +2,18 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from paceline.alias import path_with_this_python, python_path_with_alias
 from paceline.cli import parameters as p
+from paceline.cli.cluster_options import with_cluster_options
 from paceline.errors import InvalidValue, did_you_mean
 
 
+@with_cluster_options
 def run(
     call: typer.Context,
     target: p.Target,
@@ -34,8 +36,9 @@ def run(
         Option(metavar="N", help="Latest checkpoints kept beside the best. [default: 3]"),
     ] = None,
     spawn: Annotated[bool, Option("--spawn", help="Start each rank as a fresh Python.")] = False,
-    on: p.On = "local",
+    on: p.On = None,
     store: p.StoreUrl = None,
+    **cluster: Any,
 ) -> None:
     """Start a run and follow it. A script's own arguments go after --."""
     from paceline.cli.follow import Follower
@@ -64,6 +67,7 @@ def run(
             on=on,
             store=store,
             detach=detach,
+            **cluster,
         )
         raise typer.Exit(follower.follow(started))
 
@@ -80,6 +84,7 @@ def _refuse_strays(call: typer.Context, words: list[str]) -> None:
         )
 
 
+@with_cluster_options
 def resume(
     call: typer.Context,
     name: p.RunName,
@@ -93,17 +98,19 @@ def resume(
     mount: p.Mounts = None,
     entrypoint: p.Entrypoint = None,
     hang_timeout: p.HangTimeout = None,
-    on: p.On = "local",
+    on: p.On = None,
     store: p.StoreUrl = None,
+    **cluster: Any,
 ) -> None:
     """Continue a suspended, failed or finished run.
 
-    What is not given stays as it was. Arguments after -- replace the script's.
+    What is not given stays as it was. Arguments after -- replace the script's. Another --on,
+    --store or -n moves the run there.
     """
     from paceline.cli.follow import Follower
-    from paceline.client import get_run
+    from paceline.client.lookup import get_run_to_move
 
-    found = get_run(name, store=store)
+    found, destination = get_run_to_move(name, store)
     with Follower(detach, after=found) as follower:
         found.resume(
             args=call.obj,
@@ -117,7 +124,9 @@ def resume(
             entrypoint=entrypoint,
             hang_timeout=hang_timeout,
             on=on,
+            store=destination,
             detach=detach,
+            **cluster,
         )
         raise typer.Exit(follower.follow(found))
 
@@ -150,15 +159,31 @@ def scale(
 def rm(
     names: Annotated[list[str], Argument(metavar="RUN...", help="Names, or prefixes of them.")],
     force: Annotated[bool, Option("--force", "-f", help="Kill an active run first.")] = False,
+    forget: Annotated[
+        bool, Option("--forget", help="Drop only this machine's pointer to a run on a cluster.")
+    ] = False,
     store: p.StoreUrl = None,
 ) -> None:
     """Delete runs, with their logs and checkpoints."""
-    from paceline.client import get_run
+    from paceline.client import get_run, lookup
 
+    if forget:
+        for name in names:
+            print(f"forgot {lookup.forget(name, store=store)}")
+        return
     runs = [get_run(name, store=store) for name in names]
     for found in {found.name: found for found in runs}.values():
         found.remove(force=force)
         print(f"removed {found.name}")
+
+
+def shell(
+    call: typer.Context, name: p.RunName, pod: p.Pod = None, store: p.StoreUrl = None
+) -> None:
+    """Open a shell where a run's ranks work, or run the command that follows --."""
+    from paceline.client import get_run
+
+    raise typer.Exit(get_run(name, store=store)._backend.shell(pod, call.obj or ()))
 
 
 def exec_(command: Annotated[list[str], Argument(metavar="-- COMMAND...")]) -> None:

@@ -8,7 +8,7 @@ import typer
 
 import paceline
 from paceline.cli import files, lifecycle, reading
-from paceline.errors import PacelineError, UsageError
+from paceline.errors import PacelineError, UsageError, store_errors
 
 app = typer.Typer(
     help="Run a PyTorch training job, and resume it exactly after any crash.",
@@ -30,6 +30,7 @@ for command_that_acts in (
     lifecycle.resume,
     lifecycle.scale,
     lifecycle.rm,
+    lifecycle.shell,
 ):
     app.command()(command_that_acts)
 app.command()(files.check)
@@ -57,12 +58,12 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     words, script_args = sys.argv[1:], None
-    if (
-        words[:1] in (["run"], ["resume"], ["render"]) and "--" in words
-    ):  # the parser would forget where it was
+    takes_words = words[:1] in (["run"], ["resume"], ["render"], ["shell"])
+    if takes_words and "--" in words:  # the parser would forget where it was
         words, script_args = words[: words.index("--")], words[words.index("--") + 1 :]
     try:
-        app(words, prog_name="paceline", obj=script_args)
+        with store_errors():
+            app(words, prog_name="paceline", obj=script_args)
     except PacelineError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

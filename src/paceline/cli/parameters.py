@@ -21,7 +21,11 @@ Entrypoint = Annotated[
 ]
 StoreUrl = Annotated[
     str | None,
-    Option("--store", metavar="DIR", help="Where runs are kept. [default: $PACELINE_HOME]"),
+    Option(
+        "--store",
+        metavar="URL",
+        help="A folder [default: $PACELINE_HOME], or for a cluster claim://NAME or s3://BUCKET/FOLDER.",
+    ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Nproc = Annotated[int | None, Option(metavar="N", help="Ranks on each node.")]
@@ -45,7 +49,8 @@ Secrets = Annotated[
     list[str] | None,
     Option("--secret", metavar="NAME", help="Pass a variable on without storing its value."),
 ]
-On = Annotated[str, Option(metavar="BACKEND", help="Where to run.")]
+On = Annotated[str | None, Option(metavar="local|k8s", help="Where to run.")]
+Pod = Annotated[str | None, Option("--pod", metavar="POD", help="Only this pod, such as worker-1.")]
 Detach = Annotated[
     bool, Option("--detach", "-d", help="Return at once. The run outlives the terminal.")
 ]

@@ -10,13 +10,14 @@ from typer import Argument, Option
 
 from paceline.cli import parameters as p
 from paceline.cli import text
-from paceline.errors import InvalidValue, PacelineError
+from paceline.errors import InvalidValue, PacelineError, Unreachable
 from paceline.records import to_json
 from paceline.states import State
 
 
 def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """List the runs, oldest first."""
+    from paceline.backends.wording import describe_size, describe_step
     from paceline.cli import summary
     from paceline.client import list_runs
 
@@ -26,30 +27,37 @@ def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
         return
     rows = [
         (
-            *(s.name, s.state, summary.describe_step(s), summary.describe_size(s), s.restarts),
-            text.duration(time.time() - s.created),
+            *(s.name, s.state, describe_step(s), describe_size(s), s.restarts),
+            *(text.duration(time.time() - s.created), s.cluster or "local"),
         )
         for s in statuses
     ]
-    print(text.table([("NAME", "STATE", "STEP", "SIZE", "RESTARTS", "AGE"), *rows]))
+    print(text.table([("NAME", "STATE", "STEP", "SIZE", "RESTARTS", "AGE", "ON"), *rows]))
+    for status in (status for status in statuses if status.problems):
+        print(f"paceline: {status.name} is held up: {status.problems[0]}", file=sys.stderr)
 
 
 def describe(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """Show a run's state, its goodput and the cause of its latest failure."""
-    from paceline.cli import description
+    from paceline.cli import description, summary
     from paceline.client import get_run
 
     run = get_run(name, store=store)
-    text.print_json(description.as_json(run)) if as_json else print(description.as_text(run))
+    status = run.status()
+    try:
+        facts = description.as_json(run, status) if as_json else description.as_text(run, status)
+    except Unreachable:
+        if not status.is_waiting_for_pods:
+            raise
+        facts = summary.status_json(status) if as_json else description.in_brief(status)
+    text.print_json(facts) if as_json else print(facts)
 
 
 def logs(
     name: p.RunName,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the run ends.")] = False,
     rank: Annotated[int | None, Option(metavar="N", min=0, help="Only this rank.")] = None,
-    pod: Annotated[
-        str | None, Option("--pod", metavar="POD", help="Only this pod, such as worker-1.")
-    ] = None,
+    pod: p.Pod = None,
     tail: Annotated[int | None, Option(metavar="N", min=0, help="Start N lines back.")] = None,
     as_json: p.AsJson = False,
     store: p.StoreUrl = None,
@@ -57,16 +65,17 @@ def logs(
     """Print what the ranks and pods have printed. With --json, one object a line."""
     import itertools
 
-    from paceline.cli import summary
+    from paceline.backends.wording import log_text
     from paceline.client import get_run
+    from paceline.job.names import is_pod_meant
     from paceline.store.logs import LogLine
 
     def is_wanted(line: LogLine) -> bool:
-        return rank in (None, line.rank) and (pod is None or f"-{line.pod}".endswith(f"-{pod}"))
+        return rank in (None, line.rank) and (pod is None or is_pod_meant(line.pod, pod))
 
     run = get_run(name, store=store)
-    attempts = run._files.attempts.history()
     status = run.status()
+    attempts = [] if status.is_waiting_for_pods else run._files.attempts.history()
     sizes = [status.nodes * status.nproc, *(attempt.start.world_size for attempt in attempts)]
     if rank is not None and (status.is_manifest or rank >= max(sizes)):
         raise InvalidValue(f"{run.name} has no rank {rank}. Leave out --rank, or use --pod.")
@@ -78,7 +87,7 @@ def logs(
         if as_json:
             text.print_json(to_json(line), indent=None)
         else:
-            print(summary.log_text(line, rank is None and max(sizes) > 1), flush=follow)
+            print(log_text(line, rank is None and max(sizes) > 1), flush=follow)
 
 
 def metrics(

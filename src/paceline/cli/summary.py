@@ -1,43 +1,18 @@
-"""Statuses, causes and log lines, as text."""
+"""Statuses and causes, as text."""
 
 import textwrap
 from typing import Any
 
 from paceline.backends.status import RunStatus
-from paceline.cli.text import counted, duration
-from paceline.job.kubeflow import MAIN_CONTAINER
+from paceline.cli.text import duration
 from paceline.records import to_json
 from paceline.states import State
 from paceline.store.attempts import Cause
-from paceline.store.logs import LogLine
+from paceline.words import counted
 
 
 def status_json(status: RunStatus) -> dict[str, Any]:
     return {**to_json(status), "goodput": status.goodput}
-
-
-def log_text(line: LogLine, has_several_ranks: bool) -> str:
-    if line.container is not None:
-        source = line.pod if line.container == MAIN_CONTAINER else f"{line.pod}/{line.container}"
-        return f"[{source}] {line.text}"
-    return (
-        f"[rank {line.rank}] {line.text}"
-        if has_several_ranks and line.rank is not None
-        else line.text
-    )
-
-
-def describe_size(status: RunStatus) -> str:
-    if status.is_manifest:
-        return counted(status.nodes, "pod")
-    ranks = counted(status.nodes * status.nproc, "rank")
-    return ranks if status.nodes == 1 else f"{ranks} ({status.nodes} nodes)"
-
-
-def describe_step(status: RunStatus) -> str | None:
-    if status.step is None:
-        return None
-    return f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)
 
 
 def cause_lines(cause: Cause, *, all_stacks: bool = False) -> list[str]:

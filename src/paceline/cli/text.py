@@ -1,4 +1,4 @@
-"""Tables, counts and JSON for the terminal."""
+"""Tables, durations and JSON for the terminal."""
 
 import json
 import math
@@ -15,10 +15,6 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
     return "\n".join(lines)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def duration(seconds: float) -> str:

@@ -3,8 +3,9 @@
 import functools
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
-from paceline.plan import RUN_FOLDER_VARIABLE, Plan
+from paceline.plan import MIRROR_VARIABLE, RUN_FOLDER_VARIABLE, Plan
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
 
@@ -13,6 +14,12 @@ from paceline.store.runs import RunFolder
 class CurrentRun:
     files: RunFolder
     plan: Plan
+
+    def writable(self, folder: Folder) -> Path:
+        """A folder of the run as a path. For an object store, the pod's mirror of it."""
+        return Path(
+            folder.path if folder.is_local else Path(os.environ[MIRROR_VARIABLE], folder.name)
+        )
 
 
 @functools.cache

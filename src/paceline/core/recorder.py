@@ -7,8 +7,8 @@ from pathlib import Path
 
 from paceline.core.current_run import CurrentRun
 from paceline.core.notices import notice_once
-from paceline.store.events import EventMark, EventWriter
-from paceline.store.metrics import MetricsWriter, Report
+from paceline.store.events import EventMark, EventWriter, events_folder
+from paceline.store.metrics import MetricsWriter, Report, read_metrics
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,23 @@ class Recorder:
     def __init__(self, run: CurrentRun | None, fit: int, keep: RecordMark, events: bool) -> None:
         self._metrics = MetricsWriter(run.files.metrics, fit, keep.reports) if run else None
         self._events: EventWriter | None = None
-        if events:
-            stream = self._metrics.stream if self._metrics else 1
+        if events and not (run and run.plan.shipped):  # those of pods are made from the metrics
             try:
-                self._events = EventWriter(_events_folder(run, fit), stream, keep.events)
+                self._open_events(run, fit, keep)
             except (ImportError, OSError) as error:
                 notice_once(f"no TensorBoard events are written: {error}")
+
+    def _open_events(self, run: CurrentRun | None, fit: int, keep: RecordMark) -> None:
+        if run is None or self._metrics is None:
+            name = f"{time.strftime('%b%d_%H-%M-%S')}_{uuid.uuid4().hex[:6]}"
+            self._events = EventWriter(Path("runs", name), 1, keep.events)
+            return
+        folder = events_folder(run.files, fit)
+        is_there = keep.events is not None and (folder / keep.events.file).exists()
+        self._events = EventWriter(folder, self._metrics.stream, keep.events if is_there else None)
+        for report in () if is_there else read_metrics(run.files.metrics):
+            if report.fit == fit:
+                self._events.write(report)
 
     def write(self, report: Report, *, events: bool) -> None:
         if self._metrics:
@@ -49,9 +60,3 @@ class Recorder:
     def close(self) -> None:
         if self._events:
             self._events.close()
-
-
-def _events_folder(run: CurrentRun | None, fit: int) -> Path:
-    if run is None:
-        return Path("runs", f"{time.strftime('%b%d_%H-%M-%S')}_{uuid.uuid4().hex[:6]}")
-    return Path(run.files.tensorboard.path, f"fit-{fit + 1}" if fit else "")

@@ -2,10 +2,12 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from paceline.errors import InvalidValue, UsageError, did_you_mean
 from paceline.job.from_config import compose_config, revise_config
+from paceline.job.from_function import compose_function
 from paceline.job.from_manifest import compose_manifest, revise_manifest
 from paceline.job.from_script import compose_script, revise_script
 from paceline.job.job import Composed, Job
@@ -15,10 +17,17 @@ from paceline.job.yaml_file import Document, read_documents
 from paceline.masking import looks_secret
 
 
-def compose(target: Path, context: Path | None, options: Options) -> Composed:
-    documents = documents_of(target, context)
+def compose(
+    target: Path | Callable[..., object], context: Path | None, options: Options
+) -> Composed:
     if options.test and options.max_restarts is None:
         options = dataclasses.replace(options, max_restarts=0)
+    if not isinstance(target, Path):
+        _check_context(context)
+        if options.config:
+            raise InvalidValue("config changes an experiment config. A function takes args.")
+        return _finished(compose_function(target, context, options), options)
+    documents = documents_of(target, context)
     if is_manifest(documents):
         return _finished(compose_manifest(documents, target, context, options), options)
     if documents:
@@ -32,9 +41,9 @@ def revise(job: Job, options: Options) -> Composed:
         raise UsageError(
             f"{job.plan.workdir}, where {job.name} runs, is gone. Restore that folder."
         )
-    plan = dataclasses.replace(job.plan, launch=job.plan.launch + 1, suspended=False)
+    plan = dataclasses.replace(job.plan, launch=job.plan.launch + 1, suspended=False, shipped=None)
     door = revise_manifest if job.manifest else revise_config if plan.experiment else revise_script
-    return _finished(door(dataclasses.replace(job, plan=plan), options), options)
+    return _finished(door(dataclasses.replace(job, plan=plan, cluster=None), options), options)
 
 
 def documents_of(target: Path, context: Path | None) -> list[Document]:
@@ -77,6 +86,10 @@ def _check_paths(target: Path, context: Path | None) -> None:
         raise InvalidValue(f"there is no file {target}.{guess or ' Check the path.'}")
     if not target.is_file():
         raise InvalidValue(f"{target} is not a file. Give a script, a config or a manifest.")
+    _check_context(context)
+
+
+def _check_context(context: Path | None) -> None:
     if context is not None and not os.path.isdir(context):  # noqa: PTH112
         raise InvalidValue(
             f"{context} is not a folder. CONTEXT is the folder with the code; a script's own "

@@ -60,7 +60,8 @@ def revise_config(job: Job, options: Options) -> Composed:
             f"the trial gets new values for {', '.join(changed)}. What an optimizer or scheduler "
             "holds, such as the learning rate, still comes from the checkpoint."
         )
-    return Composed(Job(job.name, dataclasses.replace(plan, **changes), source), notes=notes)
+    plan = dataclasses.replace(plan, **changes)
+    return Composed(dataclasses.replace(job, plan=plan, source=source), notes=notes)
 
 
 def _from_config(

@@ -39,7 +39,7 @@ def compose_manifest(
         notes.append(
             f"for a cluster, `paceline check {target}` has {count} warning{'s' * (count > 1)}."
         )
-    return Composed(_with_stand_ins(job, options), notes=notes, secret_objects=secrets)
+    return Composed(_with_stand_ins(job, options), {}, notes, secrets, read.companions())
 
 
 def revise_manifest(job: Job, options: Options) -> Composed:
@@ -47,12 +47,12 @@ def revise_manifest(job: Job, options: Options) -> Composed:
     _refuse_launcher_options(options)
     jobs = [with_options(each, options) for each in job.manifest.jobs]
     job = dataclasses.replace(job, manifest=dataclasses.replace(job.manifest, jobs=jobs))
-    secrets = {}
+    composed, target = Composed(_with_stand_ins(job, options)), Path(job.source.target)
     with contextlib.suppress(UsageError):  # a Secret that is then missing is named later
-        if job.source.withheld:  # their values were never stored
-            target = Path(job.source.target)
-            secrets = read_manifest(read_documents(target), target).jobs_and_secrets(Options())[1]
-    return Composed(_with_stand_ins(job, options), secret_objects=secrets)
+        read = read_manifest(read_documents(target), target)  # for what was never stored
+        secrets = read.jobs_and_secrets(Options())[1]
+        return dataclasses.replace(composed, secret_objects=secrets, companions=read.companions())
+    return composed
 
 
 def _with_stand_ins(job: Job, options: Options) -> Job:

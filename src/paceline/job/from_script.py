@@ -9,7 +9,7 @@ from paceline.job.job import Composed, Job, Source
 from paceline.job.names import dns_safe
 from paceline.job.options import Options
 from paceline.job.source_check import parse_source
-from paceline.plan import Plan, Program, draw_seed
+from paceline.plan import CALL_MODULE, Plan, Program, draw_seed
 
 
 def compose_script(target: Path, context: Path | None, options: Options) -> Composed:
@@ -25,6 +25,8 @@ def revise_script(job: Job, options: Options) -> Composed:
     program = job.plan.program
     if program.kind == "script":
         parse_source(Path(job.plan.workdir, program.target))
+    if options.args is not None and program.target == CALL_MODULE:
+        raise InvalidValue("a function keeps its arguments. Submit it again for others.")
     if options.args is not None:
         program = dataclasses.replace(program, args=[str(arg) for arg in options.args])
     plan = dataclasses.replace(job.plan, **options.plan_changes(), program=program)

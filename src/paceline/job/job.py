@@ -49,11 +49,27 @@ class Manifest:
 
 
 @dataclass(frozen=True)
+class Placement:
+    """Of a job on a cluster."""
+
+    id: str
+    """Tells its objects from those of another run of the same name."""
+    created: float
+    settings: dict[str, Any] = field(default_factory=dict)
+    kind: str = "PyTorchJob"
+    """Or Job, where no PyTorchJob is served."""
+    launched: float = 0.0
+    earlier_seconds: float = 0.0
+    """How long the launches before this one were active."""
+
+
+@dataclass(frozen=True)
 class Job:
     name: str
     plan: Plan
     source: Source
     manifest: Manifest | None = None
+    cluster: Placement | None = None
 
     def to_json(self) -> dict[str, Any]:
         return to_json(self)
@@ -111,6 +127,13 @@ class Composed:
     notes: list[str] = field(default_factory=list)
     secret_objects: dict[str, dict[str, str]] = field(default_factory=dict)
     """A manifest's Secrets, by name and key, in base64."""
+    companions: list[dict[str, Any]] = field(default_factory=list)
+    """A manifest's objects other than its jobs, for a cluster."""
+    call: dict[str, bytes] = field(default_factory=dict)
+    """The files that hold a function and its arguments."""
+
+    def with_job(self, **changes: Any) -> "Composed":
+        return dataclasses.replace(self, job=dataclasses.replace(self.job, **changes))
 
     def secret_texts(self) -> list[str]:
         encoded = [value for secret in self.secret_objects.values() for value in secret.values()]

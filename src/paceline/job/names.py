@@ -16,6 +16,13 @@ def dns_safe(text: str) -> str:
     return name[:_LONGEST].rstrip("-")
 
 
+def is_pod_meant(pod: str, given: str) -> bool:
+    """By the end of its name. `worker-1` also means the second pod of an Indexed Job."""
+    index = re.fullmatch(r"worker-([0-9]+)", given)
+    is_indexed = index and re.search(rf"-{index[1]}-[a-z0-9]{{5}}$", pod)
+    return f"-{pod}".endswith(f"-{given}") or bool(is_indexed)
+
+
 def with_suffixes(name: str) -> Iterator[str]:
     """`name`, `name-2`, `name-3` and so on."""
     yield name

@@ -90,14 +90,18 @@ def from_plain(value: Any) -> Node:
 
 
 def read_documents(path: Path) -> list[Document]:
+    return parse_documents(read_text(path), str(path))
+
+
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     if len(data) > MAX_BYTES:
-        raise UsageError(f"{path} is over 1 MiB, the limit for YAML. Move its data to other files.")
-    return parse_documents(_decode(data, str(path)), str(path))
+        raise UsageError(f"{path} is over the limit of 1 MiB. Move its data to other files.")
+    return _decode(data, str(path))
 
 
 def parse_documents(text: str, name: str) -> list[Document]:

@@ -1,5 +1,6 @@
 """One pod's part in one attempt: run the ranks, halt them when the job must, and report."""
 
+import contextlib
 import shutil
 import socket
 import time
@@ -60,7 +61,7 @@ class PodAttempt:
             self._files.report(self._me).create(PodReport(reports, self._problem))
             # The agent stays, since other nodes may still use its store.
             while not self._referee.try_to_conclude():
-                time.sleep(_TICK_SECONDS)
+                time.sleep(_TICK_SECONDS * self._run.folder.slowness)
                 self._watch(ranks, meter, must_leave())
         finally:
             ranks.kill()
@@ -74,14 +75,16 @@ class PodAttempt:
     def _watch(self, ranks: Ranks, meter: VitalsMeter, must_leave: bool) -> None:
         now = time.monotonic()
         has_news = must_leave or any(r.process.exit_code is not None for r in ranks.all)
-        if has_news or now - self._looked_at > _CALM_LOOK_SECONDS:
+        pause = (_TICK_SECONDS if has_news else _CALM_LOOK_SECONDS) * self._run.folder.slowness
+        if now - self._looked_at >= pause:
             self._looked_at = now
             vitals = meter.measure()
             pids = {str(rank.number): rank.process.pid for rank in ranks.all if rank.is_running}
             self._peers.publish(PodState.RUNNING, self._start.number, vitals, pids)
             if self._killing_since is None:
-                self._look_for_requests_to_save(ranks, must_leave, now)
-                self._look_for_reasons_to_kill(ranks, vitals, now)
+                with contextlib.suppress(ConnectionError):  # training may outlast an outage of S3
+                    self._look_for_requests_to_save(ranks, must_leave, now)
+                    self._look_for_reasons_to_kill(ranks, vitals, now)
         if self._killing_since is not None:
             for rank in ranks.all:
                 if now - self._killing_since >= self._reprieve(rank):

@@ -28,6 +28,7 @@ _launchers_main: list[types.ModuleType] = []
 
 
 def become(plan: Plan, files: RankFiles, *, in_place: bool) -> NoReturn:
+    plan = plan.as_run_here()
     os.environ[PULSE_VARIABLE] = str(files.pulse)
     os.environ["TORCHELASTIC_ERROR_FILE"] = str(files.folder / "error.json")
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
@@ -114,4 +115,4 @@ def _watch(files: RankFiles) -> None:
 
 if __name__ == "__main__":
     run = RunFolder(Folder.at(os.environ[RUN_FOLDER_VARIABLE]))
-    sys.exit(_run(run.plan(), RankFiles(Path(sys.argv[1]))))
+    sys.exit(_run(run.plan().as_run_here(), RankFiles(Path(sys.argv[1]))))

@@ -29,7 +29,7 @@ class Launcher:
     def __init__(self, run: RunFolder, me: Member, address: str, scratch: Path) -> None:
         self._run, self._me, self._address, self._scratch = run, me, address, scratch
         self._launch = run.plan().launch
-        self._peers = Peers(run.presences, me, self._launch)
+        self._peers = Peers(run.presences, me, self._launch, run.folder.slowness)
         self._must_leave = False
         self._current: PodAttempt | None = None
         self._listener: socket.socket | None = None
@@ -54,7 +54,7 @@ class Launcher:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._note_signal)
         while (status := self._advance()) is None:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(_POLL_SECONDS * self._run.folder.slowness)
         with contextlib.suppress(OSError):
             self._peers.publish(PodState.GONE)
         return status
@@ -67,7 +67,7 @@ class Launcher:
             return None
         if last and last.end and last.end.is_final and last.start.launch == self._launch:
             return EXIT_DONE if last.end.outcome is Outcome.SUCCEEDED else EXIT_FAILED
-        if self._must_leave:
+        if self._must_leave or plan.launch != self._launch:
             return EXIT_REPLACE_ME
         self._peers.publish(PodState.READY, len(history) + 1)
         if last and last.end is None:
@@ -111,7 +111,8 @@ class Launcher:
         if ready[0] != self._me or (len(ready) < plan.nodes and is_last_call):
             return
         # The port is held from here on, so no other job can take it.
-        listener = socket.create_server((self._address, 0), backlog=4096)
+        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        listener = socket.create_server((self._address, 0), family=family, backlog=4096)
         port = listener.getsockname()[1]
         start = Start(number, self._launch, time.time(), ready, plan.nproc, self._address, port)
         if self._run.attempts.files(number).start.create(start):

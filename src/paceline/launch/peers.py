@@ -12,7 +12,8 @@ _LEASE_SECONDS = 30.0
 
 
 class Peers:
-    def __init__(self, presences: Presences, me: Member, launch: int) -> None:
+    def __init__(self, presences: Presences, me: Member, launch: int, slowness: int = 1) -> None:
+        self._publish_seconds = _PUBLISH_SECONDS * slowness
         self._presences, self._me, self._launch = presences, me, launch
         self._published: tuple[PodState, int] | None = None
         self._published_at = 0.0
@@ -27,7 +28,7 @@ class Peers:
         rank_pids: dict[str, int] | None = None,
     ) -> None:
         now = time.monotonic()
-        if self._published != (state, attempt) or now - self._published_at > _PUBLISH_SECONDS:
+        if self._published != (state, attempt) or now - self._published_at > self._publish_seconds:
             self._published, self._published_at = (state, attempt), now
             presence = Presence(
                 self._me, self._launch, time.time(), state, attempt, vitals, os.getpid(), rank_pids

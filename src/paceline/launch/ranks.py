@@ -13,7 +13,7 @@ from paceline.launch import bootstrap, warm
 from paceline.launch.child import Child
 from paceline.launch.rank_files import RankFiles
 from paceline.oom import oom_kills
-from paceline.plan import Plan
+from paceline.plan import ECHO_VARIABLE, Plan
 from paceline.pulse import Phase, Pulse
 from paceline.store.attempts import Member, RankError, RankReport, Start
 from paceline.store.log_pump import LogPump
@@ -92,6 +92,7 @@ class Ranks:
         self.all: list[Rank] = []
         self._oom_kills = oom_kills()
         gates: list[int] = []
+        echo = int(os.environ[ECHO_VARIABLE]) if plan.shipped else None
 
         def become_rank(gate: int, files: RankFiles) -> None:
             self.logs.forget()
@@ -112,7 +113,7 @@ class Ranks:
             pulse = Pulse.at(files.pulse)
             gate, gate_opener = os.pipe()
             gates.append(gate_opener)
-            log = LogWriter(run.logs, me.name, number, start.number)
+            log = LogWriter(run.logs, me.name, number, start.number, echo=echo)
             process = Child(functools.partial(become_rank, gate, files), self.logs.open(log))
             os.close(gate)
             self.all.append(Rank(number, files, pulse, process))

@@ -15,7 +15,9 @@ class Referee:
         self._files = run.attempts.files(start.number)
 
     def has_lost_a_pod(self) -> bool:
-        return any(report and not report.ranks for report in self._reports())
+        alive = self._peers.alive()
+        reports = (self._files.report(m).read() for m in self._start.members if m not in alive)
+        return any(report is None or not report.ranks for report in reports)
 
     def vitals_of_others(self, me: Member) -> list[Vitals]:
         if len(self._start.members) == 1:

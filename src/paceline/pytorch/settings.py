@@ -73,7 +73,7 @@ class TrialSettings:
         run = current_run()
         if run is None:
             return None
-        path = Path(run.files.tensorboard.path, f"rank-{self.distributed.rank}")
+        path = Path(run.writable(run.files.tensorboard), f"rank-{self.distributed.rank}")
         path.mkdir(parents=True, exist_ok=True)
         return path
 

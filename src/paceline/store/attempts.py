@@ -107,6 +107,14 @@ class PodReport:
 
 
 @dataclass(frozen=True)
+class PodTrouble:
+    """The latest thing that ended a pod on a cluster, outside any attempt's verdict."""
+
+    launch: int
+    message: str
+
+
+@dataclass(frozen=True)
 class Cause:
     kind: str
     """exception, mistake, rejection, signal, exit, hang, pod or lost."""

@@ -85,6 +85,7 @@ class Checkpoints:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
+        self._saved: tuple[list[str], float] = ([], 0.0)
 
     def published(self) -> list[Manifest]:
         """Oldest first, without those that were found damaged."""
@@ -94,6 +95,15 @@ class Checkpoints:
                 if manifest := manifest_of(self.folder / name).read():
                     manifests.append(manifest)
         return sorted(manifests, key=lambda manifest: (manifest.number, manifest.time))
+
+    def saved_train_seconds(self) -> float:
+        """What the newest checkpoint holds. Cheap while no checkpoint comes or goes."""
+        names = self.folder.names()
+        if names != self._saved[0]:
+            published = self.published()
+            seconds = published[-1].train_seconds if published else 0.0
+            self._saved = (names if len(published) == len(names) else [], seconds)
+        return self._saved[1]
 
     def newest_whole(self, fit: int) -> tuple[Manifest | None, list[str]]:
         """The newest checkpoint that passes its checksums, and a notice for each that did not."""

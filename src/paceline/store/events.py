@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paceline.store.metrics import TRAINING, Report
+from paceline.store.metrics import TRAINING, Report, read_metrics
+from paceline.store.runs import RunFolder
 
 _TAG_PREFIX = "Determined/"  # saved dashboards and filters of existing trials use it
 
@@ -53,6 +54,20 @@ class EventWriter:
 
     def _put(self, event: Any) -> None:
         self._records.write(event.SerializeToString())
+
+
+def events_folder(run: RunFolder, fit: int) -> Path:
+    return Path(run.tensorboard.path, f"fit-{fit + 1}" if fit else "")
+
+
+def make_events_from_metrics(run: RunFolder) -> None:
+    """For a local copy of a run whose pods could not write them."""
+    reports = read_metrics(run.metrics)
+    for fit in {report.fit for report in reports}:
+        writer = EventWriter(events_folder(run, fit), 0, keep=None)
+        for report in (report for report in reports if report.fit == fit):
+            writer.write(report)
+        writer.close()
 
 
 def _cut_back(folder: Path, keep: EventMark | None) -> None:

@@ -56,6 +56,10 @@ class Folder:
 
     @classmethod
     def at(cls, url: str | os.PathLike[str]) -> "Folder":
+        if str(url).startswith("s3://"):
+            from paceline.store.s3 import S3FileSystem
+
+            return cls(S3FileSystem(), str(url).removeprefix("s3://"))
         if "://" in str(url):
             return cls(*fsspec.core.url_to_fs(str(url)))
         return cls(LocalFileSystem(), str(Path(url).expanduser().absolute()))
@@ -65,6 +69,11 @@ class Folder:
 
     def __str__(self) -> str:
         return self.path if self.is_local else str(self.fs.unstrip_protocol(self.path))
+
+    @property
+    def slowness(self) -> int:
+        """How much less often to poll it: an object store is slow, and charges by the request."""
+        return 1 if self.is_local else 10
 
     @property
     def name(self) -> str:
@@ -78,6 +87,23 @@ class Folder:
             return []
         names = (path.rstrip("/").rpartition("/")[2] for path in paths)
         return sorted(name for name in names if not name.startswith("."))
+
+    def sizes(self) -> dict[str, int]:
+        """Of the files among `names`. One request, where each is slow."""
+        if self.is_local:
+            return {name: self.size(name) or 0 for name in self.names()}
+        try:
+            entries = self.fs.ls(self.path, detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        sizes = {e["name"].rpartition("/")[2]: e["size"] for e in entries if e["type"] == "file"}
+        return {name: size for name, size in sorted(sizes.items()) if not name.startswith(".")}
+
+    def tree(self) -> dict[str, int]:
+        """The size of every file below this folder, by its path from here."""
+        entries = self.fs.find(self.path, detail=True)
+        files = {path: entry for path, entry in entries.items() if entry["type"] == "file"}
+        return {path[len(self.path) + 1 :]: entry["size"] for path, entry in files.items()}
 
     def size(self, name: str) -> int | None:
         try:
@@ -127,14 +153,6 @@ class Folder:
             else:
                 self.fs.rm(self.path, recursive=True)
 
-    def copy_to(self, destination: Path) -> None:
-        # Not fs.get, which would read brackets and stars in file names as patterns.
-        for path in self.fs.find(self.path):
-            target = destination / path[len(self.path) + 1 :]
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(FileNotFoundError):  # a live run prunes its files
-                self.fs.get_file(path, str(target))
-
     def _publish_locally(self, name: str, data: bytes, *, exclusive: bool, durable: bool) -> None:
         target = Path(self.path, name)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -182,11 +200,11 @@ class Document(Generic[T]):
             raise DamagedFile(f"{where} is damaged: {error}") from None
 
     def write(self, value: T, *, durable: bool = True) -> None:
-        self.folder.write(self.name, self._encode(value), durable=durable)
+        self.folder.write(self.name, self.encode(value), durable=durable)
 
     def create(self, value: T) -> bool:
-        return self.folder.create(self.name, self._encode(value))
+        return self.folder.create(self.name, self.encode(value))
 
-    def _encode(self, value: T) -> bytes:
+    def encode(self, value: T) -> bytes:
         data = value if isinstance(value, dict) else to_json(value)
         return json.dumps(self.format.stamp(data), indent=1).encode() + b"\n"

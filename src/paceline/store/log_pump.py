@@ -14,6 +14,8 @@ _DRAIN_SECONDS = 1.0
 class LineSink(Protocol):
     def write(self, texts: Sequence[str]) -> None: ...
 
+    def flush(self, *, at_once: bool) -> None: ...
+
 
 class LineSplitter:
     """Cuts bytes into lines. Of a line that redraws itself, it keeps a state now and then."""
@@ -59,6 +61,7 @@ class LogPump:
             data = os.read(key.fd, _LONGEST_LINE) if key.fd in ready else b""
             if lines := splitter.feed(data, time.monotonic()):
                 log.write(lines)
+            log.flush(at_once=False)
             if key.fd in ready and not data:
                 self._close(key)
         return bool(ready)
@@ -83,5 +86,6 @@ class LogPump:
         log, splitter = key.data
         if lines := splitter.flush():
             log.write(lines)
+        log.flush(at_once=True)
         self._pipes.unregister(key.fd)
         os.close(key.fd)

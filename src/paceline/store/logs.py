@@ -2,9 +2,10 @@
 
 import contextlib
 import heapq
+import os
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from paceline.masking import mask
@@ -12,6 +13,7 @@ from paceline.store.folder import Folder, Format
 from paceline.store.segments import Line, StreamReader, StreamWriter
 
 _FORMAT = Format("paceline.log")
+_SEND_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -34,23 +36,37 @@ class LogWriter:
         rank: int | None = None,
         attempt: int | None = None,
         container: str | None = None,
+        echo: int | None = None,
     ) -> None:
+        """`echo` is a descriptor that gets each line too: the output that `kubectl logs` shows."""
+        self._echo, self._label = echo, "" if rank is None else f"[rank {rank}] "
         source = uuid.uuid4().hex[:8] if rank is None else f"rank-{rank}.attempt-{attempt}"
         header = {"pod": pod, "rank": rank, "attempt": attempt, "container": container}
-        self._stream = StreamWriter(folder, f"{pod or 'job'}.{source}", _FORMAT, header)
+        self._stream = StreamWriter(
+            folder, f"{pod or 'job'}.{source}", _FORMAT, header, _SEND_SECONDS
+        )
 
     def write(self, texts: Sequence[str]) -> None:
-        now = round(time.time(), 6)
+        now, masked = round(time.time(), 6), [mask(text) for text in texts]
+        if self._echo is not None:
+            with contextlib.suppress(OSError):
+                for text in masked:
+                    os.write(self._echo, f"{self._label}{text}\n".encode(errors="replace"))
+        self.write_timed([(now, text) for text in masked])
+
+    def write_timed(self, lines: Sequence[tuple[float, str]]) -> None:
         with contextlib.suppress(OSError):  # a full disk must not take the launcher down
-            self._stream.append({"time": now, "text": mask(text)} for text in texts)
+            self._stream.append({"time": moment, "text": text} for moment, text in lines)
+
+    def flush(self, *, at_once: bool) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.send(at_once=at_once)
 
 
 class LogReader:
-    def __init__(self, folder: Folder) -> None:
-        self._streams = StreamReader(folder, _FORMAT)
-
-    def skip_to_end(self) -> None:
-        self._streams.skip_to_end()
+    def __init__(self, folder: Folder, skip: Collection[str] = ()) -> None:
+        """`skip` names segments that are not to be read, such as those of an earlier launch."""
+        self._streams = StreamReader(folder, _FORMAT, skip)
 
     def read(self) -> Iterator[LogLine]:
         """The lines written since the last call, in time order."""

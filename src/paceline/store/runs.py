@@ -1,5 +1,6 @@
 """The layout of the store, and of each run's folder in it."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 from paceline.errors import UsageError, did_you_mean
 from paceline.plan import Plan
 from paceline.records import from_json
-from paceline.store.attempts import Attempts
+from paceline.store.attempts import Attempts, PodReport, PodTrouble
 from paceline.store.checkpoints import Checkpoints
 from paceline.store.folder import Document, Folder, Format
-from paceline.store.presence import Presences
+from paceline.store.pointer import FormerHomes, Pointer
+from paceline.store.presence import PodState, Presences
 
 HOME_VARIABLE = "PACELINE_HOME"
-_JOB_FILE = "job.json"
+_JOB_FILE, _POINTER_FILE = "job.json", "pointer.json"
 
 
 class RunFolder:
@@ -26,17 +28,26 @@ class RunFolder:
         self.status: Document[dict[str, Any]] = Document(
             folder, "status.json", Format("paceline.status"), dict
         )
+        self.pointer = Document(folder, _POINTER_FILE, Format("paceline.pointer"), Pointer)
+        self.former_homes = Document(folder, "homes.json", Format("paceline.homes"), FormerHomes)
+        self.trouble = Document(folder, "trouble.json", Format("paceline.trouble"), PodTrouble)
         self.attempts = Attempts(folder / "attempts")
         self.presences = Presences(folder / "pods")
         self.checkpoints = Checkpoints(folder / "checkpoints")
         self.code = folder / "code"
+        self.call = folder / "call"
         self.logs = folder / "logs"
         self.metrics = folder / "metrics"
         self.tensorboard = folder / "tensorboard"
         self.output = folder / "output"
 
     def exists(self) -> bool:
-        return self.folder.size(_JOB_FILE) is not None
+        return any(self.folder.size(name) is not None for name in (_JOB_FILE, _POINTER_FILE))
+
+    def remove(self) -> None:
+        for name in (_JOB_FILE, _POINTER_FILE):  # first, so that a half-removed run is absent
+            self.folder.delete(name)
+        self.folder.remove()
 
     def read_job(self) -> dict[str, Any]:
         job = self.job.read()
@@ -47,10 +58,24 @@ class RunFolder:
     def plan(self) -> Plan:
         return from_json(Plan, self.read_job()["plan"])
 
+    def speak_for_pod(self, launch: int, index: int, ending: str) -> None:
+        """Tell the others at once that a launcher has died. Or they would wait for its lease."""
+        presence = self.presences.read(launch).get(index)
+        if presence is None or presence.state is PodState.GONE:
+            return
+        for attempt in self.attempts.history()[-1:]:
+            if attempt.end is None and presence.member in attempt.start.members:
+                step = presence.vitals.step if presence.vitals else None
+                report = self.attempts.files(attempt.start.number).report(presence.member)
+                report.create(PodReport([], ending, step))
+        self.presences.publish(dataclasses.replace(presence, state=PodState.GONE))
+
 
 class Store:
-    def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
-        self.folder = Folder.at(self.location(location))
+    def __init__(self, location: str | os.PathLike[str] | Folder | None = None) -> None:
+        self.folder = (
+            location if isinstance(location, Folder) else Folder.at(self.location(location))
+        )
         self.loose_checkpoints = Checkpoints(self.folder / "checkpoints")
         """Those of a `fit` outside any run: under plain python, torchrun or a notebook."""
         self.claims = self.folder / "claims"
@@ -63,7 +88,7 @@ class Store:
 
     @classmethod
     def holding(cls, run: RunFolder) -> "Store":
-        return cls(str(run.folder).rsplit("/", 2)[0])
+        return cls(Folder(run.folder.fs, run.folder.path.rsplit("/", 2)[0]))
 
     def run(self, name: str) -> RunFolder:
         return RunFolder(self._runs / name)

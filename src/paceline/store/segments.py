@@ -1,7 +1,8 @@
 """Streams of JSON lines. Each stream has one writer, and is cut into numbered segments."""
 
 import json
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,30 +23,46 @@ def _encode(lines: Iterable[Line]) -> bytes:
 class StreamWriter:
     """Each segment starts with `header`, so that it can be read alone."""
 
-    def __init__(self, folder: Folder, stream: str, format: Format, header: Line) -> None:
-        self._folder, self._stream = folder, stream
+    def __init__(
+        self, folder: Folder, stream: str, format: Format, header: Line, delay: float = 0.0
+    ) -> None:
+        """On an object store, lines may wait `delay` seconds for others to travel with."""
+        self._folder, self._stream, self._delay = folder, stream, delay
         self._header = _encode([format.stamp(header)])
         self._limit = _LOCAL_SEGMENT_BYTES if folder.is_local else _REMOTE_SEGMENT_BYTES
         self._segments = 0
         self._size = self._limit
         self._content = b""
+        self._is_sent, self._sent_at = True, 0.0
 
     def append(self, lines: Iterable[Line]) -> None:
         data = _encode(lines)
         if self._size >= self._limit:
+            self.send(at_once=True)
             self.sync()
             self._segments += 1
             self._content = self._header
-            self._folder.write(self._name, self._header, durable=False)
+            if self._folder.is_local:
+                self._folder.write(self._name, self._header, durable=False)
             self._size = 0
-        size, self._size = self._size, self._limit  # after a failed write, start a new segment
         if self._folder.is_local:
+            size, self._size = self._size, self._limit  # after a failed write, start a new segment
             with Path(self._folder.path, self._name).open("ab") as file:
                 file.write(data)
+            self._size = size + len(data)
         else:
             self._content += data
-            self._folder.write(self._name, self._content)
-        self._size = size + len(data)
+            self._size, self._is_sent = self._size + len(data), False
+            self.send()
+
+    def send(self, *, at_once: bool = False) -> None:
+        """What is waiting for an object store, if it is due."""
+        if not self._is_sent and (at_once or time.monotonic() - self._sent_at >= self._delay):
+            try:
+                self._folder.write(self._name, self._content)
+                self._is_sent = True
+            finally:
+                self._sent_at = time.monotonic()
 
     def sync(self) -> None:
         path = Path(self._folder.path, self._name)
@@ -60,24 +77,23 @@ class StreamWriter:
 class StreamReader:
     """Reads every stream in a folder. Each call gives only what is new since the last."""
 
-    def __init__(self, folder: Folder, format: Format) -> None:
-        self._folder, self._format = folder, format
+    def __init__(self, folder: Folder, format: Format, skip: Collection[str] = ()) -> None:
+        self._folder, self._format, self._skip = folder, format, skip
         self._offsets: dict[str, int] = {}
         self._headers: dict[str, Line] = {}
 
-    def skip_to_end(self) -> None:
-        for _ in self.read():
-            pass
-
     def read(self) -> Iterator[tuple[Line, Iterator[Line]]]:
         """The header and the new lines of each segment that has grown, in name order."""
-        for name in self._folder.names():
-            offset = self._offsets.get(name, 0)
-            if not name.endswith(_SUFFIX) or (self._folder.size(name) or 0) <= offset:
-                continue
-            data = self._folder.read(name, offset) or b""
+        news = {  # all of it first, so that a broken connection skips nothing
+            name: self._folder.read(name, self._offsets.get(name, 0)) or b""
+            for name, size in self._folder.sizes().items()
+            if name.endswith(_SUFFIX)
+            and name not in self._skip
+            and size > self._offsets.get(name, 0)
+        }
+        for name, data in news.items():
             whole = data[: data.rfind(b"\n") + 1]  # the rest is a line still being written
-            self._offsets[name] = offset + len(whole)
+            self._offsets[name] = self._offsets.get(name, 0) + len(whole)
             lines = whole.splitlines()
             if lines and name not in self._headers:
                 self._headers[name] = self._format.parse(lines.pop(0), f"{self._folder}/{name}")

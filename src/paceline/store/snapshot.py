@@ -69,8 +69,8 @@ def save(code: Folder, launch: int, snapshot: bytes) -> None:
     code.write(f"{launch:06d}.zip", snapshot)
 
 
-def changes_since_saved(code: Folder, root: Path, files: list[Path]) -> list[str]:
-    """Files that differ from the newest snapshot. New ones count only if they are Python."""
+def changes_since_saved(code: Folder, root: Path, files: list[Path], new: str = ".py") -> list[str]:
+    """Files that differ from the newest snapshot. New ones count if their names end in `new`."""
     names = code.names()
     if not names:
         return []
@@ -82,7 +82,7 @@ def changes_since_saved(code: Folder, root: Path, files: list[Path]) -> list[str
         for name, checksum in saved.items()
         if name not in present or zlib.crc32(present[name].read_bytes()) != checksum
     ]
-    return sorted(changed + [n for n in present if n not in saved and n.endswith(".py")])
+    return sorted(changed + [n for n in present if n not in saved and n.endswith(new)])
 
 
 def _walk(

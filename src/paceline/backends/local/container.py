@@ -88,6 +88,9 @@ class LocalContainer:
         self.last_lines.extend(map(mask, texts))
         self._log.write(texts)
 
+    def flush(self, *, at_once: bool) -> None:
+        self._log.flush(at_once=at_once)
+
     def poll(self) -> bool:
         """Whether it has just ended."""
         if not self.is_running:

@@ -38,6 +38,10 @@ class ReadManifest:
         batch = [each for each in self.objects if each.is_batch_job]
         return [*batch, *(each for each in self.objects if each.kind == "PyTorchJob")]
 
+    def companions(self) -> list[dict[str, Any]]:
+        others = (each for each in self.objects if each not in self.jobs and each.data)
+        return [as_submitted(each, Options()) for each in others]
+
     def values(self, kind: str) -> Values:
         encoded, plain = ("data", "stringData") if kind == "Secret" else ("binaryData", "data")
         return {

@@ -45,6 +45,14 @@ def with_texts(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
+def renamed(job: Json, name: str) -> Json:
+    """With the hosts that its templates spell out, which are named after it."""
+    old = job["metadata"].get("name", "")
+    spec = with_hosts(job["spec"], old, lambda _, host: name + host[len(old) :])
+    metadata = {key: value for key, value in job["metadata"].items() if key != "generateName"}
+    return {**job, "metadata": {**metadata, "name": name}, "spec": spec}
+
+
 def with_hosts(part: Json, job_name: str, rename: Callable[[str, str], str]) -> Json:
     """`rename` is given each pod that is used as a host, alone and with its domain."""
     pattern = re.compile(pod_host_pattern(job_name))

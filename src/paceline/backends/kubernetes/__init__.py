@@ -1,0 +1,1 @@
+"""Pods on a real cluster, with nothing of ours installed in it."""

@@ -1,0 +1,174 @@
+"""Inspect and change a run whose pods are on a cluster."""
+
+import contextlib
+import dataclasses
+import functools
+import shlex
+import tempfile
+from collections.abc import Sequence
+
+from paceline.backends.kubernetes import cleanup, default_claim, objects, observing
+from paceline.backends.kubernetes.api import selector
+from paceline.backends.kubernetes.helper import StoreInUse
+from paceline.backends.kubernetes.home import Home
+from paceline.backends.kubernetes.pod_logs import PodLogs
+from paceline.backends.kubernetes.sighting import Sighting, look
+from paceline.backends.kubernetes.terminal import run_in_pod
+from paceline.backends.local import claiming, lock
+from paceline.backends.local.backend import stored_status
+from paceline.backends.local.shell import run_in
+from paceline.backends.status import RunStatus
+from paceline.backends.telling import tell
+from paceline.errors import InvalidCall, InvalidValue, UsageError
+from paceline.job.cluster.launch import labels_of
+from paceline.job.conditions import is_finished
+from paceline.job.job import Job
+from paceline.job.names import is_pod_meant
+from paceline.plan import CLAIM_FOLDER, ENTER_SCRIPT
+from paceline.records import to_json
+from paceline.states import State
+from paceline.store.copying import copy_folder
+from paceline.store.folder import Folder
+from paceline.store.runs import RunFolder
+
+
+class ClusterBackend:
+    is_remote = True
+
+    def __init__(self, name: str, home: Home, entry: RunFolder | None) -> None:
+        """`entry` is its folder on this machine, with the last that was seen of it."""
+        self.name, self.home, self.entry = name, home, entry
+        self._last: tuple[Job, RunStatus] | None = None
+
+    @functools.cached_property
+    def files(self) -> RunFolder:
+        is_kept_here = self.entry and not self.home.pointer.store
+        return self.entry if self.entry and is_kept_here else self.home.store.run(self.name)
+
+    def status(self) -> RunStatus:
+        if self.entry and lock.is_held(self.entry):  # another command is still sending it
+            return stored_status(self.entry)
+        job, before = self._last or self._remembered()
+        seen = self._look(job)
+        if self._last and before.is_waiting_for_pods and _is_waiting(seen):
+            status = observing.as_waiting(before, job, seen)  # a helper might be in the pods' way
+        else:
+            job, status = self._read(job, before, seen)
+        status = dataclasses.replace(status, cluster=self.home.label)
+        if self.entry and self.entry.pointer.read() and not lock.is_held(self.entry):
+            with contextlib.suppress(OSError):
+                if self.files is not self.entry:
+                    self.entry.job.write(job.to_json(), durable=False)
+                self.entry.status.write(to_json(status), durable=False)
+        self._last = job, status
+        return status
+
+    def stop(self, *, kill: bool) -> None:
+        """The job is deleted, not suspended, since a queue would start that again."""
+        try:
+            job = self._job()
+        except StoreInUse:  # no pod runs, so there is nothing to save
+            self._end_pods(self._remembered()[0])
+            job = self._job()
+        assert job.cluster is not None
+        self.files.job.write(job.suspended().to_json())  # first: the launchers ask why they go
+        cleanup.delete_objects(self.home.cluster, job.cluster.id, kill=kill)
+
+    def scale(self, nodes: int) -> None:
+        job = self._job()
+        scaled, resource = job.scaled(nodes), self._look(job).job
+        if resource is None or job.plan.suspended:
+            raise InvalidCall(f"{self.name} is stopping. Resume it with --nodes {nodes}.")
+        default_claim.check_serves(self.home.cluster, self.home.settings, nodes)
+        changes: dict[str, object] = {"parallelism": nodes, "completions": nodes}
+        if resource["kind"] == "PyTorchJob":
+            workers = nodes - ("Master" in resource["spec"]["pytorchReplicaSpecs"])
+            changes = {"pytorchReplicaSpecs": {"Worker": {"replicas": workers}}}
+        self.files.job.write(scaled.to_json())
+        try:
+            self.home.cluster.patch(resource["kind"], objects.name_of(resource), {"spec": changes})
+        except BaseException:
+            self.files.job.write(job.to_json())
+            raise
+
+    def shell(self, pod: str | None, command: Sequence[str]) -> int:
+        running = list(filter(objects.is_running, self._look(self._job()).pods))
+        meant = [each for each in running if not pod or is_pod_meant(objects.name_of(each), pod)]
+        if meant:
+            enter = f"[ ! -f {ENTER_SCRIPT} ] || . {ENTER_SCRIPT}"
+            return run_in_pod(self.home.cluster, meant[0], enter, command)
+        if pod:
+            names = ", ".join(map(objects.name_of, running)) or "none"
+            raise InvalidValue(f"{self.name} has no running pod '{pod}'. It has {names}.")
+        if claim := self.home.settings.claim:
+            tell(f"no pod of {self.name} runs, so this is its folder in the claim.")
+            folder = shlex.quote(f"{CLAIM_FOLDER}/{claim[1]}/runs/{self.name}")
+            return run_in_pod(self.home.cluster, self.home.helper.pod(), f"cd {folder}", command)
+        tell(f"no pod of {self.name} runs, so this is a copy of its folder. Changes are lost.")
+        with tempfile.TemporaryDirectory(prefix="paceline-") as copy:
+            copy_folder(self.files.folder, Folder.at(copy))
+            return run_in(copy, RunFolder(Folder.at(copy)), {}, command)
+
+    def remove(self, *, force: bool) -> None:
+        from paceline.backends.moving import remove_former_homes
+
+        if not force:
+            claiming.check_at_rest(self.status(), claiming.TO_REMOVE)
+        job = self._remembered()[0]
+        assert job.cluster is not None
+        self._end_pods(job)
+        if not default_claim.delete_if_single(self.home.cluster, self.home.settings):
+            stored = self.files.job.read()
+            if stored is None or (stored.get("cluster") or {}).get("id") == job.cluster.id:
+                self.files.remove()
+        if self.entry:
+            remove_former_homes(self.entry)
+            self.entry.remove()
+
+    @functools.cached_property
+    def _pod_logs(self) -> PodLogs:
+        return PodLogs(self.home.cluster, self.files)
+
+    def _read(self, job: Job, before: RunStatus, seen: Sighting) -> tuple[Job, RunStatus]:
+        """The store comes second: once the pods are seen gone, it holds all that they did."""
+        try:
+            stored = self._job()
+        except StoreInUse:
+            return job, observing.as_waiting(before, job, seen)
+        if labels_of(stored) != labels_of(job):  # it has been resumed elsewhere
+            before = dataclasses.replace(before, state=State.CREATED, conditions=[])
+            return self._read(stored, before, self._look(stored))
+        if stored.manifest:
+            self._pod_logs.collect(seen.pods)
+            return stored, observing.status_of_manifest(before, stored, seen)
+        if seen.job is None and (moved := self.files.pointer.read()):
+            raise UsageError(f"{self.name} has moved to {moved.store}. Look for it there.")
+        return stored, observing.status_of_composed(before, stored, seen, self.files)
+
+    def _remembered(self) -> tuple[Job, RunStatus]:
+        if self.entry:
+            return Job.from_json(self.entry.read_job()), stored_status(self.entry)
+        job = self._job()
+        assert job.cluster is not None
+        return job, RunStatus(self.name, job.cluster.created)
+
+    def _job(self) -> Job:
+        job = Job.from_json(self.files.read_job())
+        if job.cluster is None:
+            raise InvalidCall(f"{self.name} has moved off the cluster meanwhile. Look it up again.")
+        return job
+
+    def _look(self, job: Job) -> Sighting:
+        assert job.cluster is not None
+        kinds = {job.cluster.kind, *(["Job"] if job.manifest else [])}
+        return look(self.home.cluster, selector(labels_of(job)), tuple(kinds))
+
+    def _end_pods(self, job: Job) -> None:
+        assert job.cluster is not None
+        cleanup.delete_objects(self.home.cluster, job.cluster.id, kill=True)
+        cleanup.wait_for_pods_to_end(self.home.cluster, job.cluster.id)
+
+
+def _is_waiting(seen: Sighting) -> bool:
+    is_open = seen.job is not None and not is_finished(seen.conditions)
+    return is_open and all(objects.phase_of(pod) == "Pending" for pod in seen.pods)

@@ -1,0 +1,133 @@
+"""Choose the store of a new run, and say early if it cannot serve the run's nodes."""
+
+import contextlib
+import re
+import uuid
+
+from paceline.backends.kubernetes.api import Cluster, Json, Refused
+from paceline.backends.kubernetes.helper import Helper, HelperFailed, serves_one_node
+from paceline.backends.kubernetes.objects import name_of
+from paceline.backends.telling import tell
+from paceline.errors import InvalidValue
+from paceline.job.cluster.helper_job import OWN_CLAIM_LABEL
+from paceline.job.cluster.settings import CLAIM_SCHEME, Settings
+from paceline.job.job import Job
+
+SHARED, SINGLE = "shared", "single"
+
+_KIND = "PersistentVolumeClaim"
+_DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+# Provisioners of disks. Others are found out when the claim fails to bind.
+_ONE_NODE_ONLY = re.compile(
+    r"ebs|^pd\.csi|gce-pd|disk\.csi|azure-disk|cinder|rbd|local-path|dobs\.csi|hetzner|linodebs"
+    r"|topolvm|blockvolume"
+)
+_OTHER_STORES = (
+    "Give --store claim://NAME for a ReadWriteMany claim, or --store s3://BUCKET/FOLDER, or run "
+    "on one node."
+)
+
+
+def with_store(cluster: Cluster, settings: Settings, job: Job) -> Settings:
+    """Where none is named: one claim that all runs share or, failing that, one for this run."""
+    nodes = job.plan.max_nodes
+    if settings.store is None:
+        shared = settings.updated(store=CLAIM_SCHEME + shared_claim_name(settings))
+        is_there = cluster.get(_KIND, shared_claim_name(settings)) is not None
+        if is_there or (obstacle := _make_shared(cluster, shared)) is None:
+            settings = shared
+        elif nodes > 1:
+            raise InvalidValue(
+                f"{nodes} nodes need a store that all can mount, but {obstacle}. {_OTHER_STORES}"
+            )
+        else:
+            name = f"paceline-{job.name}-{uuid.uuid4().hex[:6]}"
+            settings = settings.updated(store=CLAIM_SCHEME + name)
+            _make(cluster, settings, SINGLE)
+    check_serves(cluster, settings, nodes)
+    return settings
+
+
+def check_serves(cluster: Cluster, settings: Settings, nodes: int) -> None:
+    if settings.claim and nodes > 1 and serves_one_node(claim := Helper(cluster, settings).claim()):
+        raise InvalidValue(
+            f"the claim {name_of(claim)} is {claim['spec']['accessModes'][0]}, so it cannot serve "
+            f"{nodes} nodes. {_OTHER_STORES}"
+        )
+
+
+def shared_claim_name(settings: Settings) -> str:
+    return "-".join(filter(None, ("paceline-store", settings.storage_class)))
+
+
+def claim_for(settings: Settings, use: str) -> Json:
+    assert settings.claim is not None
+    spec = {
+        "accessModes": ["ReadWriteMany" if use == SHARED else "ReadWriteOnce"],
+        "resources": {"requests": {"storage": settings.storage_size}},
+        **({"storageClassName": settings.storage_class} if settings.storage_class else {}),
+    }
+    metadata = {"name": settings.claim[0], "labels": {OWN_CLAIM_LABEL: use}}
+    return {"apiVersion": "v1", "kind": _KIND, "metadata": metadata, "spec": spec}
+
+
+def delete_if_single(cluster: Cluster, settings: Settings) -> bool:
+    """Whether the store was a claim made for one run, which is now gone."""
+    claim = settings.claim and cluster.get(_KIND, settings.claim[0])
+    if not claim or claim["metadata"].get("labels", {}).get(OWN_CLAIM_LABEL) != SINGLE:
+        return False
+    Helper(cluster, settings).release()
+    cluster.delete(_KIND, name_of(claim))
+    return True
+
+
+def _make_shared(cluster: Cluster, settings: Settings) -> str | None:
+    """What keeps it from being made."""
+    if (found := _storage_class(cluster, settings)) and _ONE_NODE_ONLY.search(found["provisioner"]):
+        return f"the storage class {name_of(found)} makes disks, which are ReadWriteOnce only"
+    try:
+        _make(cluster, settings, SHARED)
+    except HelperFailed as failure:
+        if failure.problem.kind != "claim":
+            raise
+        return f"as ReadWriteMany, {failure.problem.reason}"
+    return None
+
+
+def _make(cluster: Cluster, settings: Settings, use: str) -> None:
+    """The claim stays only if it can be mounted, or has been bound meanwhile."""
+    claim = claim_for(settings, use)
+    try:
+        cluster.create(claim)
+    except Refused as refusal:
+        if refusal.status != 409:  # another command was quicker
+            raise
+        return
+    try:
+        Helper(cluster, settings).pod()
+    except BaseException:
+        state = (cluster.get(_KIND, name_of(claim)) or {}).get("status", {}).get("phase")
+        if use == SINGLE or state != "Bound":
+            cluster.delete(_KIND, name_of(claim))
+        raise
+    whose = "the runs of this namespace" if use == SHARED else "this run"
+    tell(f"made the claim {name_of(claim)} ({settings.storage_size}) as the store of {whose}.")
+
+
+def _storage_class(cluster: Cluster, settings: Settings) -> Json | None:
+    """None if the user may not look."""
+    with contextlib.suppress(Refused):
+        classes = {name_of(each): each for each in cluster.find("StorageClass")}
+        defaults = (
+            name
+            for name, each in classes.items()
+            if each["metadata"].get("annotations", {}).get(_DEFAULT_CLASS) == "true"
+        )
+        if found := classes.get(settings.storage_class or next(defaults, "")):
+            return found
+        raise InvalidValue(
+            f"the cluster has no {'such' if settings.storage_class else 'default'} storage class "
+            f"to make a store from. Set storage_class in a profile ({', '.join(classes) or 'none'}"
+            "), or give --store claim://NAME or s3://BUCKET/FOLDER."
+        )
+    return None

@@ -1,0 +1,74 @@
+"""The objects of a launch. Building them is apart from sending them, so `render` shows the same."""
+
+import dataclasses
+import ipaddress
+from urllib.parse import urlsplit
+
+from paceline.backends.kubernetes.payload import payload
+from paceline.errors import InvalidValue
+from paceline.job.cluster.launch import Launch
+from paceline.job.cluster.of_composed import launch_of_composed, shipped
+from paceline.job.cluster.of_manifest import launch_of_manifest
+from paceline.job.cluster.settings import Settings
+from paceline.job.job import Composed, Placement
+from paceline.masking import keep_secret
+from paceline.store import s3_client
+from paceline.store.pointer import Pointer
+
+
+def placed(composed: Composed, settings: Settings, placement: Placement) -> Composed:
+    job = composed.job if composed.job.manifest else shipped(composed.job, settings)
+    cluster = dataclasses.replace(placement, settings=settings.given())
+    return composed.with_job(plan=job.plan, cluster=cluster)
+
+
+def launch_of(
+    composed: Composed, pointer: Pointer, code: bytes | None, extra: dict[str, bytes] | None = None
+) -> Launch:
+    settings, job = Settings.model_validate(pointer.settings), composed.job
+    keep_secret(composed.secret_texts())
+    if job.manifest:
+        launch = launch_of_manifest(composed, settings)
+    else:
+        variables, secrets = _for_the_store(composed, settings, pointer)
+        launch = launch_of_composed(job, settings, payload(code, extra), variables, secrets)
+    if job.cluster is None or job.cluster.kind == "PyTorchJob":
+        return launch
+    plain = launch.without_operator()
+    return plain if job.manifest else dataclasses.replace(plain, notes=[])
+
+
+def _for_the_store(
+    composed: Composed, settings: Settings, pointer: Pointer
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The pods' variables, and their secret ones."""
+    variables, secrets = {}, dict(composed.secret_variables)
+    if (settings.store or "").startswith("s3://"):
+        named = {
+            s3_client.ENDPOINT_VARIABLE: pointer.endpoint,
+            s3_client.REGION_VARIABLE: pointer.region,
+        }
+        variables = {name: value for name, value in named.items() if value}
+        _check_endpoint({**variables, **composed.job.source.env}.get(s3_client.ENDPOINT_VARIABLE))
+        if settings.forward_credentials and s3_client.KEY_VARIABLES[0] not in secrets:
+            secrets |= _store_credentials()
+    return variables, secrets
+
+
+def _store_credentials() -> dict[str, str]:
+    found = s3_client.find_credentials()
+    values = zip(s3_client.KEY_VARIABLES, (found.key_id, found.secret, found.token), strict=True)
+    return {name: value for name, value in values if value}
+
+
+def _check_endpoint(endpoint: str | None) -> None:
+    host = urlsplit(endpoint or "").hostname or ""
+    try:
+        is_this_machine = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_this_machine = host == "localhost"
+    if is_this_machine:
+        raise InvalidValue(
+            f"pods cannot reach the store at {endpoint}, which is this machine. Give its address "
+            f"in the cluster by --env {s3_client.ENDPOINT_VARIABLE}=URL."
+        )

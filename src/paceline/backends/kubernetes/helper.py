@@ -1,0 +1,144 @@
+"""Find or start a pod through which a claim's files can be reached."""
+
+import hashlib
+import json
+import time
+import uuid
+from pathlib import Path
+
+from paceline.backends.kubernetes import claim_server, objects
+from paceline.backends.kubernetes.api import Cluster, Json, Refused
+from paceline.backends.kubernetes.channel import Channel
+from paceline.backends.kubernetes.objects import name_of
+from paceline.backends.kubernetes.problems import how_it_ended
+from paceline.backends.kubernetes.sighting import look
+from paceline.backends.status import Problem
+from paceline.backends.telling import tell
+from paceline.errors import ClusterError, Unreachable
+from paceline.job.cluster.helper_job import HELPER_LABEL, helper_job
+from paceline.job.cluster.launch import ID_LABEL, RUN_LABEL
+from paceline.job.cluster.settings import Settings
+from paceline.job.kubeflow import main_container
+from paceline.plan import CLAIM_FOLDER
+
+_POLL_SECONDS = 0.2
+_ANSWER_SECONDS = 120.0
+_SECONDS_BEFORE_A_WORD = 10.0
+_SECONDS_TO_START = 1200.0
+"""A cold node may have to pull many gigabytes."""
+_SECONDS_FOR = {"schedule": 300.0, "mount": 120.0, "queue": 30.0, "claim": 5.0}
+"""How long a problem of each kind may last. Any other ends the wait at once."""
+
+
+class StoreInUse(Unreachable):
+    """The claim serves one node, and is kept free for a pod of a job that has yet to start."""
+
+
+class HelperFailed(ClusterError):
+    def __init__(self, claim: str, problem: Problem) -> None:
+        super().__init__(f"the claim {claim} is reached through a helper pod, but {problem}")
+        self.problem = problem
+
+
+def serves_one_node(claim: Json) -> bool:
+    return "ReadWriteMany" not in claim["spec"]["accessModes"]
+
+
+class Helper:
+    def __init__(self, cluster: Cluster, settings: Settings) -> None:
+        assert settings.claim is not None
+        self._cluster, self._settings, self._claim = cluster, settings, settings.claim[0]
+        identity = json.dumps([self._claim, settings.user]).encode()
+        self._key = hashlib.sha256(identity).hexdigest()[:16]
+
+    def connect(self) -> Channel:
+        pod = self.pod()
+        command = _server_command("serve", CLAIM_FOLDER)
+        container = main_container(pod)
+        return Channel(self._cluster, name_of(pod), container, command, patience=_ANSWER_SECONDS)
+
+    def pod(self) -> Json:
+        claim = self.claim()
+        users = [
+            pod
+            for pod in self._cluster.find("Pod", RUN_LABEL)
+            if objects.is_live(pod) and self._is_store_of(pod)
+        ]
+        running = next(filter(objects.is_running, users), None)
+        if users and serves_one_node(claim):
+            self.release()
+            if running:
+                return running
+            raise StoreInUse(f"the claim {self._claim} can be read once {name_of(users[0])} runs.")
+        helpers = self._cluster.find("Pod", f"{HELPER_LABEL}={self._key}")
+        for helper in helpers:
+            if objects.is_running(helper) and not objects.is_leaving(helper):
+                return helper
+        try:
+            return self._start(claim)
+        except (HelperFailed, Refused):
+            if running:  # the job may have taken the whole quota
+                return running
+            raise
+
+    def claim(self) -> Json:
+        claim = self._cluster.get("PersistentVolumeClaim", self._claim)
+        if claim is None or objects.is_leaving(claim):
+            raise ClusterError(
+                f"the namespace {self._cluster.namespace} has no claim {self._claim}. Create it, "
+                "or check --store and -n."
+            )
+        return claim
+
+    def release(self) -> None:
+        """So that the claim may go to another node, or be deleted."""
+        for job in self._cluster.find("Job", f"{HELPER_LABEL}={self._key}"):
+            self._cluster.delete("Job", name_of(job))
+
+    def _is_store_of(self, pod: Json) -> bool:
+        mounts = [m for c in pod["spec"]["containers"] for m in c.get("volumeMounts", ())]
+        names = {mount["name"] for mount in mounts if mount["mountPath"] == CLAIM_FOLDER}
+        volumes = [volume for volume in pod["spec"].get("volumes", ()) if volume["name"] in names]
+        return objects.claims_of({"spec": {"volumes": volumes}}) == [self._claim]
+
+    def _start(self, claim: Json) -> Json:
+        labels = {HELPER_LABEL: self._key, ID_LABEL: uuid.uuid4().hex}
+        # A volume for one node is made where its first pod is, and the job must be able to follow.
+        is_choosing = serves_one_node(claim) and claim["status"].get("phase") != "Bound"
+        described = helper_job(self._settings, claim, labels, _server_command("wait"), is_choosing)
+        job = self._cluster.create(described)
+        try:
+            return self._wait_for_pod(f"{ID_LABEL}={labels[ID_LABEL]}")
+        except BaseException:
+            self._cluster.delete("Job", name_of(job))
+            raise
+
+    def _wait_for_pod(self, labels: str) -> Json:
+        began, is_told = time.monotonic(), False
+        first_seen: dict[str, float] = {}
+        while (waited := time.monotonic() - began) < _SECONDS_TO_START:
+            seen = look(self._cluster, labels)
+            if running := next(filter(objects.is_running, seen.pods), None):
+                return running
+            if ending := next(filter(None, map(how_it_ended, seen.pods)), None):
+                remedy = "It needs python3 in the image: check --image and --user"
+                raise HelperFailed(self._claim, Problem("start", ending, remedy))
+            if seen.job is None:
+                raise ConnectionError("the helper pod was deleted")
+            for problem in seen.problems:
+                is_new = problem.kind not in first_seen
+                lasted = waited - first_seen.setdefault(problem.kind, waited)
+                if lasted >= _SECONDS_FOR.get(problem.kind, 0):
+                    raise HelperFailed(self._claim, problem)
+                if is_new and problem.kind != "claim":
+                    tell(str(problem))
+            if waited > _SECONDS_BEFORE_A_WORD and not is_told and not seen.problems:
+                is_told = True
+                tell(f"waiting for a helper pod to pull its image and mount {self._claim}.")
+            time.sleep(_POLL_SECONDS if waited < _SECONDS_BEFORE_A_WORD else 5 * _POLL_SECONDS)
+        problem = Problem("start", "it has not started", "`kubectl get events` may say why")
+        raise HelperFailed(self._claim, problem)
+
+
+def _server_command(*arguments: str) -> list[str]:
+    return ["python3", "-I", "-S", "-c", Path(claim_server.__file__).read_text(), *arguments]

@@ -1,0 +1,59 @@
+"""Small readings of Kubernetes's objects."""
+
+import datetime
+from collections.abc import Iterator
+
+from paceline.backends.kubernetes.api import Json
+from paceline.job.kubeflow import main_container
+
+
+def name_of(data: Json) -> str:
+    return str(data["metadata"]["name"])
+
+
+def seconds(stamp: str | None) -> float:
+    if not stamp:
+        return 0.0
+    whole, _, fraction = stamp.rstrip("Z").partition(".")
+    return datetime.datetime.fromisoformat(f"{whole}+00:00").timestamp() + float(f"0.{fraction}")
+
+
+def created_at(data: Json) -> float:
+    return seconds(data["metadata"].get("creationTimestamp"))
+
+
+def phase_of(pod: Json) -> str:
+    return str(pod.get("status", {}).get("phase", "Pending"))
+
+
+def is_live(pod: Json) -> bool:
+    return phase_of(pod) not in ("Succeeded", "Failed")
+
+
+def is_leaving(data: Json) -> bool:
+    return "deletionTimestamp" in data["metadata"]
+
+
+def is_running(pod: Json) -> bool:
+    """Whether a command can be started in it."""
+    return is_live(pod) and "running" in main_status(pod).get("state", {})
+
+
+def container_statuses(pod: Json) -> Iterator[Json]:
+    for key in ("initContainerStatuses", "containerStatuses"):
+        yield from pod.get("status", {}).get(key, ())
+
+
+def main_status(pod: Json) -> Json:
+    return next((s for s in container_statuses(pod) if s["name"] == main_container(pod)), {})
+
+
+def ending_of(status: Json) -> Json:
+    """How a container's latest finished run has ended. Empty if none has."""
+    states = (status.get(key, {}).get("terminated") for key in ("state", "lastState"))
+    return next(filter(None, states), {})
+
+
+def claims_of(pod: Json) -> list[str]:
+    sources = (volume.get("persistentVolumeClaim") for volume in pod["spec"].get("volumes", ()))
+    return [source["claimName"] for source in sources if source]

@@ -1,0 +1,43 @@
+"""What travels through the API into a stock image: paceline's pod side, and the code if small."""
+
+import functools
+import importlib.util
+import io
+import zipfile
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[2]
+_LEFT_BEHIND = ("backends", "cli", "client", "job", "operator", "search", "ui", "workspace")
+# Both are pure Python. PyYAML is unpacked only where the image lacks it.
+_COMPANIONS = ("cloudpickle", "yaml")
+_LARGEST_CONFIG_MAP = 2**20 - 2**14
+
+
+def payload(code: bytes | None, extra: dict[str, bytes] | None = None) -> dict[str, bytes]:
+    """The files of the ConfigMap. Without `code.zip`, a pod takes the snapshot from the store."""
+    files = {
+        "boot.py": (_PACKAGE / "launch/pod/boot.py").read_bytes(),
+        "paceline.zip": _pod_side(),
+        **(extra or {}),
+    }
+    fits = code is not None and len(code) + sum(map(len, files.values())) <= _LARGEST_CONFIG_MAP
+    return {**files, "code.zip": code} if code is not None and fits else files
+
+
+def could_fit(size: int) -> bool:
+    return size <= _LARGEST_CONFIG_MAP
+
+
+@functools.cache
+def _pod_side() -> bytes:
+    specs = map(importlib.util.find_spec, _COMPANIONS)
+    folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for folder in (_PACKAGE, *folders):
+            for path in sorted(folder.rglob("*.py")):
+                name = path.relative_to(folder.parent)
+                if folder != _PACKAGE or name.parts[1] not in _LEFT_BEHIND:
+                    entry = zipfile.ZipInfo(name.as_posix())
+                    archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED, 9)
+    return buffer.getvalue()

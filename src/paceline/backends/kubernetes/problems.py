@@ -1,0 +1,174 @@
+"""Why a job is not running, from its pods and the cluster's events. No I/O."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from paceline.backends.kubernetes import objects
+from paceline.backends.kubernetes.api import Json, remedy_for
+from paceline.backends.kubernetes.objects import name_of, seconds
+from paceline.backends.status import Problem
+from paceline.job.cluster.launch import QUEUE_LABEL
+from paceline.job.kubeflow import main_container
+from paceline.signals import describe_exit
+
+_SETTLING_SECONDS = 5.0
+"""For what usually mends itself, such as a new claim that is not yet bound."""
+_OPERATOR_SECONDS = 10.0
+_PULL_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_FOR_SCHEDULING = {
+    r"persistentvolumeclaim .* not found": "Create that claim, or mend its name",
+    r"PersistentVolumeClaim|persistent volumes|volume node affinity": "Check the claim's class",
+    r"Insufficient \S*gpu": "Ask for fewer --gpus or --nodes, or wait for some to be free",
+    r"Insufficient cpu": "Lower --cpu or --nodes, or wait for room",
+    r"Insufficient memory": "Lower --memory or --nodes, or wait for room",
+    r"node affinity/selector": "Check --node-selector against `kubectl get nodes --show-labels`",
+    r"untolerated taint": "Add a --toleration for that taint",
+}
+
+
+def problems_of(
+    job: Json, pods: Sequence[Json], events: Sequence[Json], now: float
+) -> list[Problem]:
+    """One for each kind of trouble, however many pods have it."""
+    found = [*_of_job(job, pods, events, now)]
+    for pod in pods:
+        found += _of_pod(pod, events, now)
+    by_remedy: dict[tuple[str, str], Problem] = {}
+    for problem in found:
+        by_remedy.setdefault((problem.kind, problem.remedy), problem)
+    return list(by_remedy.values())
+
+
+def how_it_ended(pod: Json) -> str | None:
+    """For a pod, or a container of it, that has failed."""
+    name, status = name_of(pod), pod.get("status", {})
+    if status.get("reason") and objects.phase_of(pod) == "Failed":  # such as Evicted
+        return f"pod {name} was ended by its node: {status.get('message') or status['reason']}"
+    for container in objects.container_statuses(pod):
+        ending, is_main = objects.ending_of(container), container["name"] == main_container(pod)
+        who = f"pod {name}" if is_main else f"pod {name} ({container['name']})"
+        if ending.get("reason") == "OOMKilled" and ending.get("exitCode"):
+            return f"{who} was OOMKilled: out of memory, at {_memory_limit(pod, container['name'])}"
+        if ending.get("exitCode"):
+            said = ending.get("message", "").strip().rstrip(".")
+            return f"{who}: {said}" if said else f"{who} {describe_exit(ending['exitCode'])}"
+    return None
+
+
+def _memory_limit(pod: Json, name: str) -> str:
+    specs = (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"])
+    limits = next(spec for spec in specs if spec["name"] == name).get("resources", {}).get("limits")
+    limit = (limits or {}).get("memory")
+    return f"its limit of {limit}" if limit else "the end of its node's"
+
+
+def _of_job(
+    job: Json, pods: Sequence[Json], events: Sequence[Json], now: float
+) -> Iterator[Problem]:
+    name, spec = name_of(job), job["spec"]
+    if spec.get("runPolicy", spec).get("suspend"):
+        if queue := job["metadata"].get("labels", {}).get(QUEUE_LABEL):
+            reason = f"it waits for Kueue to admit it from the queue {queue}"
+            yield Problem("queue", reason, "`kubectl describe workloads` says what it lacks")
+        else:
+            yield Problem("queue", f"the {job['kind']} {name} is suspended", "Stop and resume it")
+    is_old = now - objects.created_at(job) > _OPERATOR_SECONDS
+    if job["kind"] == "PyTorchJob" and is_old and not job.get("status"):
+        remedy = "Start one, or stop the run and resume it with --form job"
+        yield Problem("operator", f"no operator has taken up the PyTorchJob {name}", remedy)
+    refusal = _latest(events, job, "FailedCreate", "FailedCreatePod")
+    newest_pod = max(map(objects.created_at, pods), default=0.0)
+    if refusal and _time_of(refusal) >= newest_pod and len(_live(pods)) < _size_of(job):
+        message = re.sub(r'^Error creating: (pods "[^"]*" is forbidden: )?', "", refusal["message"])
+        yield Problem("refused", f"the cluster refuses its pods: {message}", remedy_for(message))
+    last = max(
+        (pod for pod in pods if not objects.is_live(pod)), key=objects.created_at, default=None
+    )
+    ending = last and objects.main_status(last).get("state", {}).get("terminated", {})
+    is_short = sum(map(objects.is_running, pods)) < _size_of(job)
+    if last and ending and is_short and ending["exitCode"] not in (0, 1, 143):
+        is_oom = ending.get("reason") == "OOMKilled"
+        remedy = "Raise --memory" if is_oom else "Another pod will try again"
+        yield Problem("crash", how_it_ended(last) or "", remedy)
+
+
+def _of_pod(pod: Json, events: Sequence[Json], now: float) -> Iterator[Problem]:
+    name = name_of(pod)
+    if objects.is_leaving(pod) and objects.is_live(pod):
+        if now - seconds(pod["metadata"]["deletionTimestamp"]) > 6 * _SETTLING_SECONDS:
+            remedy = f"If that node is gone for good, `kubectl delete pod {name} --force`"
+            yield Problem("node", f"pod {name} does not end: its node may be down", remedy)
+    elif objects.is_live(pod):
+        yield from _of_scheduling(pod, events, now)
+        for status in objects.container_statuses(pod):
+            yield from _of_container(pod, status, events)
+        stuck = _latest(events, pod, "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
+        is_unstarted = not any(s.get("imageID") for s in objects.container_statuses(pod))
+        if stuck and is_unstarted and _time_of(stuck) - objects.created_at(pod) >= 3:
+            remedy = "Check the volume or the network that it names"
+            yield Problem("mount", f"pod {name} cannot be set up: {stuck['message']}", remedy)
+
+
+def _of_scheduling(pod: Json, events: Sequence[Json], now: float) -> Iterator[Problem]:
+    conditions = pod.get("status", {}).get("conditions", ())
+    held = next((c for c in conditions if c.get("reason") == "Unschedulable"), None)
+    if held is None or held["status"] != "False":
+        return
+    for event in events:
+        about = event["involvedObject"]
+        is_own = about.get("kind") == "PersistentVolumeClaim" and about[
+            "name"
+        ] in objects.claims_of(pod)
+        if is_own and _time_of(event) >= objects.created_at(pod) - 60:
+            remedy = "Check its storage class and access mode, or use another claim"
+            yield Problem(
+                "claim", f"the claim {about['name']} is not bound: {event['message']}", remedy
+            )
+            return
+    message = re.sub(r"\s*(no new claims to deallocate|preemption:).*", "", held.get("message", ""))
+    if "unbound" in message and now - objects.created_at(pod) < _SETTLING_SECONDS:
+        return
+    fitting = (fix for pattern, fix in _FOR_SCHEDULING.items() if re.search(pattern, message))
+    reason = f"pod {name_of(pod)} cannot be scheduled: {message.rstrip('. ,')}"
+    yield Problem("schedule", reason, next(fitting, "It starts when a node can take it"))
+
+
+def _of_container(pod: Json, status: Json, events: Sequence[Json]) -> Iterator[Problem]:
+    name, waiting = name_of(pod), status.get("state", {}).get("waiting", {})
+    reason, message = waiting.get("reason", ""), waiting.get("message", "")
+    if reason in _PULL_REASONS:
+        said = (
+            e["message"] for e in _about(events, pod) if e["message"].startswith("Failed to pull")
+        )
+        why = next(said, message).rpartition('": ')[2]
+        remedy = "Check --image and --registry; a private registry needs --pull-secret"
+        yield Problem("image", f"pod {name} cannot pull {status['image']}: {why}", remedy)
+    elif reason in ("CreateContainerConfigError", "CreateContainerError", "RunContainerError"):
+        remedy = "Create what it names, or mend its name" if "not found" in message else ""
+        yield Problem("start", f"pod {name} cannot start: {message}", remedy or remedy_for(message))
+    elif reason == "CrashLoopBackOff":
+        yield Problem("crash", f"{how_it_ended(pod)}, and waits to restart", "Read its logs")
+
+
+def _size_of(job: Json) -> int:
+    replicas = job["spec"].get("pytorchReplicaSpecs")
+    if replicas is None:
+        return int(job["spec"].get("parallelism", 1))
+    return sum(replica.get("replicas", 1) for replica in replicas.values())
+
+
+def _live(pods: Sequence[Json]) -> list[Json]:
+    return list(filter(objects.is_live, pods))
+
+
+def _about(events: Sequence[Json], subject: Json) -> list[Json]:
+    return [e for e in events if e["involvedObject"].get("uid") == subject["metadata"]["uid"]]
+
+
+def _latest(events: Sequence[Json], subject: Json, *reasons: str) -> Json | None:
+    fitting = (event for event in _about(events, subject) if event.get("reason") in reasons)
+    return max(fitting, key=_time_of, default=None)
+
+
+def _time_of(event: Json) -> float:
+    return seconds(event.get("lastTimestamp") or event.get("eventTime"))

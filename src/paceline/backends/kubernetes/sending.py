@@ -1,0 +1,74 @@
+"""Try a launch on the cluster, and send its objects."""
+
+import time
+
+from paceline.backends.kubernetes.api import Cluster, Json, Refused, selector
+from paceline.backends.kubernetes.objects import name_of
+from paceline.backends.kubernetes.sighting import look
+from paceline.backends.telling import tell
+from paceline.errors import InvalidValue
+from paceline.job.cluster.launch import Launch, templates_of
+from paceline.job.cluster.settings import Settings
+from paceline.job.conditions import holds, is_finished
+from paceline.states import State
+
+_POLL_SECONDS = 0.5
+
+
+def choose_kind(cluster: Cluster, settings: Settings) -> str:
+    is_served = settings.form != "job" and cluster.serves("PyTorchJob")
+    if settings.form == "pytorchjob" and not is_served:
+        raise InvalidValue("the cluster serves no PyTorchJob. Leave out --form.")
+    return "PyTorchJob" if is_served and cluster.may("create", "PyTorchJob") else "Job"
+
+
+def refusal_of_pods(cluster: Cluster, launch: Launch) -> Refused | None:
+    """From a dry run. A job whose pods are refused would only wait, with an event to say why."""
+    for template in (each for job in launch.jobs for each in templates_of(job)):
+        metadata = {**template.get("metadata", {}), "name": "", "generateName": "paceline-trial-"}
+        metadata.pop("namespace", None)
+        spec = {**template["spec"], "restartPolicy": "Never"}
+        try:
+            cluster.create({"kind": "Pod", "metadata": metadata, "spec": spec}, dry_run=True)
+        except Refused as refusal:
+            may_pass = "exceeded quota" in refusal.message or (
+                launch.lasting and "not found" in refusal.message
+            )
+            if not may_pass and not refusal.is_denied:
+                return refusal
+    return None
+
+
+def is_name_free(cluster: Cluster, name: str, kind: str) -> bool:
+    kinds = ("Job", "Service") if kind == "Job" else (kind,)
+    return all(cluster.get(each, name) is None for each in kinds)
+
+
+def send(cluster: Cluster, launch: Launch) -> None:
+    """Returns once the last job is there, or an earlier one has failed."""
+    for each in launch.lasting:
+        if each["kind"] != "PersistentVolumeClaim" or not cluster.get(each["kind"], name_of(each)):
+            cluster.apply(each)
+    for each in launch.owned:
+        cluster.create(each)
+    for described in launch.jobs:
+        job = cluster.create(described)
+        owner = {**{key: job[key] for key in ("apiVersion", "kind")}, "name": name_of(job)}
+        references = {"ownerReferences": [{**owner, "uid": job["metadata"]["uid"]}]}
+        for each in launch.owned:
+            cluster.patch(each["kind"], name_of(each), {"metadata": references})
+        if described is not launch.jobs[-1] and not _wait_for_success(cluster, job):
+            return
+
+
+def _wait_for_success(cluster: Cluster, job: Json) -> bool:
+    tell(f"waiting for the {job['kind']} {name_of(job)}, which comes before the training.")
+    labels = {k: v for k, v in job["metadata"]["labels"].items() if k.startswith("paceline/")}
+    told = set()
+    while True:
+        seen = look(cluster, selector(labels), (job["kind"],))
+        if seen.job is None or is_finished(seen.conditions):
+            return holds(seen.conditions, State.SUCCEEDED)
+        tell(*(str(problem) for problem in seen.problems if problem.remedy not in told))
+        told |= {problem.remedy for problem in seen.problems}
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,180 @@
+"""Start a run on a cluster: a new one, or one at rest, which may have to move there first."""
+
+import contextlib
+import dataclasses
+import time
+import uuid
+from collections.abc import Callable
+
+from paceline.backends.code import code_files, first_snapshot, save_code, snapshot_if_changed
+from paceline.backends.kubernetes import cleanup, default_claim, sending
+from paceline.backends.kubernetes.api import Cluster
+from paceline.backends.kubernetes.backend import ClusterBackend
+from paceline.backends.kubernetes.describing import launch_of, placed
+from paceline.backends.kubernetes.helper import serves_one_node
+from paceline.backends.kubernetes.home import Home
+from paceline.backends.kubernetes.payload import could_fit
+from paceline.backends.local import claiming
+from paceline.backends.moving import move_to_cluster
+from paceline.backends.protocol import Backend
+from paceline.backends.status import RunStatus
+from paceline.backends.telling import tell
+from paceline.errors import ClusterError, InvalidValue, PacelineError
+from paceline.job.cluster.settings import Settings
+from paceline.job.job import Composed, Job, Placement
+from paceline.records import to_json
+from paceline.states import State
+from paceline.store.pointer import Pointer
+from paceline.store.runs import RunFolder, Store
+
+_UNPRIVILEGED_USER = 1000
+
+
+def create(
+    local: Store, composed: Composed, settings: Settings, exact_name: bool
+) -> ClusterBackend:
+    """If it fails, nothing of the run is left, here or there."""
+    placement = Placement(uuid.uuid4().hex, created=time.time())
+    code = first_snapshot(placed(composed, settings, placement).job, local)
+    composed, home = _admit(composed, settings, placement, None)
+    store = home.store if home.pointer.store else local
+    assert composed.job.cluster is not None
+    kind = composed.job.cluster.kind
+
+    def is_free(name: str) -> bool:
+        return sending.is_name_free(home.cluster, name, kind) and not store.run(name).exists()
+
+    try:
+        with claiming.new_run(local, composed.job.name, exact_name, is_free) as (entry, _):
+            plan = dataclasses.replace(composed.job.plan, number=store.claim_run_number())
+            composed = composed.with_job(name=entry.name, plan=plan)
+            _create_in(store.run(entry.name), entry, home, composed, code)
+    except BaseException:
+        with contextlib.suppress(PacelineError):
+            default_claim.delete_if_single(home.cluster, home.settings)
+        raise
+    return ClusterBackend(entry.name, home, entry)
+
+
+def relaunch(
+    old: Backend, entry: RunFolder, revise: Callable[[Job], Composed], settings: Settings
+) -> ClusterBackend:
+    """If it fails, the run stays at rest."""
+    status, was = old.status(), old.home if isinstance(old, ClusterBackend) else None
+    with claiming.at_rest(entry, status, claiming.TO_RESUME):
+        stored = Job.from_json(old.files.read_job())
+        run_id = stored.cluster.id if stored.cluster else uuid.uuid4().hex
+        placement = Placement(run_id, status.created, earlier_seconds=status.wall_seconds)
+        composed = revise(stored)
+        files = code_files(placed(composed, settings, placement).job, Store.holding(entry))
+        composed, home = _admit(composed, settings, placement, was.pointer if was else None)
+        if was:
+            cleanup.delete_objects(was.cluster, run_id)
+        assert composed.job.cluster is not None
+        if not sending.is_name_free(home.cluster, entry.name, composed.job.cluster.kind):
+            raise InvalidValue(
+                f"another job in {home.label} is named {entry.name}. Delete it, or change -n."
+            )
+        if home.pointer.store and not (was and was.has_store_of(home)):
+            move_to_cluster(entry, old.files, was, home)
+        backend = ClusterBackend(entry.name, home, entry)
+        run = backend.files
+        tell(*snapshot_if_changed(run, composed.job, files))
+        run.job.write(composed.job.to_json())
+        try:
+            _launch(entry, home, composed, _small_snapshot(run), status)
+        except BaseException:
+            with contextlib.suppress(PacelineError, OSError):
+                run.job.write(composed.job.suspended().to_json())
+            raise
+    return backend
+
+
+def _admit(
+    composed: Composed, settings: Settings, placement: Placement, before: Pointer | None
+) -> tuple[Composed, Home]:
+    """Settle what depends on the cluster, and have it try the pods before anything is made."""
+    is_same = before and before.settings.get("context") == settings.context
+    kubeconfig = before.kubeconfig if before and is_same else None
+    cluster = Cluster(settings.context, settings.namespace, kubeconfig)
+    kind = sending.choose_kind(cluster, settings)
+    if composed.job.manifest:
+        settings = settings.updated(store=None)
+
+    def as_sent(settings: Settings) -> tuple[Composed, Home]:
+        home = Home.chosen(settings, cluster, before)
+        now = dataclasses.replace(placement, kind=kind, launched=time.time())
+        return placed(composed, home.settings, now), home
+
+    def try_out(settings: Settings) -> ClusterError | None:
+        trial, home = as_sent(settings)
+        return sending.refusal_of_pods(cluster, launch_of(trial, home.pointer, None))
+
+    refusal = try_out(settings)
+    if 'PodSecurity "restricted' in str(refusal) and settings.user is None:
+        settings = settings.updated(user=_UNPRIVILEGED_USER)
+        if (refusal := try_out(settings)) is None:
+            tell(f"the namespace forbids root, so the pods run as user {_UNPRIVILEGED_USER}.")
+    if refusal:
+        raise refusal
+    if composed.job.manifest is None:
+        settings = default_claim.with_store(cluster, settings, composed.job)
+    return as_sent(settings)
+
+
+def _create_in(
+    run: RunFolder, entry: RunFolder, home: Home, composed: Composed, code: bytes | None
+) -> None:
+    job = composed.job
+    assert job.cluster is not None
+    if not run.job.create(job.to_json()):
+        raise InvalidValue(f"another command has just made {run.folder}. Try again.")
+    try:
+        if run.folder.create(run.job.name, b"{}"):
+            raise ClusterError(
+                f"{run.folder} ignores conditional writes (If-None-Match), by which the pods "
+                "agree. Upgrade that server, or use a claim as the store."
+            )
+        save_code(run, composed, code)
+        _launch(entry, home, composed, code, RunStatus(job.name, job.cluster.created))
+    except BaseException:
+        with contextlib.suppress(PacelineError, OSError):
+            run.remove()
+        raise
+
+
+def _launch(
+    entry: RunFolder, home: Home, composed: Composed, code: bytes | None, before: RunStatus
+) -> None:
+    job = composed.job
+    assert job.cluster is not None
+    launch = launch_of(composed, home.pointer, code)
+    status = dataclasses.replace(
+        before,
+        is_manifest=job.manifest is not None,
+        state=State.CREATED,
+        gave_up=None,
+        conditions=[],
+        pods=[],
+        nodes=job.plan.nodes,
+        nproc=job.plan.nproc,
+        cluster=home.label,
+    )
+    entry.pointer.write(home.pointer)
+    entry.status.write(to_json(status))
+    entry.job.write(job.to_json())
+    tell(*composed.notes, *launch.notes)
+    if home.settings.claim and serves_one_node(home.helper.claim()):
+        home.helper.release()
+    try:
+        if not job.plan.suspended:
+            sending.send(home.cluster, launch)
+    except BaseException:
+        with contextlib.suppress(PacelineError):
+            cleanup.delete_objects(home.cluster, job.cluster.id)
+        raise
+
+
+def _small_snapshot(run: RunFolder) -> bytes | None:
+    newest = list(run.code.sizes().items())[-1:]
+    return next((run.code.read(name) for name, size in newest if could_fit(size)), None)

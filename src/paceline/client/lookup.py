@@ -1,0 +1,150 @@
+"""Find runs by their names, wherever they are."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from paceline.backends.local.backend import LocalBackend, stored_status
+from paceline.backends.protocol import Backend
+from paceline.backends.status import RunStatus
+from paceline.client.run import Run
+from paceline.errors import (
+    InvalidCall,
+    InvalidValue,
+    PacelineError,
+    Unreachable,
+    UsageError,
+    store_errors,
+)
+from paceline.job.names import dns_safe
+from paceline.store.runs import RunFolder, Store
+
+if TYPE_CHECKING:
+    from paceline.backends.kubernetes.home import Home
+
+PathLike = str | os.PathLike[str]
+
+
+def get_run(name: str, *, store: PathLike | None = None) -> Run:
+    """By its name, or by a prefix that fits only one."""
+    if not is_remote(store):
+        return Run(_backend_of(_find(local_store(store), name)))
+
+    with store_errors():
+        home = _home_at(str(store))
+        return Run(_backend_in(home, _find(home.store, name)))
+
+
+def get_run_to_move(name: str, store: str | None) -> tuple[Run, str | None]:
+    """For `resume`, whose URL says where a run of this machine should go, or else where one is."""
+    if not is_remote(store):
+        return get_run(name, store=store), None
+    try:
+        return get_run(name), store
+    except UsageError:
+        return get_run(name, store=store), None
+
+
+def list_runs(
+    store: PathLike | None = None, on_error: Callable[[PacelineError], None] = lambda _: None
+) -> list[RunStatus]:
+    """Oldest first. One run that cannot be read does not hide the others."""
+    statuses: list[RunStatus] = []
+    if is_remote(store):
+        with store_errors():
+            home = _home_at(str(store))
+            for files in (run for run in home.store.runs() if not run.pointer.read()):
+                try:
+                    statuses.append(Run(_backend_in(home, files)).status())
+                except PacelineError as error:
+                    on_error(error)
+    else:
+        silent: set[str | None] = set()
+        for files in local_store(store).runs():
+            try:
+                statuses.append(_status_for_a_list(files, silent, on_error))
+            except UsageError as error:
+                on_error(error)
+    return sorted(statuses, key=lambda status: status.created)
+
+
+def forget(name: str, *, store: PathLike | None = None) -> str:
+    """Drop this machine's pointer to a run on a cluster, which is not touched. Returns its name."""
+    entry = _find(local_store(store), name)
+    if entry.pointer.read() is None:
+        raise InvalidCall(f"{entry.name} is a local run. Leave out --forget to delete it.")
+    entry.remove()
+    return entry.name
+
+
+def is_remote(location: PathLike | None) -> bool:
+    return "://" in str(location) and not str(location).startswith("file://")
+
+
+def local_store(location: PathLike | None) -> Store:
+    if is_remote(url := Store.location(location)):
+        raise InvalidValue(
+            f"the store {url} is no folder on this machine, which a local run needs. For a "
+            "cluster, give it by --store together with --on k8s."
+        )
+    return Store(url)
+
+
+def _find(store: Store, name: str) -> RunFolder:
+    as_given_to_submit = store.run(dns_safe(name))
+    is_named = any(map(str.isalnum, name)) and as_given_to_submit.exists()
+    return as_given_to_submit if is_named else store.find(name)
+
+
+def _backend_of(entry: RunFolder) -> Backend:
+    if (pointer := entry.pointer.read()) is None:
+        return LocalBackend(entry)
+    from paceline.backends.kubernetes.backend import ClusterBackend
+    from paceline.backends.kubernetes.home import Home
+
+    return ClusterBackend(entry.name, Home(pointer), entry)
+
+
+def _status_for_a_list(
+    entry: RunFolder, silent: set[str | None], on_error: Callable[[PacelineError], None]
+) -> RunStatus:
+    """A cluster is asked only about runs that were last seen active, until it fails to answer."""
+    if entry.pointer.read() is None:
+        return LocalBackend(entry).status()
+    last = stored_status(entry)
+    if last.state.is_active and last.cluster not in silent:
+        try:
+            return Run(_backend_of(entry)).status()
+        except PacelineError as error:
+            silent |= {last.cluster} if isinstance(error, Unreachable) else set()
+            on_error(PacelineError(f"{entry.name} is shown as last seen: {error}"))
+    return last
+
+
+def _home_at(url: str) -> "Home":
+    """A claim is looked for where the profile, or else the kubeconfig, points."""
+    from paceline.backends.kubernetes.home import Home
+    from paceline.job.cluster.profile import settings_from
+    from paceline.store.pointer import Pointer
+
+    return Home(Pointer(url, settings_from({"store": url}, None, None).given()))
+
+
+def _backend_in(home: "Home", files: RunFolder) -> Backend:
+    from paceline.backends.kubernetes.backend import ClusterBackend
+    from paceline.backends.kubernetes.home import Home
+    from paceline.store.pointer import Pointer
+
+    placement = files.read_job().get("cluster")
+    if (moved := files.pointer.read()) or not placement:
+        raise UsageError(f"{files.name} has moved to {moved.store if moved else 'another store'}.")
+    entry = local_store(None).run(files.name)
+    if (
+        entry.pointer.read()
+        and (entry.read_job().get("cluster") or {}).get("id") == placement["id"]
+    ):
+        return _backend_of(entry)
+    # Whoever sent it may have another name for the context.
+    here = home.settings.given() if home.settings.claim else {"context": home.settings.context}
+    pointer = Pointer(home.pointer.store, {**placement["settings"], "context": None, **here})
+    return ClusterBackend(files.name, Home(pointer), None)

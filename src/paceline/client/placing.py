@@ -1,0 +1,58 @@
+"""Where a run goes: its settings from a call's arguments, and what they change in its job."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from paceline.backends.telling import tell
+from paceline.errors import InvalidType, InvalidValue, did_you_mean
+from paceline.job.cluster.of_composed import sized
+from paceline.job.cluster.of_manifest import namespace_of
+from paceline.job.cluster.profile import settings_from
+from paceline.job.cluster.settings import Settings
+from paceline.job.job import Composed
+from paceline.job.options import Options
+
+_BACKENDS = ("local", "k8s")
+_KEYWORDS = {"kube_context" if key == "context" else key: key for key in Settings.model_fields}
+
+
+def settings_for(
+    on: str | None,
+    store: object,
+    profile: str | None,
+    cluster: Mapping[str, Any],
+    base: Settings | None = None,
+) -> Settings:
+    """A `store` that is a folder is this machine's, and no setting."""
+    if on is not None and on not in _BACKENDS:
+        raise InvalidValue(f"--on is '{on}'. Give local or k8s.")
+    if stray := next((key for key in cluster if key not in _KEYWORDS), None):
+        raise InvalidType(f"there is no option '{stray}'.{did_you_mean(stray, _KEYWORDS)}")
+    is_url = "://" in str(store) and not str(store).startswith("file://")
+    given = {_KEYWORDS[key]: value for key, value in cluster.items()}
+    return settings_from({**given, "on": on, "store": store if is_url else None}, profile, base)
+
+
+def note_unused(cluster: Mapping[str, Any]) -> None:
+    if given := [key for key, value in cluster.items() if value is not None]:
+        tell(f"these options are for --on k8s, and have no effect here: {', '.join(given)}.")
+
+
+def for_cluster(
+    composed: Composed, options: Options, settings: Settings, cluster: Mapping[str, Any]
+) -> tuple[Composed, Settings]:
+    """For a new run. A resume keeps its size."""
+    job, notes = composed.job, list(composed.notes)
+    if job.manifest:
+        if options.mounts or options.entrypoint:
+            notes.append(
+                "--mount and --entrypoint have no effect on a cluster, which has the image."
+            )
+        if (named := namespace_of(job)) and not cluster.get("namespace"):
+            settings = settings.updated(namespace=named)
+    elif job.plan.experiment is None and options.nproc is None:
+        job = sized(job, settings)
+    if job.manifest is None and settings.gpus and settings.gpus != job.plan.nproc:
+        notes.append(f"each pod has {settings.gpus} GPUs and {job.plan.nproc} ranks. See --nproc.")
+    return dataclasses.replace(composed, job=job, notes=notes), settings

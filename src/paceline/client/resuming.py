@@ -1,0 +1,102 @@
+"""Start a run at rest again: where it is, or somewhere else."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from paceline.backends.local import claiming
+from paceline.backends.local.backend import LocalBackend
+from paceline.backends.protocol import Backend
+from paceline.client.lookup import local_store
+from paceline.client.placing import note_unused, settings_for
+from paceline.errors import InvalidValue, store_errors
+from paceline.job.cluster.settings import Settings
+from paceline.job.compose import revise
+from paceline.job.job import Job
+from paceline.job.options import Options
+from paceline.signals import interruptible
+from paceline.store.runs import RunFolder
+
+
+def resume(
+    old: Backend,
+    options: Options,
+    on: str | None,
+    store: str | None,
+    profile: str | None,
+    cluster: Mapping[str, Any],
+    detach: bool,
+) -> Backend:
+    """A run stays where it is, unless `on`, or a profile given by name, says otherwise."""
+    before = _earlier_settings(old)
+    on = on or (None if profile else "k8s" if old.is_remote else "local")
+    settings = settings_for(on, store, profile, cluster, before)
+    if settings.on == "k8s":
+        return _on_cluster(old, options, _without_stale_store(settings, before, store))
+    if store is not None:
+        raise InvalidValue(f"a local run cannot have the store {store}. Add --on k8s.")
+    note_unused(cluster)
+    backend = old if isinstance(old, LocalBackend) else _moved_here(old, options)
+    backend.relaunch(lambda job: revise(job, options), detach=detach)
+    return backend
+
+
+def _earlier_settings(old: Backend) -> Settings | None:
+    if old.is_remote:
+        from paceline.backends.kubernetes.backend import ClusterBackend
+
+        assert isinstance(old, ClusterBackend)
+        return old.home.settings
+    former = old.files.former_homes.read()
+    settings = former.homes[-1].settings if former and former.homes else None
+    return None if settings is None else Settings.model_validate({**settings, "on": "local"})
+
+
+def _without_stale_store(
+    settings: Settings, before: Settings | None, store: str | None
+) -> Settings:
+    """A claim does not follow a run to another namespace."""
+    if before is None or store or not settings.claim or settings.store != before.store:
+        return settings
+    is_same = (settings.context, settings.namespace) == (before.context, before.namespace)
+    return settings if is_same else settings.updated(store=None)
+
+
+def _on_cluster(old: Backend, options: Options, settings: Settings) -> Backend:
+    from paceline.backends.kubernetes import submission
+
+    options = dataclasses.replace(options, secrets=[*options.secrets, *settings.secrets])
+    with interruptible(), store_errors():
+        return submission.relaunch(old, _entry_of(old), lambda j: revise(j, options), settings)
+
+
+def _moved_here(old: Backend, options: Options) -> LocalBackend:
+    from paceline.backends.kubernetes.backend import ClusterBackend
+    from paceline.backends.moving import move_here
+
+    assert isinstance(old, ClusterBackend)
+    with interruptible(), store_errors():
+        claiming.check_at_rest(status := old.status(), claiming.TO_RESUME)
+        revise(Job.from_json(old.files.read_job()), options)  # a wrong call must move nothing
+        move_here(old, entry := _entry_of(old), status)
+    return LocalBackend(entry)
+
+
+def _entry_of(backend: Backend) -> RunFolder:
+    """The run's folder on this machine. One that was found by its store gets one now."""
+    from paceline.backends.kubernetes.backend import ClusterBackend
+
+    if not isinstance(backend, ClusterBackend):
+        return backend.files
+    if backend.entry is None:
+        entry = local_store(None).run(backend.name)
+        if entry.exists():
+            raise InvalidValue(
+                f"another run here is named {entry.name}. Use another PACELINE_HOME."
+            )
+        Path(entry.folder.path).mkdir(parents=True, exist_ok=True)
+        entry.pointer.write(backend.home.pointer)
+        entry.job.write(backend.files.read_job())
+        backend.entry = entry
+    return backend.entry

@@ -1,0 +1,209 @@
+"""A run, wherever it is."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from paceline.backends.protocol import Backend
+from paceline.backends.status import RunStatus
+from paceline.backends.wording import log_text
+from paceline.client.watching import watch
+from paceline.errors import (
+    InvalidCall,
+    InvalidValue,
+    PacelineError,
+    RunFailed,
+    UsageError,
+    store_errors,
+)
+from paceline.job.options import Options
+from paceline.plan import CALL_MODULE
+from paceline.states import State
+from paceline.store.checkpoints import Manifest
+from paceline.store.logs import LogLine, LogReader
+from paceline.store.metrics import Report, describe, read_metrics
+from paceline.store.runs import RunFolder
+
+
+class Run:
+    """Get one from `submit` or `get_run`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.name = backend.files.name
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name}>"
+
+    def _repr_html_(self) -> str | None:
+        from paceline.client.notebook import as_html
+
+        with contextlib.suppress(PacelineError):
+            if (status := self.status()).is_waiting_for_pods:
+                return as_html(status)
+            latest = {report.group: report for report in self.metrics()}
+            metrics = "\n".join(f"{group}: {describe(r.metrics)}" for group, r in latest.items())
+            return as_html(
+                status, metrics, (log_text(line, status.has_several_ranks) for line in self.logs())
+            )
+        return None
+
+    @property
+    def path(self) -> str:
+        """The run's folder. On a cluster, a URL."""
+        return str(self._files.folder)
+
+    @property
+    def _files(self) -> RunFolder:
+        return self._backend.files
+
+    def status(self) -> RunStatus:
+        with store_errors():
+            return self._backend.status()
+
+    def wait(self, timeout: float | None = None, *, logs: bool = False) -> RunStatus:
+        """Until it has succeeded, failed or been suspended. Raises TimeoutError.
+
+        With `logs`, its lines are printed as they come, under a live view in a notebook.
+        """
+        from paceline.client.notebook import live_view
+
+        began, reader = time.monotonic(), LogReader(self._files.logs) if logs else None
+        with live_view() if logs else contextlib.nullcontext(lambda _: None) as show:
+            for status, lines in watch(self._backend, reader):
+                show(status)
+                for line in lines:
+                    print(log_text(line, status.has_several_ranks), flush=True)
+                is_late = timeout is not None and time.monotonic() - began > timeout
+                if is_late and status.state.is_active:
+                    raise TimeoutError(f"{self.name} is still {status.state} after {timeout:g} s.")
+        return status
+
+    def result(self, timeout: float | None = None, *, logs: bool = False) -> Any:
+        """Wait, and return what a function returned on rank 0. None for any other target.
+
+        If the run has failed, this raises the rank's own exception where it can be rebuilt here,
+        and RunFailed otherwise. The remote traceback is its `__cause__`.
+        """
+        from paceline.calls import call
+
+        status = self.wait(timeout, logs=logs)
+        if status.state is State.SUSPENDED:
+            raise RunFailed(f"{self.name} is Suspended, and has no result yet. Resume it.")
+        with store_errors():
+            plan, cause = self._files.plan(), status.cause
+            if status.state is State.SUCCEEDED:
+                is_call = plan.program.target == CALL_MODULE
+                return call.read_result(self._files, plan.launch) if is_call else None
+            message = (
+                f"{self.name} has failed: {cause.message if cause else 'the cause is unknown'}"
+            )
+            error = call.read_error(
+                self._files, plan.launch, cause.rank if cause else None, message
+            )
+        remote = cause and cause.traceback and f"{cause.message}\n\n{cause.traceback.rstrip()}"
+        raise error from (call.RemoteTraceback(remote) if remote else None)
+
+    def logs(self, *, follow: bool = False) -> Iterator[LogLine]:
+        """What every rank and pod has printed, in time order."""
+        reader = LogReader(self._files.logs)
+        for _, lines in watch(self._backend, reader) if follow else ():
+            yield from lines
+        if not follow:
+            with store_errors():
+                if self._backend.is_remote and self._files.folder.is_local:
+                    self._backend.status()  # which collects the output of a manifest's pods
+                read = reader.read()
+            yield from read
+
+    def metrics(self) -> list[Report]:
+        """The history, without the steps that a restart has trained again."""
+        with store_errors():
+            return read_metrics(self._files.metrics)
+
+    def checkpoints(self) -> list[Manifest]:
+        """Oldest first. Each one's folder is `checkpoints/ID` under `path`."""
+        with store_errors():
+            return self._files.checkpoints.published()
+
+    def stop(self, *, kill: bool = False, wait: bool = True) -> RunStatus:
+        """Save at one agreed step and suspend. With `kill`, do not save."""
+        if self.status().state.is_active:
+            with store_errors():
+                self._backend.stop(kill=kill)
+        return self.wait() if wait else self.status()
+
+    def resume(
+        self,
+        *,
+        args: Sequence[str] | None = None,
+        nproc: int | None = None,
+        nodes: int | str | None = None,
+        max_restarts: int | None = None,
+        config: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        secrets: Sequence[str] = (),
+        mounts: Sequence[str] = (),
+        entrypoint: str | None = None,
+        hang_timeout: float | None = None,
+        on: str | None = None,
+        store: str | None = None,
+        profile: str | None = None,
+        detach: bool = True,
+        **cluster: Any,
+    ) -> "Run":
+        """Go on from the newest checkpoint. What is not given stays as it was.
+
+        Another `on`, `store` or namespace moves the run there.
+        """
+        from paceline.client.resuming import resume
+
+        options = Options(
+            args=args,
+            nproc=nproc,
+            nodes=nodes,
+            max_restarts=max_restarts,
+            hang_timeout=hang_timeout,
+            config=config,
+            env=env or {},
+            secrets=secrets,
+            mounts=mounts,
+            entrypoint=entrypoint,
+        )
+        self._backend = resume(self._backend, options, on, store, profile, cluster, detach)
+        return self
+
+    def scale(self, nodes: int) -> None:
+        """Change the number of nodes, within the MIN:MAX of a run that has one."""
+        if not (state := self.status().state).is_active:
+            raise InvalidCall(
+                f"{self.name} is {state}. Use `paceline resume {self.name} --nodes {nodes}`."
+            )
+        with store_errors():
+            self._backend.scale(nodes)
+
+    def download(self, folder: str | os.PathLike[str]) -> None:
+        """Copy the run's files into a new or empty folder."""
+        from paceline.store.copying import copy_folder
+        from paceline.store.events import make_events_from_metrics
+        from paceline.store.folder import Folder
+
+        target = Path(folder).absolute()
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InvalidValue(f"{folder} exists and is not an empty folder. Give a new one.")
+        self.status()
+        try:
+            with store_errors():
+                copy_folder(self._files.folder, Folder.at(target), leave_alone=(".",))
+            if self._backend.is_remote:
+                make_events_from_metrics(RunFolder(Folder.at(target)))
+        except OSError as error:
+            raise UsageError(f"{folder} cannot be written: {error.strerror}.") from None
+
+    def remove(self, *, force: bool = False) -> None:
+        """Delete the run with its checkpoints. With `force`, an active one is killed first."""
+        with store_errors():
+            self._backend.remove(force=force)

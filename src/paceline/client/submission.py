@@ -1,0 +1,110 @@
+"""`submit`: from a target and options to a run that has started."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from paceline.backends.local.backend import LocalBackend
+from paceline.client.lookup import PathLike, is_remote, local_store
+from paceline.client.run import Run
+from paceline.errors import InvalidValue, store_errors
+from paceline.job.names import dns_safe
+from paceline.job.options import Options
+
+if TYPE_CHECKING:
+    from paceline.job.job import Composed
+
+Target = PathLike | Callable[..., object]
+
+
+def submit(
+    target: Target,
+    context: PathLike | None = None,
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    name: str | None = None,
+    nproc: int | None = None,
+    nodes: int | str | None = None,
+    max_restarts: int | None = None,
+    seed: int | None = None,
+    test: bool = False,
+    config: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+    secrets: Sequence[str] = (),
+    mounts: Sequence[str] = (),
+    entrypoint: str | None = None,
+    hang_timeout: float | None = None,
+    keep_checkpoints: int | None = None,
+    spawn: bool = False,
+    on: str | None = None,
+    store: PathLike | None = None,
+    profile: str | None = None,
+    detach: bool = True,
+    **cluster: Any,
+) -> Run:
+    """Start a script, a config, a manifest or a function, as `paceline run` does, and return.
+
+    A function is called in every rank with `args` and `kwargs`. `cluster` takes the keys of a
+    profile, with `kube_context` for `context`. With `detach=False`, a local run is killed if this
+    process ends first.
+    """
+    from paceline.client.placing import note_unused, settings_for
+
+    settings = settings_for(on, store, profile, cluster)
+    is_sent = settings.on == "k8s"
+    local = local_store(None if is_sent and is_remote(store) else store)
+    options = Options(
+        args=() if callable(target) else args,
+        nproc=nproc,
+        nodes=nodes,
+        max_restarts=max_restarts,
+        seed=seed,
+        test=test,
+        hang_timeout=hang_timeout,
+        keep_checkpoints=keep_checkpoints,
+        spawn=spawn,
+        config=config,
+        env=env or {},
+        secrets=[*secrets, *settings.secrets],
+        mounts=mounts,
+        entrypoint=entrypoint,
+    )
+    composed = composed_from(target, context, options, name, args, kwargs)
+    if not is_sent:
+        note_unused(cluster)
+        return Run(LocalBackend.create(local, composed, exact_name=name is not None, detach=detach))
+    from paceline.backends.kubernetes import submission
+    from paceline.client.placing import for_cluster
+    from paceline.signals import interruptible
+
+    composed, settings = for_cluster(composed, options, settings, cluster)
+    with interruptible(), store_errors():
+        return Run(submission.create(local, composed, settings, name is not None))
+
+
+def composed_from(
+    target: Target,
+    context: PathLike | None,
+    options: Options,
+    name: str | None,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> "Composed":
+    from paceline.job.compose import compose
+
+    folder = None if context is None else Path(context)
+    if callable(target):
+        from paceline.calls.call import pack
+
+        call = pack(target, args, kwargs or {})
+        composed = dataclasses.replace(compose(target, folder, options), call=call)
+    elif not isinstance(target, str | os.PathLike):
+        raise InvalidValue(f"submit takes a function or the path of a file, not {target!r}.")
+    elif kwargs:
+        raise InvalidValue("kwargs are for a function. Give a script its words by args.")
+    else:
+        composed = compose(Path(target), folder, options)
+    return composed if name is None else composed.with_job(name=dns_safe(name))

@@ -1,0 +1,120 @@
+"""A script, a config or a function on a cluster: the launcher's pods, on a stock image."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from paceline import plan as names
+from paceline.errors import InvalidValue
+from paceline.job.cluster.launch import (
+    Json,
+    Launch,
+    as_stage,
+    holder,
+    name_for_launch,
+    queued,
+    secret_entry,
+)
+from paceline.job.cluster.pod_patch import patched
+from paceline.job.cluster.settings import Settings
+from paceline.job.cluster.template import with_settings
+from paceline.job.job import Job
+from paceline.job.kubeflow import MAIN_CONTAINER
+from paceline.job.launcher_job import launcher_job
+from paceline.job.quantity import amount, gpus
+from paceline.plan import Shipped
+
+_KEPT_SECONDS = 7 * 24 * 3600
+"""A finished job, with its code and its Secret. The run itself is in the store."""
+
+
+def sized(job: Job, settings: Settings) -> Job:
+    """A rank for each GPU or, without any, for each whole CPU that a pod may use."""
+    resources = _resources(settings)
+    ranks = settings.gpus or gpus(resources) or int(amount(resources, "cpu")) or 1
+    job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, nproc=ranks))
+    job.check_size()
+    return job
+
+
+def shipped(job: Job, settings: Settings) -> Job:
+    """The code and the working folder lie to each other as here, so relative paths still hold."""
+    program, workdir = job.plan.program, Path(job.plan.workdir).resolve()
+    code = Path(job.source.code or workdir)
+    top = Path(os.path.commonpath([code, workdir]))
+
+    def in_pod(path: Path) -> str:
+        return str(Path(names.WORK_FOLDER, "code", path.relative_to(top)))
+
+    target = program.target
+    if script := script_of(job):
+        if not script.is_relative_to(code):
+            raise InvalidValue(f"{script} is outside {code}, which is sent. Give it as CONTEXT.")
+        target = in_pod(script)
+    layout = Shipped(in_pod(code), in_pod(workdir), target, settings.pip)
+    return dataclasses.replace(job, plan=dataclasses.replace(job.plan, shipped=layout))
+
+
+def script_of(job: Job) -> Path | None:
+    """The file that must be among the code. A config's entrypoint may name one in the image."""
+    if job.plan.experiment or job.plan.program.kind == "module":
+        return None
+    path = Path(job.plan.workdir, job.plan.program.target)
+    return path.parent.resolve() / path.name
+
+
+def launch_of_composed(
+    job: Job,
+    settings: Settings,
+    payload: dict[str, bytes],
+    variables: Mapping[str, str],
+    secrets: Mapping[str, str],
+) -> Launch:
+    """`variables` and `secrets` include what the pods need to reach the store."""
+    plan, claim = job.plan, settings.claim
+    store = str(Path(names.CLAIM_FOLDER, claim[1])) if claim else (settings.store or "").rstrip("/")
+    env = {**_threads(job, settings), **variables, **job.source.env}
+    env[names.RUN_FOLDER_VARIABLE] = f"{store}/runs/{job.name}"
+    resource = launcher_job(job.name, plan, env, sorted(secrets))
+    volumes: dict[str, Json] = {
+        names.PAYLOAD_FOLDER: {"configMap": {"name": name_for_launch(job)}},
+        names.WORK_FOLDER: {"emptyDir": {}},
+        **(
+            {names.CLAIM_FOLDER: {"persistentVolumeClaim": {"claimName": claim[0]}}}
+            if claim
+            else {}
+        ),
+    }
+    named = {f"paceline-{Path(path).name}": path for path in volumes}
+    container = {
+        "command": ["python3", f"{names.PAYLOAD_FOLDER}/boot.py", names.WORK_FOLDER],
+        "env": [secret_entry(job, name) for name in secrets],
+        "volumeMounts": [{"name": name, "mountPath": path} for name, path in named.items()],
+    }
+    added = {
+        "containers": [container],
+        "volumes": [{"name": name, **volumes[path]} for name, path in named.items()],
+    }
+    spec, worker = resource["spec"], resource["spec"]["pytorchReplicaSpecs"]["Worker"]
+    template = patched(worker["template"], {"spec": added})
+    worker["template"] = with_settings(template, settings, MAIN_CONTAINER)
+    spec["runPolicy"]["ttlSecondsAfterFinished"] = _KEPT_SECONDS
+    if plan.min_nodes < plan.max_nodes:  # a pod that was never scheduled must not hold up the end
+        spec["elasticPolicy"] = {"minReplicas": plan.min_nodes, "maxReplicas": plan.max_nodes}
+    owned = [holder("ConfigMap", job, payload)]
+    if secrets:
+        owned.append(holder("Secret", job, {k: os.fsencode(v) for k, v in secrets.items()}))
+    return Launch([as_stage(queued(resource, settings.queue), job, 0)], owned)
+
+
+def _resources(settings: Settings) -> Json:
+    bare = {"spec": {"containers": [{"name": MAIN_CONTAINER}]}}
+    main = with_settings(bare, settings, MAIN_CONTAINER)["spec"]["containers"][0]
+    return dict(main.get("resources", {}))
+
+
+def _threads(job: Job, settings: Settings) -> dict[str, str]:
+    """torch would count the host's cores, and be throttled."""
+    cpus = amount(_resources(settings), "cpu")
+    return {"OMP_NUM_THREADS": str(max(int(cpus) // job.plan.nproc, 1))} if cpus else {}

@@ -1,0 +1,66 @@
+import fcntl
+import os
+import pickle
+import uuid
+
+import pytest
+from support import faults
+from support.cli import Cli, wait_for
+from support.site import CONTEXT, KEY_ID, SECRET_KEY, Site
+
+import paceline
+
+
+@pytest.fixture(autouse=True)
+def site():
+    """Each test has a namespace of its own, and a profile that points to it."""
+    if not CONTEXT:
+        pytest.skip("`make test-cluster` runs this")
+    site = Site(f"paceline-test-{uuid.uuid4().hex[:8]}")
+    site.kubectl("create", "namespace", site.namespace)
+    wait_for(lambda: site.items("serviceaccounts"))
+    site.profile()
+    yield site
+    site.kubectl("delete", "jobs", "--all", "--wait=false")
+    site.kubectl("delete", "pods", "--all", "--wait=false", "--grace-period=1")
+    site.kubectl("delete", "namespace", site.namespace, "--wait=false")
+
+
+@pytest.fixture
+def s3(site, monkeypatch):
+    """The flags that put a run's store on a real S3 server."""
+    if not os.environ.get("TEST_S3_IMAGE"):
+        pytest.skip("TEST_S3_IMAGE names no image with MinIO")
+    with site.s3_server() as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY_ID)
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
+        yield "--store s3://runs/team --env AWS_ENDPOINT_URL=http://s3:9000"
+
+
+@pytest.fixture(params=["claim", "s3"])
+def on_either_store(request):
+    return f"--on k8s {request.getfixturevalue('s3') if request.param == 's3' else ''}"
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """The result of the example on two local nodes. The first worker to need it trains it."""
+    shared = tmp_path_factory.getbasetemp()
+    folder = (shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared) / "undisturbed"
+
+    def result():
+        folder.mkdir(exist_ok=True)
+        with (folder / "lock").open("w") as lock, pytest.MonkeyPatch.context() as patch:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            patch.chdir(folder)
+            patch.setenv("PACELINE_HOME", str(folder / "store"))
+            if not (folder / "result").exists():
+                faults.copy_example()
+                Cli()(*faults.EXAMPLE)
+                run = paceline.get_run("fashion-mnist")
+                assert run.wait().state == "Succeeded"
+                (folder / "result").write_bytes(pickle.dumps(faults.result_of(run)))
+            return pickle.loads((folder / "result").read_bytes())
+
+    return result

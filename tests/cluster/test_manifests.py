@@ -1,0 +1,148 @@
+"""Manifests on the cluster, and what `render` prints."""
+
+import gzip
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.cli import PACELINE, ROOT, wait_for, write
+from support.site import IMAGE, throwaway_only
+
+import paceline
+from paceline.client.rendering import render
+from paceline.job.options import Options
+from paceline.job.render.targets import TARGETS, as_yaml
+
+UPSTREAM = ROOT.parent / "shared/upstream"
+MANIFEST = """
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: data}
+spec: {accessModes: [ReadWriteMany], resources: {requests: {storage: 1Gi}}}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: fetch}
+spec:
+  template:
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: fetch
+          image: IMAGE
+          command: [sh, -c, echo 20 > /data/n; echo fetched]
+          volumeMounts: [{name: data, mountPath: /data}]
+      volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]
+---
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata: {name: sum}
+spec:
+  pytorchReplicaSpecs:
+    Master: &replica
+      replicas: 1
+      restartPolicy: Never
+      template:
+        spec:
+          containers:
+            - name: pytorch
+              image: IMAGE
+              env: [{name: HUB_TOKEN, value: written-inline}]
+              volumeMounts: [{name: data, mountPath: /data}]
+              command:
+                - python
+                - -c
+                - |
+                  import os, time, torch, torch.distributed as dist
+                  dist.init_process_group("gloo")
+                  dist.all_reduce(total := torch.tensor(int(open("/data/n").read())))
+                  print("total", int(total), os.environ["HUB_TOKEN"])
+                  dist.barrier()
+                  time.sleep(int(os.environ.get("SLEEP", 0)))
+                  os._exit(int(os.environ.get("STATUS", 0)))
+          volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]
+    Worker: *replica
+"""
+
+
+def test_a_manifest_runs_step_by_step_on_a_bare_cluster(cli, site):
+    write("job.yaml", MANIFEST.replace("IMAGE", IMAGE))
+    output = cli("run", "job.yaml", "--on", "k8s")
+    assert output.index("fetched") < output.index("total 40 ********")
+    assert "written-inline" not in site.kubectl("get", "jobs", "-o", "json")
+    site.kubectl("delete", "jobs", "--all", "--cascade=foreground")
+    assert cli("logs", "sum").count("fetched") == 1
+    assert cli.json("describe", "sum")["state"] == "Succeeded"
+
+    following = cli.start("resume", "sum", "--env", "SLEEP=600")
+    wait_for(lambda: following.output.count("total 40") == 2)
+    assert "Suspended" in cli("stop", "sum", "--kill")
+    following.finish(1)
+    failure = cli("resume", "sum", "--env", "SLEEP=0", "--env", "STATUS=3", status=1)
+    assert "exited with status 3" in failure
+    cli("rm", "sum")
+    assert site.names("pvc", "") == ["data"]
+
+
+def test_a_rendered_script_runs_when_it_is_created_by_hand(cli, site):
+    words = ["render", write("hello.py", "print('hello')"), "--to", "job", "--nodes", "2"]
+    site.kubectl("create", "-f", "-", input=subprocess.check_output([*PACELINE, *words], text=True))
+    site.kubectl("wait", "job/hello", "--for=condition=Complete", "--timeout=120s")
+    run = paceline.get_run("hello", store="claim://paceline-store")
+    assert (run.status().state, [line.text for line in run.logs()]) == ("Succeeded", ["hello"] * 2)
+
+
+@pytest.fixture
+def kubeflows_crds(site):
+    if not UPSTREAM.is_dir():
+        pytest.skip("Kubeflow's CRDs are not at hand")
+    crds = "\n---\n".join(gzip.decompress(p.read_bytes()).decode() for p in UPSTREAM.glob("*.gz"))
+    site.kubectl("apply", "--server-side", "-f", "-", input=crds)
+    site.kubectl("wait", "crd", "--all", "--for=condition=Established")
+    yield
+    site.kubectl("delete", "-f", "-", input=crds)
+
+
+@throwaway_only
+@pytest.mark.xdist_group("crds")
+def test_whatever_is_rendered_passes_a_dry_run(kubeflows_crds, site):
+    write("patch.yaml", "metadata: {annotations: {team: vision}}")
+    loaded = {
+        "gpus": 8,
+        "cpu": "16",
+        "memory": "64Gi",
+        "claims": ["data:/data:ro"],
+        "user": 500,
+        "cluster_secrets": ["hub"],
+        "node_selector": ["zone=a"],
+        "queue": "team-a",
+        "tolerations": ["spot", "gpu=a100:NoSchedule"],
+        "pull_secret": "registry",
+        "registry": "mirror.test",
+        "pod_patch": "patch.yaml",
+        "pip": ["numpy"],
+    }
+    script, config = write("t.py", ""), ROOT / "examples/fashion_mnist/const.yaml"
+    cases = [(script, "1:4", loaded), (script, "1", {}), (config, "2", {})]
+    for manifest in (ROOT / "examples/pytorchjob").glob("*.yaml"):
+        cases += [(manifest, None, {}), (manifest, None, loaded)]
+    for (target, nodes, cluster), to in ((case, to) for case in cases for to in TARGETS):
+        objects = render(Path(target), None, Options(nodes=nodes), to, cluster=cluster).objects
+        created = site.kubectl("create", "--dry-run=server", "-f", "-", input=as_yaml(objects))
+        assert created.count("(server dry run)") == len(objects)
+
+
+@throwaway_only
+@pytest.mark.xdist_group("crds")
+def test_a_pytorchjob_is_sent_where_one_is_served(kubeflows_crds, cli, site):
+    site.profile(form=None)
+    following = cli.start("run", write("hello.py", "print('hello')"), "--on", "k8s", "--nodes", 2)
+    wait_for(lambda: "no operator has taken up the PyTorchJob hello" in following.output)
+    cli("scale", "hello", 3)
+    (job,) = site.items("pytorchjobs")
+    assert job["spec"]["pytorchReplicaSpecs"]["Worker"]["replicas"] == 3
+    cli("stop", "hello")
+    following.finish(1)
+    assert cli("resume", "hello", "--form", "job").count("] hello\n") == 3
+    assert json.dumps(site.items("pytorchjobs")) == "[]"

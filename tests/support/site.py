@@ -1,0 +1,102 @@
+"""A namespace on the cluster under test, and an S3 server in it."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from botocore.session import Session
+
+from support.cli import wait_for
+
+CONTEXT, IMAGE = os.environ.get("TEST_CONTEXT"), os.environ.get("TEST_IMAGE")
+KEY_ID, SECRET_KEY = "dummy-key-id", "dummy/secret+key"
+throwaway_only = pytest.mark.skipif(
+    not os.environ.get("TEST_THROWAWAY"), reason="it changes the cluster, or needs its images"
+)
+
+
+class Site:
+    def __init__(self, namespace):
+        self.namespace = namespace
+
+    def command(self, *words):
+        return ["kubectl", "--context", CONTEXT, "-n", self.namespace, *map(str, words)]
+
+    def kubectl(self, *words, input=None):
+        done = subprocess.run(self.command(*words), input=input, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def create(self, kind, name, api="v1", **fields):
+        data = {"apiVersion": api, "kind": kind, "metadata": {"name": name}, **fields}
+        self.kubectl("create", "-f", "-", input=json.dumps(data))
+
+    def claim(self, name, mode="ReadWriteMany", **spec):
+        wish = {"accessModes": [mode], "resources": {"requests": {"storage": "1Gi"}}}
+        self.create("PersistentVolumeClaim", name, spec={**wish, **spec})
+
+    def items(self, kinds, labels=""):
+        return json.loads(self.kubectl("get", kinds, "-l", labels, "-o", "json"))["items"]
+
+    def names(self, kinds, labels="paceline/run"):
+        return sorted(each["metadata"]["name"] for each in self.items(kinds, labels))
+
+    def profile(self, **settings):
+        """Write the paceline.toml that sends every run here."""
+        own = {"context": CONTEXT, "namespace": self.namespace, "image": IMAGE, "form": "job"}
+        given = {key: value for key, value in {**own, **settings}.items() if value is not None}
+        lines = [f"{key} = {json.dumps(value)}" for key, value in given.items()]
+        Path("paceline.toml").write_text("\n".join(["[profiles.default]", *lines]))
+
+    @contextlib.contextmanager
+    def s3_server(self):
+        """Its address from this machine. It has the bucket `runs`, and pods reach it as `s3`."""
+        settings = {"ROOT_USER": KEY_ID, "ROOT_PASSWORD": SECRET_KEY, "UPDATE": "off"}
+        variables = [f"--env=MINIO_{name}={value}" for name, value in settings.items()]
+        image = f"--image={os.environ['TEST_S3_IMAGE']}"
+        self.kubectl("run", "s3", image, *variables, "--command", "--", "minio", "server", "/data")
+        self.kubectl("expose", "pod", "s3", "--port=9000")
+        self.kubectl("wait", "pod/s3", "--for=condition=Ready", "--timeout=120s")
+        wait_for(lambda: "API:" in self.kubectl("logs", "s3"))
+        with self.forwarded("pod/s3", 9000) as port:
+            endpoint = f"http://127.0.0.1:{port}"
+            s3_client(endpoint).create_bucket(Bucket="runs")
+            yield endpoint
+
+    @contextlib.contextmanager
+    def forwarded(self, target, port):
+        log = Path(os.environ["PACELINE_HOME"]).with_name(f"forward-{port}.log")
+        with log.open("w") as output:
+            words = self.command("port-forward", target, f":{port}")
+            process = subprocess.Popen(
+                words, stdout=output, stderr=output, env={**os.environ, "TEST_MARK": ""}
+            )
+        try:
+            yield wait_for(lambda: re.search(r"127\.0\.0\.1:([0-9]+)", log.read_text()))[1]
+        finally:
+            process.kill()
+            process.wait()
+
+
+def s3_client(endpoint):
+    keys = {"aws_access_key_id": KEY_ID, "aws_secret_access_key": SECRET_KEY}
+    return Session().create_client("s3", "us-east-1", endpoint_url=endpoint, **keys)
+
+
+def trainee(flags, name="t", **options):
+    """The words of a `paceline run` of the trainee, whose files are copied here to be sent."""
+    Path("support").mkdir(exist_ok=True)
+    for file in ("__init__.py", "toy.py"):
+        shutil.copy(Path(__file__).with_name(file), "support")
+    shutil.copy(Path(__file__).with_name("trainee.py"), ".")
+    own = ["--name", name, "--seed", "1", *flags.split()]
+    return ["run", "trainee.py", *own, "--", json.dumps(options)]
+
+
+def wait_for_line(run, text, count=1):
+    wait_for(lambda: sum(text in line.text for line in run.logs()) >= count, 240, pause=0.5)
