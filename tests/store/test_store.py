@@ -50,8 +50,11 @@ def test_logs_are_read_once_each_in_time_order(folder):
     writers, reader = [LogWriter(folder, "pod", rank, 1) for rank in (1, 0)], LogReader(folder)
     for writer, text in zip(writers * 2, "abcd", strict=True):
         writer.write([text])
+    for writer in writers:
+        writer.flush(at_once=True)
     assert [line.text for line in reader.read()] == list("abcd")
     writers[0].write(["e"])
+    writers[0].flush(at_once=True)
     assert [(line.rank, line.text) for line in reader.read()] == [(1, "e")]
 
 

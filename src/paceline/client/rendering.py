@@ -34,4 +34,4 @@ def render(
 
     composed = composed_from(target, context, options, name)
     composed, settings = for_cluster(composed, options, settings, cluster or {})
-    return targets.converted(objects_of_composed(composed, settings, local_store(None)), to)
+    return targets.converted(objects_of_composed(composed, settings, local_store(None), to), to)

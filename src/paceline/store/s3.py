@@ -33,7 +33,11 @@ class S3FileSystem(AbstractFileSystem):  # type: ignore[misc]
         return entries if detail else list(entries)
 
     def info(self, path: str, **_: Any) -> dict[str, Any]:
-        size = self.client.request("HEAD", path).headers["content-length"]
+        try:
+            size = self.client.request("HEAD", path).headers["content-length"]
+        except PermissionError:
+            self.cat_file(path, end=1)  # its refusal comes with a reason
+            raise
         return {"name": path, "size": int(size), "type": "file"}
 
     def cat_file(

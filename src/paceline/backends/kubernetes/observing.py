@@ -37,7 +37,8 @@ def status_of_composed(before: RunStatus, job: Job, seen: Sighting, run: RunFold
 def status_of_manifest(before: RunStatus, job: Job, seen: Sighting) -> RunStatus:
     assert job.manifest is not None
     conditions, pods = _conditions(before, job, seen), [_pod_status(pod) for pod in seen.pods]
-    if seen.stage + 1 < len(job.manifest.jobs) and conditions[-1].type is State.SUCCEEDED:
+    is_early = seen.job is not None and seen.stage + 1 < len(job.manifest.jobs)
+    if is_early and conditions[-1].type is State.SUCCEEDED:
         message = "the command that was to send the next job has been cut off."
         conditions = with_state(conditions[:1], State.FAILED, message, conditions[-1].time)
     ending = _first_ending(seen.pods)

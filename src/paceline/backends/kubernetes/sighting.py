@@ -31,7 +31,7 @@ class Sighting:
 
 
 def look(cluster: Cluster, labels: str, kinds: tuple[str, ...] = ("Job",)) -> Sighting:
-    jobs = [job for kind in kinds for job in cluster.find(kind, labels)]
+    jobs = [job for kind in filter(cluster.serves, kinds) for job in cluster.find(kind, labels)]
     job = max((job for job in jobs if not objects.is_leaving(job)), key=_stage, default=None)
     pods = sorted(cluster.find("Pod", labels), key=objects.name_of)
     if job is None:
