@@ -6,7 +6,7 @@ SEED ?= 1
 CONTEXT =
 IMAGE =
 
-.PHONY: setup demo test test-cluster lint chaos
+.PHONY: setup demo test test-cluster lint chaos bench-operator
 
 setup: .venv/.ready
 
@@ -26,6 +26,9 @@ test: setup
 test-cluster: setup
 	tools/testcluster/bed "$(CONTEXT)" "$(IMAGE)" \
 		$(BIN)/python -m pytest tests/cluster --numprocesses 3 --dist loadgroup
+
+bench-operator: setup
+	tools/testcluster/bed "" "" $(BIN)/python tools/operator/bench.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -21,8 +21,7 @@ def site():
     wait_for(lambda: site.items("serviceaccounts"))
     site.profile()
     yield site
-    site.kubectl("delete", "jobs", "--all", "--wait=false")
-    site.kubectl("delete", "pods", "--all", "--wait=false", "--grace-period=1")
+    site.kubectl("delete", "jobs,pods", "--all", "--wait=false", "--grace-period=1")
     site.kubectl("delete", "namespace", site.namespace, "--wait=false")
 
 
@@ -44,10 +43,42 @@ def on_either_store(request):
 
 
 @pytest.fixture(scope="session")
-def undisturbed(tmp_path_factory):
+def shared_folder(tmp_path_factory):
+    """The same for every worker."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture
+def no_operator(site, shared_folder):
+    """The cluster without the CRD, and with no other test that would use one meanwhile."""
+    if not os.environ.get("TEST_THROWAWAY"):
+        pytest.skip("it changes the cluster")
+    with (shared_folder / "crd.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        site.kubectl("delete", "crd", "--all")
+        yield
+        site.remove_operator()
+        site.kubectl("delete", "crd", "--all")
+
+
+@pytest.fixture
+def operator(cli, site, shared_folder):
+    """Our Deployment, for this test's namespace."""
+    if not os.environ.get("TEST_THROWAWAY"):
+        pytest.skip("it installs a CRD")
+    with (shared_folder / "crd.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        site.install_operator(cli)
+        site.profile(form=None)
+        yield
+        site.remove_operator()
+
+
+@pytest.fixture(scope="session")
+def undisturbed(shared_folder):
     """The result of the example on two local nodes. The first worker to need it trains it."""
-    shared = tmp_path_factory.getbasetemp()
-    folder = (shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared) / "undisturbed"
+    folder = shared_folder / "undisturbed"
 
     def result():
         folder.mkdir(exist_ok=True)

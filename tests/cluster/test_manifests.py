@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.cli import PACELINE, ROOT, wait_for, write
-from support.site import IMAGE, throwaway_only
+from support.site import IMAGE
 
 import paceline
 from paceline.client.rendering import render
@@ -94,17 +94,14 @@ def test_a_rendered_script_runs_when_it_is_created_by_hand(cli, site):
 
 
 @pytest.fixture
-def kubeflows_crds(site):
+def kubeflows_crds(site, no_operator):
     if not UPSTREAM.is_dir():
         pytest.skip("Kubeflow's CRDs are not at hand")
     crds = "\n---\n".join(gzip.decompress(p.read_bytes()).decode() for p in UPSTREAM.glob("*.gz"))
     site.kubectl("apply", "--server-side", "-f", "-", input=crds)
     site.kubectl("wait", "crd", "--all", "--for=condition=Established")
-    yield
-    site.kubectl("delete", "-f", "-", input=crds)
 
 
-@throwaway_only
 @pytest.mark.xdist_group("crds")
 def test_whatever_is_rendered_passes_a_dry_run(kubeflows_crds, site):
     write("patch.yaml", "metadata: {annotations: {team: vision}}")
@@ -133,7 +130,6 @@ def test_whatever_is_rendered_passes_a_dry_run(kubeflows_crds, site):
         assert created.count("(server dry run)") == len(objects)
 
 
-@throwaway_only
 @pytest.mark.xdist_group("crds")
 def test_a_pytorchjob_is_sent_where_one_is_served(kubeflows_crds, cli, site):
     site.profile(form=None)

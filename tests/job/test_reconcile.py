@@ -2,15 +2,29 @@
 
 import dataclasses
 import itertools
+import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.manifests import pytorchjob
+from support.manifests import manifest, pytorchjob
 
 from paceline.job.conditions import holds, is_finished
 from paceline.job.job import Job, Source
+from paceline.job.job_status import (
+    CreatePod,
+    DeleteJob,
+    DeletePod,
+    JobStatus,
+    Phase,
+    ReplicaCounts,
+    SeenPod,
+    StopPod,
+)
 from paceline.job.pods import pods
-from paceline.job.reconcile import CreatePod, JobStatus, Phase, SeenPod, reconcile
+from paceline.job.reconcile import reconcile
+from paceline.job.resource import PyTorchJob
+from paceline.operator.stored_status import read_status, written_status
 from paceline.plan import Plan, Program
 from paceline.states import State
 
@@ -31,7 +45,9 @@ class Cluster:
                 assert name not in self.pods
                 self.pods[name] = SeenPod(name, next(self._uids), Phase.RUNNING, self.now)
                 self.created.append(name)
-            else:
+            elif isinstance(action, StopPod):
+                self.exit(action.name, 143)
+            elif isinstance(action, DeletePod):
                 del self.pods[action.name]
         return decision.actions
 
@@ -181,3 +197,72 @@ def test_the_deadline_counts_from_the_latest_resume():
     assert cluster.state is State.RUNNING
     cluster.step(seconds=1)
     assert "longer than specified deadline" in cluster.status.conditions[-1].message
+
+
+def together(**options):
+    data = manifest(master=False, workers=3, **options)
+    data["metadata"]["annotations"] = {"paceline/restart-together": "true"}
+    return PyTorchJob.model_validate(data)
+
+
+def test_on_request_one_failure_replaces_every_pod_and_counts_once():
+    cluster = Cluster(together(runPolicy={"backoffLimit": 2})).settle()
+    before = {pod.uid for pod in cluster.pods.values()}
+    cluster.exit("j-worker-0", 0).exit("j-worker-1", 1).exit("j-worker-2", 1).settle()
+    assert not before & {pod.uid for pod in cluster.pods.values()}
+    assert (cluster.state, cluster.status.past_failures) == (State.RUNNING, 1)
+
+
+def test_no_pod_of_a_group_comes_back_while_an_old_one_is_left():
+    job, old = together(), SeenPod("j-worker-0", "old", Phase.RUNNING, 0, stopping=True)
+    assert reconcile(job, JobStatus(), [old], 0).actions == []
+
+
+@pytest.mark.parametrize(("policy", "state"), [("Never", "Failed"), ("OnFailure", "Running")])
+def test_a_running_pod_that_someone_deletes(policy, state):
+    cluster = Cluster(pytorchjob(restart_policy=policy)).settle()
+    pod = cluster.pods["j-worker-0"]
+    cluster.pods[pod.name] = dataclasses.replace(pod, stopping=True, restarts=2)
+    cluster.step()
+    assert cluster.status.replicas[1] == ReplicaCounts("Worker", failed=1)
+    del cluster.pods[pod.name]
+    assert (cluster.settle().state, cluster.status.past_failures) == (state, 2)
+
+
+def test_pods_that_a_suspension_deleted_do_not_fail_the_job_after_a_quick_resume():
+    def job(suspend):
+        return pytorchjob(restart_policy="Never", runPolicy={"suspend": suspend})
+
+    cluster = Cluster(job(suspend=False)).settle()
+    status = reconcile(job(suspend=True), cluster.status, list(cluster.pods.values()), 0).status
+    assert [(c.type, c.status, c.reason) for c in status.conditions[1:]] == [
+        ("Running", False, "PyTorchJobSuspended"),
+        ("Suspended", True, "PyTorchJobSuspended"),
+    ]
+    leaving = [dataclasses.replace(pod, stopping=True) for pod in cluster.pods.values()]
+    assert not reconcile(job(suspend=False), status, leaving, 1).status.is_finished
+
+
+@pytest.mark.parametrize(
+    ("policy", "actions"),
+    [
+        ("None", [StopPod("j-worker-0", 30)]),
+        ("Running", [DeletePod("j-worker-0")]),
+        ("zzz", [DeletePod("j-master-0"), DeletePod("j-worker-0")]),
+    ],
+)
+def test_what_a_finished_job_leaves(policy, actions):
+    job = pytorchjob(runPolicy={"cleanPodPolicy": policy, "ttlSecondsAfterFinished": 5})
+    cluster = Cluster(job).settle().exit("j-master-0", 0)
+    decision = reconcile(job, cluster.status, list(cluster.pods.values()), 1000)
+    assert (decision.actions, decision.wake_at) == (actions, 1005)
+    assert reconcile(job, decision.status, [], 1005).actions == [DeleteJob()]
+
+
+@given(jobs, events)
+def test_the_stored_status_loses_nothing(job, events):
+    cluster = Cluster(job)
+    cluster.now = 1000.0
+    for _ in play(cluster, [(index, code, int(seconds)) for index, code, seconds in events]):
+        stored = json.loads(json.dumps(written_status(cluster.status, "j")))
+        assert read_status(stored) == cluster.status

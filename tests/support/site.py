@@ -14,6 +14,7 @@ from botocore.session import Session
 from support.cli import wait_for
 
 CONTEXT, IMAGE = os.environ.get("TEST_CONTEXT"), os.environ.get("TEST_IMAGE")
+OPERATOR_IMAGE = "paceline-operator:1"
 KEY_ID, SECRET_KEY = "dummy-key-id", "dummy/secret+key"
 throwaway_only = pytest.mark.skipif(
     not os.environ.get("TEST_THROWAWAY"), reason="it changes the cluster, or needs its images"
@@ -52,6 +53,14 @@ class Site:
         given = {key: value for key, value in {**own, **settings}.items() if value is not None}
         lines = [f"{key} = {json.dumps(value)}" for key, value in given.items()]
         Path("paceline.toml").write_text("\n".join(["[profiles.default]", *lines]))
+
+    def install_operator(self, cli, *flags):
+        own = ["--watch", self.namespace, "--context", CONTEXT]
+        cli("operator", "install", "--image", OPERATOR_IMAGE, *own, *flags)
+
+    def remove_operator(self):
+        own = f"paceline/operator-in={self.namespace}"
+        self.kubectl("delete", "deployments,clusterroles,clusterrolebindings", "-l", own)
 
     @contextlib.contextmanager
     def s3_server(self):

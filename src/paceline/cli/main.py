@@ -7,7 +7,7 @@ import sys
 import typer
 
 import paceline
-from paceline.cli import files, lifecycle, reading
+from paceline.cli import files, lifecycle, operator, reading
 from paceline.errors import PacelineError, UsageError, store_errors
 
 app = typer.Typer(
@@ -35,6 +35,7 @@ for command_that_acts in (
     app.command()(command_that_acts)
 app.command()(files.check)
 app.command()(files.render)
+app.add_typer(operator.app, name="operator")
 app.command("exec", context_settings={"allow_interspersed_args": False})(lifecycle.exec_)
 
 

@@ -37,8 +37,10 @@ def with_condition(conditions: list[Condition], new: Condition) -> list[Conditio
         return conditions
     rivals = {State.RUNNING: State.RESTARTING, State.RESTARTING: State.RUNNING}
     kept = [c for c in conditions if c.type not in (new.type, rivals.get(new.type))]
-    if new.status and new.type in (State.SUCCEEDED, State.FAILED, State.SUSPENDED):
+    if new.status and new.type in (State.SUCCEEDED, State.FAILED):
         kept = [
             dataclasses.replace(c, status=False) if c.type is State.RUNNING else c for c in kept
         ]
+    elif new.status and new.type is State.SUSPENDED and holds(kept, State.RUNNING):
+        kept = with_condition(kept, dataclasses.replace(new, type=State.RUNNING, status=False))
     return [*kept, new]

@@ -5,6 +5,7 @@ from typing import Any
 MAIN_CONTAINER = "pytorch"
 ISTIO_OPT_OUT = "sidecar.istio.io/inject"
 RESTART_POLICIES = ("Always", "OnFailure", "Never", "ExitCode")
+MANAGERS = ("kubeflow.org/training-operator", "kueue.x-k8s.io/multikueue")
 JOB_PORT_NAME, DEFAULT_JOB_PORT = "pytorchjob-port", 23456
 
 

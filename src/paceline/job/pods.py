@@ -43,13 +43,21 @@ def _pod(job: PyTorchJob, replica_type: ReplicaType, replica: ReplicaSpec, index
         EnvVar(name=k, value=v) for k, v in operator_variables(job, replica_type, index).items()
     ]
     containers = [c.model_copy(update={"env": [*c.env, *added]}) for c in template.spec.containers]
-    policy = "Never" if replica.restart_policy == "ExitCode" else replica.restart_policy
+    # A container that restarted in place would leave the other pods behind.
+    replaced = ("ExitCode", "OnFailure") if job.restarts_together else ("ExitCode",)
+    policy = "Never" if replica.restart_policy in replaced else replica.restart_policy
+    older = {**labels, "group-name": "kubeflow.org"}  # tutorials still select by these
+    del older["operator-name"]
     return Pod(
-        name=_pod_name(job, replica_type, index),
+        name=pod_name(job, replica_type, index),
         namespace=job.metadata.namespace,
         replica_type=replica_type,
         index=index,
-        labels={**template.metadata.labels, **{LABEL_PREFIX + k: v for k, v in labels.items()}},
+        labels={
+            **template.metadata.labels,
+            **older,
+            **{LABEL_PREFIX + k: v for k, v in labels.items()},
+        },
         annotations=template.metadata.annotations,
         spec=template.spec.model_copy(update={"containers": containers, "restart_policy": policy}),
     )
@@ -62,7 +70,7 @@ def pod_host_pattern(job_name: str) -> str:
     return rf"(?:(?<![-\w./])|(?<=://))(?<!= )(?<!= [\"'])(?P<host>{pod}{domain})(?![-\w]|\.\w)"
 
 
-def _pod_name(job: PyTorchJob, replica_type: ReplicaType, index: int) -> str:
+def pod_name(job: PyTorchJob, replica_type: ReplicaType, index: int) -> str:
     return f"{job.metadata.name}-{replica_type.lower()}-{index}"
 
 
@@ -70,7 +78,7 @@ def operator_variables(job: PyTorchJob, replica_type: ReplicaType, index: int) -
     """In Kubeflow's order. They come after the container's own, and so override those."""
     variables = {"PYTHONUNBUFFERED": "1"}
     if master := job.replica_specs.get("Master"):
-        port, host = str(job_port(master)), _pod_name(job, "Master", 0)
+        port, host = str(job_port(master)), pod_name(job, "Master", 0)
         rank, nproc = str(index + (replica_type == "Worker")), job.spec.nproc_per_node or ""
         variables |= {
             "MASTER_PORT": port,
@@ -85,7 +93,7 @@ def operator_variables(job: PyTorchJob, replica_type: ReplicaType, index: int) -
     policy, bounds = job.spec.elastic_policy, job.elastic_range
     if policy is None or bounds is None:
         return variables | {"PET_NNODES": str(job.pod_count)}
-    host = policy.rdzv_host or _pod_name(job, "Worker", 0)
+    host = policy.rdzv_host or pod_name(job, "Worker", 0)
     settings = ",".join(f"{e.get('key', '')}={e.get('value', '')}" for e in policy.rdzv_conf)
     elastic = {
         "PET_RDZV_ENDPOINT": f"{host}:{policy.rdzv_port or job_port(job.replica_specs['Worker'])}",

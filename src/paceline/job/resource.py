@@ -7,6 +7,8 @@ from pydantic.alias_generators import to_camel
 
 from paceline.job.kubeflow import MAIN_CONTAINER
 
+RESTART_TOGETHER_ANNOTATION = "paceline/restart-together"
+
 ReplicaType = Literal["Master", "Worker"]
 RestartPolicy = Literal["Always", "OnFailure", "Never", "ExitCode"]
 
@@ -111,6 +113,7 @@ class RunPolicy(Model):
     clean_pod_policy: str = "None"
     backoff_limit: int | None = None
     active_deadline_seconds: int | None = None
+    ttl_seconds_after_finished: int | None = None
     suspend: bool = False
 
 
@@ -131,6 +134,10 @@ class PyTorchJob(Model):
     def replica_specs(self) -> dict[ReplicaType, ReplicaSpec]:
         """Master first."""
         return dict(sorted(self.spec.pytorch_replica_specs.items()))
+
+    @property
+    def restarts_together(self) -> bool:
+        return self.metadata.annotations.get(RESTART_TOGETHER_ANNOTATION) == "true"
 
     @property
     def pod_count(self) -> int:

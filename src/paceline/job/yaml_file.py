@@ -100,7 +100,7 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     if len(data) > MAX_BYTES:
-        raise UsageError(f"{path} is over the limit of 1 MiB. Move its data to other files.")
+        raise UsageError(f"{path} is over 1 MiB, the limit. Move its data to other files.")
     return _decode(data, str(path))
 
 

@@ -1,22 +1,31 @@
 """Requests to the API server, in plain JSON, and its refusals in words that help."""
 
+import collections
 import contextlib
+import copy
 import email.utils
-import json
 import re
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from json import dumps, loads
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from paceline.backends.kubernetes.login import log_in
+from paceline.backends.kubernetes.login import Login, log_in
 from paceline.errors import ClusterError, Unreachable
 from paceline.masking import mask
 
 Json = dict[str, Any]
 
 _VERSIONS = {
+    **dict.fromkeys(("Role", "RoleBinding"), "rbac.authorization.k8s.io/v1"),
+    **dict.fromkeys(("ClusterRole", "ClusterRoleBinding"), "rbac.authorization.k8s.io/v1"),
+    "CustomResourceDefinition": "apiextensions.k8s.io/v1",
+    "Deployment": "apps/v1",
+    "HorizontalPodAutoscaler": "autoscaling/v2",
     "Job": "batch/v1",
+    "Lease": "coordination.k8s.io/v1",
     "PyTorchJob": "kubeflow.org/v1",
     "SelfSubjectAccessReview": "authorization.k8s.io/v1",
     "StorageClass": "storage.k8s.io/v1",
@@ -50,25 +59,45 @@ def remedy_for(refusal: str) -> str:
     return next(fitting, "Mend what it names, and try again")
 
 
+@dataclass
+class _Shared:
+    login: Login
+    pool: Any = None
+    clock_offset: float = 0.0
+
+
 class Cluster:
     def __init__(
         self, context: str | None, namespace: str | None, kubeconfig: str | None = None
     ) -> None:
-        self.login = log_in(context, kubeconfig)
-        self.namespace = namespace or self.login.namespace
+        self._shared = _Shared(log_in(context, kubeconfig))
+        self._shared.pool = self._new_pool()
+        self.namespace: str | None = namespace or self.login.namespace
+        self.versions = dict(_VERSIONS)
+        """By kind. Any other is of the core group."""
+        self.requests: collections.Counter[tuple[str, str]] = collections.Counter()
+        """How many have been sent, by method and by what they were about."""
         self._resources: dict[str, dict[str, Json]] = {}
-        self._clock_offset = 0.0
-        self._pool = self._new_pool()
+
+    @property
+    def login(self) -> Login:
+        return self._shared.login
+
+    def within(self, namespace: str | None) -> "Cluster":
+        """The same connection, for another namespace or, with None, for all."""
+        other = copy.copy(self)
+        other.namespace = namespace
+        return other
 
     def now(self) -> float:
         """By the server's clock, to the second."""
-        return time.time() + self._clock_offset
+        return time.time() + self._shared.clock_offset
 
     def serves(self, kind: str) -> bool:
-        return kind in self._served(_VERSIONS.get(kind, "v1"))
+        return kind in self._served(self.versions.get(kind, "v1"))
 
     def may(self, verb: str, kind: str) -> bool:
-        version = _VERSIONS.get(kind, "v1")
+        version = self.versions.get(kind, "v1")
         asked = {
             "namespace": self.namespace,
             "verb": verb,
@@ -80,20 +109,20 @@ class Cluster:
 
     def get(self, kind: str, name: str) -> Json | None:
         with _unless_absent():
-            return self._json("GET", self.path(kind, name), f"show the {kind} {name}")
+            return self.json("GET", self.path(kind, name), f"show the {kind} {name}")
         return None
 
     def find(self, kind: str, labels: str = "", fields: str = "") -> list[Json]:
         query = {"labelSelector": labels, "fieldSelector": fields}
-        items = self._json("GET", self.path(kind), f"list each {kind}", query)["items"]
+        items = self.json("GET", self.path(kind), f"list each {kind}", query)["items"]
         return [{"kind": kind, **item} for item in items]
 
-    def create(self, data: Json, *, dry_run: bool = False) -> Json:
+    def create(self, data: Json, *, dry_run: bool = False, strict: bool = True) -> Json:
         kind = data["kind"]
-        data = {"apiVersion": _VERSIONS.get(kind, "v1"), **data}
-        query = {"fieldValidation": "Strict", "dryRun": "All" if dry_run else ""}
+        data = {"apiVersion": self.versions.get(kind, "v1"), **data}
+        query = {"fieldValidation": "Strict" if strict else "", "dryRun": "All" if dry_run else ""}
         path = self.path(kind, version=data["apiVersion"])
-        return self._json("POST", path, f"create a {kind}", query, data)
+        return self.json("POST", path, f"create a {kind}", query, data)
 
     def apply(self, data: Json) -> Json:
         """Create it, or bring it up to date."""
@@ -102,24 +131,56 @@ class Cluster:
             return self.create(data)
         query = {"fieldManager": "paceline", "force": "true", "fieldValidation": "Strict"}
         path = self.path(kind, name, data["apiVersion"])
-        return self._json(
-            "PATCH", path, f"apply the {kind} {name}", query, data, "apply-patch+yaml"
-        )
+        return self.json("PATCH", path, f"apply the {kind} {name}", query, data, "apply-patch+yaml")
 
     def patch(self, kind: str, name: str, changes: Json) -> Json:
         path, doing = self.path(kind, name), f"change the {kind} {name}"
-        return self._json("PATCH", path, doing, {}, changes, "merge-patch+json")
+        return self.json("PATCH", path, doing, {}, changes, "merge-patch+json")
 
-    def delete(self, kind: str, name: str, grace_seconds: int | None = None) -> None:
-        options = {"propagationPolicy": "Background", "gracePeriodSeconds": grace_seconds}
+    def replace(self, data: Json, part: str = "") -> Json:
+        """Refused with 409 if the object has changed since it was read."""
+        kind, name = data["kind"], data["metadata"]["name"]
+        path = f"{self.path(kind, name)}/{part}".rstrip("/")
+        return self.json("PUT", path, f"change the {kind} {name}", {}, data)
+
+    def watch(
+        self, path: str, query: Mapping[str, Any], seconds: int
+    ) -> Iterator[tuple[str, Json]]:
+        """Each change and its object, until the server ends the watch."""
+        import urllib3
+
+        query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": seconds}
+        reply = self._open(
+            "GET", path, f"watch {path}", query, None, "json", seconds + _READ_SECONDS
+        )
+        try:
+            rest = b""
+            for chunk in reply.stream(2**16):
+                *lines, rest = (rest + chunk).split(b"\n")
+                for event in map(loads, lines):
+                    if event["type"] == "ERROR":
+                        said = event["object"]
+                        raise self.error_for(said["code"], dumps(said).encode(), f"watch {path}")
+                    yield event["type"], event["object"]
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise self.unreachable(error) from None
+        finally:
+            reply.close()
+
+    def delete(
+        self, kind: str, name: str, grace_seconds: int | None = None, uid: str | None = None
+    ) -> None:
+        """With `uid`, only that very object, and not a later one of the same name."""
+        options: Json = {"propagationPolicy": "Background", "gracePeriodSeconds": grace_seconds}
+        options |= {"preconditions": {"uid": uid}} if uid else {}
         with _unless_absent():
-            self._json("DELETE", self.path(kind, name), f"delete the {kind} {name}", {}, options)
+            self.json("DELETE", self.path(kind, name), f"delete the {kind} {name}", {}, options)
 
     def path(self, kind: str, name: str = "", version: str | None = None) -> str:
-        version = version or _VERSIONS.get(kind, "v1")
+        version = version or self.versions.get(kind, "v1")
         if (resource := self._served(version).get(kind)) is None:
             raise Refused(404, f"it serves no {kind} of {version}", f"take a {kind}")
-        scope = f"/namespaces/{self.namespace}" if resource["namespaced"] else ""
+        scope = f"/namespaces/{self.namespace}" if resource["namespaced"] and self.namespace else ""
         return f"{_root(version)}{scope}/{resource['name']}/{quote(name, safe='')}".rstrip("/")
 
     def url(self, path: str, query: Mapping[str, Any]) -> str:
@@ -140,21 +201,35 @@ class Cluster:
         content: str = "json",
     ) -> bytes:
         """`doing` finishes the sentence 'the cluster refuses to ...'."""
-        reply = self._send(method, self.url(path, query or {}), body, content)
+        return bytes(self._open(method, path, doing, query or {}, body, content, None).data)
+
+    def _open(
+        self,
+        method: str,
+        path: str,
+        doing: str,
+        query: Mapping[str, Any],
+        body: Json | None,
+        content: str,
+        stream_seconds: float | None,
+    ) -> Any:
+        about = re.sub(r"^/apis?/(\S+?/)?v\d\w*(/namespaces/[^/]+(?=/))?/?", "", path)
+        self.requests[method, about.partition("/")[0]] += 1
+        reply = self._send(method, self.url(path, query), body, content, stream_seconds)
         if reply.status == 401:  # a plug-in may give a new token
-            self.login = log_in(self.login.context, self.login.kubeconfig)
-            self._pool = self._new_pool()
-            reply = self._send(method, self.url(path, query or {}), body, content)
+            self._shared.login = log_in(self.login.context, self.login.kubeconfig)
+            self._shared.pool = self._new_pool()
+            reply = self._send(method, self.url(path, query), body, content, stream_seconds)
         with contextlib.suppress(TypeError, ValueError):
             moment = email.utils.parsedate_to_datetime(reply.headers.get("Date"))
-            self._clock_offset = moment.timestamp() - time.time()
+            self._shared.clock_offset = moment.timestamp() - time.time()
         if reply.status >= 400:
             raise self.error_for(reply.status, reply.data, doing)
-        return bytes(reply.data)
+        return reply
 
     def error_for(self, status: int, body: bytes, doing: str) -> ClusterError:
         try:
-            message = str(json.loads(body)["message"]).rstrip(".")
+            message = str(loads(body)["message"]).rstrip(".")
         except (ValueError, KeyError, TypeError):
             message = f"status {status}"
         if status == 429 or (status >= 500 and "webhook" not in message):
@@ -167,24 +242,29 @@ class Cluster:
             "network or VPN, and the context. A job that is running there is not affected."
         )
 
-    def _json(self, method: str, path: str, doing: str, *rest: Any) -> Json:
+    def json(self, method: str, path: str, doing: str, *rest: Any) -> Json:
         try:
-            data: Json = json.loads(self.request(method, path, doing, *rest))
+            data: Json = loads(self.request(method, path, doing, *rest))
         except ValueError:  # such as a proxy's login page
             raise self.unreachable("what it sent is not JSON") from None
         return data
 
-    def _send(self, method: str, url: str, body: Json | None, content: str) -> Any:
+    def _send(
+        self, method: str, url: str, body: Json | None, content: str, stream_seconds: float | None
+    ) -> Any:
         import urllib3
 
         headers = {**self.credentials(), "content-type": f"application/{content}"}
         try:
-            return self._pool.request(
+            return self._shared.pool.request(
                 method,
                 url,
-                body=None if body is None else json.dumps(body).encode(),
+                body=None if body is None else dumps(body).encode(),
                 headers={**headers, "user-agent": "paceline"},
-                timeout=urllib3.Timeout(connect=_CONNECT_SECONDS, read=_READ_SECONDS),
+                timeout=urllib3.Timeout(
+                    connect=_CONNECT_SECONDS, read=stream_seconds or _READ_SECONDS
+                ),
+                preload_content=stream_seconds is None,
                 retries=urllib3.Retry(connect=0, read=1, other=0, redirect=False),
             )
         except urllib3.exceptions.HTTPError as error:
@@ -200,10 +280,10 @@ class Cluster:
         return RESTClientObject(self.login.configuration).pool_manager
 
     def _served(self, version: str) -> dict[str, Json]:
-        if version not in self._resources:
+        if not self._resources.get(version):
             listed = []
             with _unless_absent():
-                listed = self._json("GET", _root(version), "say what it serves")["resources"]
+                listed = self.json("GET", _root(version), "say what it serves")["resources"]
             self._resources[version] = {r["kind"]: r for r in listed if "/" not in r["name"]}
         return self._resources[version]
 

@@ -1,10 +1,13 @@
 """Small readings of Kubernetes's objects."""
 
 import datetime
+import time
 from collections.abc import Iterator
 
 from paceline.backends.kubernetes.api import Json
+from paceline.job.conditions import Condition
 from paceline.job.kubeflow import main_container
+from paceline.states import State
 
 
 def name_of(data: Json) -> str:
@@ -16,6 +19,24 @@ def seconds(stamp: str | None) -> float:
         return 0.0
     whole, _, fraction = stamp.rstrip("Z").partition(".")
     return datetime.datetime.fromisoformat(f"{whole}+00:00").timestamp() + float(f"0.{fraction}")
+
+
+def stamp(moment: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
+
+
+def kubeflow_conditions(status: Json) -> list[Condition]:
+    return [
+        Condition(
+            State(each["type"]),
+            each["status"] == "True",
+            each.get("reason", ""),
+            each.get("message", ""),
+            seconds(each.get("lastTransitionTime")),
+        )
+        for each in status.get("conditions") or ()
+        if each["type"] in set(State)
+    ]
 
 
 def created_at(data: Json) -> float:
@@ -51,7 +72,7 @@ def main_status(pod: Json) -> Json:
 def ending_of(status: Json) -> Json:
     """How a container's latest finished run has ended. Empty if none has."""
     states = (status.get(key, {}).get("terminated") for key in ("state", "lastState"))
-    return next(filter(None, states), {})
+    return next((s for s in states if s and s.get("reason") != "ContainerStatusUnknown"), {})
 
 
 def claims_of(pod: Json) -> list[str]:

@@ -4,10 +4,11 @@ import functools
 import importlib.util
 import io
 import zipfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[2]
-_LEFT_BEHIND = ("backends", "cli", "client", "job", "operator", "search", "ui", "workspace")
+_LEFT_BEHIND = ("backends", "cli", "client", "job", "operator")
 # Both are pure Python. PyYAML is unpacked only where the image lacks it.
 _COMPANIONS = ("cloudpickle", "yaml")
 _LARGEST_CONFIG_MAP = 2**20 - 2**14
@@ -28,16 +29,20 @@ def could_fit(size: int) -> bool:
     return size <= _LARGEST_CONFIG_MAP
 
 
-@functools.cache
-def _pod_side() -> bytes:
-    specs = map(importlib.util.find_spec, _COMPANIONS)
+def zipped_modules(is_wanted: Callable[[str], bool], packages: Sequence[str] = ()) -> bytes:
+    """Ours by their paths in the package, and whole other packages. Always the same bytes."""
+    specs = map(importlib.util.find_spec, packages)
     folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for folder in (_PACKAGE, *folders):
             for path in sorted(folder.rglob("*.py")):
-                name = path.relative_to(folder.parent)
-                if folder != _PACKAGE or name.parts[1] not in _LEFT_BEHIND:
-                    entry = zipfile.ZipInfo(name.as_posix())
+                if folder != _PACKAGE or is_wanted(path.relative_to(folder).as_posix()):
+                    entry = zipfile.ZipInfo(path.relative_to(folder.parent).as_posix())
                     archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED, 9)
     return buffer.getvalue()
+
+
+@functools.cache
+def _pod_side() -> bytes:
+    return zipped_modules(lambda name: name.partition("/")[0] not in _LEFT_BEHIND, _COMPANIONS)

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,7 +52,7 @@ class PodLogs:
     def _fetch(self, pod: Json, container: str, previous: bool, after: str) -> str:
         """The time of the last line. The server goes by whole seconds, so some come twice."""
         name = objects.name_of(pod)
-        since = after and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(objects.seconds(after)))
+        since = after and objects.stamp(objects.seconds(after))
         query = {"container": container, "timestamps": "true", "sinceTime": since}
         path, query["previous"] = f"{self._cluster.path('Pod', name)}/log", "true" * previous
         data = self._cluster.request("GET", path, f"show the log of {name}", query)

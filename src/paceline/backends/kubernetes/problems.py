@@ -42,7 +42,9 @@ def problems_of(
 def how_it_ended(pod: Json) -> str | None:
     """For a pod, or a container of it, that has failed."""
     name, status = name_of(pod), pod.get("status", {})
-    if status.get("reason") and objects.phase_of(pod) == "Failed":  # such as Evicted
+    if (
+        status.get("reason") not in (None, "DeadlineExceeded") and objects.phase_of(pod) == "Failed"
+    ):  # such as Evicted
         return f"pod {name} was ended by its node: {status.get('message') or status['reason']}"
     for container in objects.container_statuses(pod):
         ending, is_main = objects.ending_of(container), container["name"] == main_container(pod)

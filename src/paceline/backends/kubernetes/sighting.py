@@ -40,14 +40,16 @@ def look(cluster: Cluster, labels: str, kinds: tuple[str, ...] = ("Job",)) -> Si
     conditions = _conditions(job, own)
     if is_finished(conditions):
         return Sighting(job, pods, conditions, [])
-    return Sighting(job, pods, conditions, problems_of(job, own, _warnings(cluster), cluster.now()))
+    return Sighting(
+        job, pods, conditions, problems_of(job, own, warnings_in(cluster), cluster.now())
+    )
 
 
 def _stage(data: Json) -> int:
     return int(data["metadata"].get("labels", {}).get(STAGE_LABEL, 0))
 
 
-def _warnings(cluster: Cluster) -> list[Json]:
+def warnings_in(cluster: Cluster) -> list[Json]:
     try:
         return [{"message": "", **event} for event in cluster.find("Event", fields="type=Warning")]
     except Refused:  # the pods' own statuses tell most of it
@@ -61,21 +63,13 @@ def _conditions(job: Json, pods: list[Json]) -> list[Condition]:
     )
     conditions = with_state([], State.CREATED, f"{label} is created.", objects.created_at(job))
     if job["kind"] == "PyTorchJob":
-        known = [each for each in written or () if each["type"] in set(State)]
-        return [
-            Condition(State(c["type"]), c["status"] == "True", c.get("reason", ""), *_said(c))
-            for c in known
-        ] or conditions
+        return objects.kubeflow_conditions(job.get("status") or {}) or conditions
     if started := [pod for pod in pods if objects.phase_of(pod) != "Pending"]:
         moment = objects.created_at(started[0])
         conditions = with_state(conditions, State.RUNNING, f"{label} is running.", moment)
     for each in written or ():
         if each["status"] == "True" and (state := _BATCH_STATES.get(each["type"])):
-            message, moment = _said(each)
+            message, moment = each.get("message"), objects.seconds(each.get("lastTransitionTime"))
             how = "is successfully completed" if state is State.SUCCEEDED else f"failed: {message}"
             conditions = with_state(conditions, state, f"{label} {how}.", moment)
     return conditions
-
-
-def _said(condition: Json) -> tuple[str, float]:
-    return condition.get("message", ""), objects.seconds(condition.get("lastTransitionTime"))

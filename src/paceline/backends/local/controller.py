@@ -20,7 +20,8 @@ from paceline.backends.local.pod import LocalPod
 from paceline.backends.status import RunStatus, as_lost
 from paceline.errors import UsageError
 from paceline.job.job import Composed, Job
-from paceline.job.reconcile import CreatePod, JobStatus, reconcile
+from paceline.job.job_status import CreatePod, DeletePod, JobStatus, StopPod
+from paceline.job.reconcile import reconcile
 from paceline.lifeline import when_parent_dies
 from paceline.masking import keep_secret
 from paceline.records import from_json, to_json
@@ -33,8 +34,6 @@ from paceline.store.runs import RunFolder
 _TICK_SECONDS = 0.02
 _LOOK_SECONDS = 0.1
 _STATUS_SECONDS = 0.25
-_LINGER_SECONDS = 10.0
-"""For pods to finish by themselves once the job has succeeded, unless it cleans them up."""
 
 
 class Controller:
@@ -112,18 +111,16 @@ class Controller:
         seen = [pod.seen() for pod in self._pods.values()]
         decision = reconcile(stage.resource, self._job_status, seen, time.time(), stage.pods)
         self._job_status = decision.status
-        lingers = (
-            decision.status.has_succeeded
-            and stage.resource.spec.run_policy.clean_pod_policy == "None"
-        )
-        for action in decision.actions:
+        for action in decision.actions:  # but never DeleteJob: a run stays until `rm`
             if isinstance(action, CreatePod):
                 image, labelled = self._keeper.image(stage), self._job.manifest is not None
                 self._pods[action.pod.name] = LocalPod(
                     action.pod, self._run, image, self._logs, labelled
                 )
-            else:
-                self._pods[action.name].stop(after=_LINGER_SECONDS if lingers else 0.0)
+            elif isinstance(action, StopPod):
+                self._pods[action.name].stop(action.after)
+            elif isinstance(action, DeletePod):
+                self._pods[action.name].stop()
 
     def _publish(self) -> None:
         before, now = self._status, time.monotonic()

@@ -7,7 +7,7 @@ from paceline.backends.local.launcher_image import LauncherImage
 from paceline.backends.local.pod import Exit, Image, LocalPod
 from paceline.backends.status import Observed, RunStatus, derive
 from paceline.job.job import Job
-from paceline.job.reconcile import JobStatus
+from paceline.job.job_status import JobStatus
 from paceline.job.stages import Stage
 from paceline.store.runs import RunFolder
 

@@ -9,7 +9,7 @@ from paceline.backends.local.standin.image import StandIn
 from paceline.backends.local.standin.missing_paths import hint_from_output
 from paceline.backends.status import RunStatus, derive_for_manifest
 from paceline.job.job import Composed, Job
-from paceline.job.reconcile import JobStatus
+from paceline.job.job_status import JobStatus
 from paceline.job.stages import Stage
 from paceline.signals import as_status
 from paceline.store.attempts import Cause

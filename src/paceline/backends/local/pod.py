@@ -11,8 +11,8 @@ from typing import Protocol
 from paceline.backends.local import strays
 from paceline.backends.local.container import Command, LocalContainer
 from paceline.backends.status import PodStatus
+from paceline.job.job_status import Phase, SeenPod
 from paceline.job.pods import Pod
-from paceline.job.reconcile import Phase, SeenPod
 from paceline.job.resource import Container
 from paceline.signals import as_status
 from paceline.store.log_pump import LogPump

@@ -33,6 +33,11 @@ def settings_from(given: Mapping[str, Any], profile: str | None, base: Settings 
     return base.updated(**settings.given()) if base else settings
 
 
+def checked(given: Mapping[str, Any]) -> Settings:
+    """Without any profile."""
+    return settings_from(given, None, Settings())
+
+
 def _profile(name: str | None) -> dict[str, Node]:
     path = _find_file()
     if path is None:

@@ -81,7 +81,7 @@ class Settings(BaseModel):
     registry: _Image | None = None
     pull_secret: _Name | None = None
     pip: Annotated[list[Annotated[str, AfterValidator(_requirement)]], _Many] = []
-    gpus: int | None = Field(None, ge=0, le=1024)
+    gpus: int | None = Field(default=None, ge=0, le=1024)
     gpu_resource: Annotated[str, _shaped(_LABEL_KEY, "one like amd.com/gpu")] = "nvidia.com/gpu"
     cpu: Annotated[str, _quantity("4 or 500m", 0.001)] | None = None
     memory: _Bytes | None = None
@@ -94,7 +94,7 @@ class Settings(BaseModel):
     ] = []
     queue: _Name | None = None
     service_account: _Name | None = None
-    user: int | None = Field(None, ge=0, lt=2**31)
+    user: int | None = Field(default=None, ge=0, lt=2**31)
     pod_patch: Annotated[dict[str, Any], AfterValidator(check_patch)] = {}
     storage_class: _Name | None = None
     storage_size: _Bytes = "50Gi"

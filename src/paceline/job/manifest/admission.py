@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from paceline.errors import did_you_mean
-from paceline.job.kubeflow import MAIN_CONTAINER
+from paceline.job.kubeflow import MAIN_CONTAINER, MANAGERS
 from paceline.job.manifest.objects import Finding, KubeObject, Part, main_container
 from paceline.job.manifest.placeholders import find_placeholder
 
@@ -14,7 +14,6 @@ _SUBDOMAIN = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 _LABEL_VALUE = re.compile(r"([A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?)?", re.ASCII)
 _LABEL_KEY = re.compile(rf"({_SUBDOMAIN.pattern}/)?(?=.){_LABEL_VALUE.pattern}", re.ASCII)
 _ACCESS_MODES = ("ReadWriteOnce", "ReadOnlyMany", "ReadWriteMany", "ReadWriteOncePod")
-_MANAGERS = ("kubeflow.org/training-operator", "kueue.x-k8s.io/multikueue")
 _KINDS_WITH_SUBDOMAIN_NAMES = ("ConfigMap", "Secret", "PersistentVolumeClaim", "Job", "Deployment")
 
 
@@ -76,8 +75,8 @@ def webhook_errors(job: KubeObject) -> Iterator[Finding]:
             "elasticPolicy.nProcPerNode and nprocPerNode are both set. Keep only nprocPerNode."
         )
     manager = spec["runPolicy"]["managedBy"]
-    if manager.value not in (None, *_MANAGERS):
-        yield manager.error(f"managedBy must be {' or '.join(_MANAGERS)}. Correct or remove it.")
+    if manager.value not in (None, *MANAGERS):
+        yield manager.error(f"managedBy must be {' or '.join(MANAGERS)}. Correct or remove it.")
 
 
 def _replica_errors(kind: str, replica: Part) -> Iterator[Finding]:

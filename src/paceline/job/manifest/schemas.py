@@ -31,16 +31,14 @@ def _list(items: Schema) -> Schema:
     return {"type": "array", "items": items}
 
 
-_TEMPLATE = _object(
-    metadata=_object(
-        labels=_map(_TEXT),
-        annotations=_map(_TEXT),
-        finalizers=_list(_TEXT),
-        name=_TEXT,
-        namespace=_TEXT,
-    ),
-    spec=_ref("io.k8s.api.core.v1.PodSpec"),
+TEMPLATE_METADATA = _object(
+    labels=_map(_TEXT),
+    annotations=_map(_TEXT),
+    finalizers=_list(_TEXT),
+    name=_TEXT,
+    namespace=_TEXT,
 )
+_TEMPLATE = _object(metadata=TEMPLATE_METADATA, spec=_ref("io.k8s.api.core.v1.PodSpec"))
 _ELASTIC_POLICY = _object(
     minReplicas=_INT32,
     maxReplicas=_INT32,

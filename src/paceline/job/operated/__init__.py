@@ -1,0 +1,1 @@
+"""The objects that an operator keeps for a PyTorchJob. No I/O."""

@@ -1,0 +1,1 @@
+"""An optional operator for PyTorchJobs: it watches, asks `reconcile`, and acts."""

@@ -1,0 +1,19 @@
+"""The Deployment's command. It needs no command-line library, so the image needs none."""
+
+import argparse
+import sys
+
+from paceline.backends.kubernetes.api import Cluster
+from paceline.errors import PacelineError
+from paceline.operator.service import serve
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    for flag in ("--watch", "--gang-scheduler", "--identity"):
+        parser.add_argument(flag)
+    parser.add_argument("--port", type=int)
+    given = parser.parse_args()
+    try:
+        serve(Cluster(None, None), given.watch, given.gang_scheduler, given.port, given.identity)
+    except PacelineError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,171 @@
+"""Settings, profiles and the objects that they give. No cluster is asked."""
+
+import base64
+import io
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from support.cli import ROOT, write
+
+import paceline
+from paceline.client.placing import settings_for
+from paceline.client.rendering import render
+from paceline.errors import UsageError
+from paceline.job.cluster.pod_patch import patched
+from paceline.job.options import Options
+
+PROFILES = """
+[profiles.default]
+namespace = "vision"
+cpu = 2
+pip = ["a"]
+
+[profiles.big]
+on = "k8s"
+cpu = "16"
+node_selector = { zone = "a" }
+[profiles.big.pod_patch.spec]
+hostIPC = true
+"""
+
+
+def pod_of(target="t.py", options=None, **cluster):
+    write("t.py", "")
+    objects = render(Path(target), None, options or Options(), "job", cluster=cluster).objects
+    return objects[-1]["spec"]["template"]
+
+
+def variables_of(pod):
+    return {entry["name"]: entry.get("value") for entry in pod["spec"]["containers"][0]["env"]}
+
+
+def test_flags_come_before_a_named_profile_and_that_before_the_default(monkeypatch):
+    write("paceline.toml", PROFILES)
+    monkeypatch.chdir(Path(write("deep/er/x", "")).parent)
+    settings = settings_for(None, None, "big", {"pip": "b", "kube_context": "c"})
+    assert settings.given() == {
+        "on": "k8s",
+        "namespace": "vision",
+        "cpu": "16",
+        "pip": ["b"],
+        "context": "c",
+        "node_selector": {"zone": "a"},
+        "pod_patch": {"spec": {"hostIPC": True}},
+    }
+    assert settings_for(None, None, None, {}).on == "local"
+    assert settings_for(None, None, None, {}, base=settings) == settings
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[profiles.default]\n\nimmage = 'x'", ":3: unknown key 'immage'. Did you mean 'image'?"),
+        ("[profiles.default]\nmemory = '16GB'", ":2: memory is '16GB'. Give a quantity"),
+        ("[profiles.default]\nmemory = 16", ":2: memory is '16'. Give a quantity"),
+        ("[profiles.default]\nclaims = ['data']", "Give NAME:/PATH"),
+        ("[profiles.default]\nstore = 's3://k:hush@b'", "store is 's3://b'"),
+        ("[profiles.default]\nstore = 'claim://c/../x'", "Give claim://NAME"),
+        ("[profiles.default]\npip = 'x @ https://u:hush@h/x.whl'", "holds a password"),
+        ("[profiles.default]\npod_patch = 'absent.yaml'", "absent.yaml cannot be read"),
+        ("[profiles.default]\npod_patch = {containers = []}", "only metadata and spec"),
+        ("image = 'x'", ":1: 'image' is outside any profile"),
+        ("[profiles.default]\nimage = x", "line 2"),
+        ("version = 2", "Upgrade"),
+        ("a = " + "[" * 5000, "paceline.toml"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_a_wrong_profile_is_placed_and_explained(text, words):
+    write("paceline.toml", text)
+    with pytest.raises(UsageError) as raised:
+        settings_for(None, None, None, {})
+    assert words in str(raised.value)
+    assert "hush" not in str(raised.value)
+
+
+def test_wrong_options_are_refused_before_any_cluster_is_asked():
+    patch = {"spec": {"containers": [{"env": [{"name": "HF_TOKEN", "value": "hush"}]}]}}
+    for options, words in (
+        ({"imgae": "x"}, "Did you mean 'image'"),
+        ({"on": "kubernetes"}, "local or k8s"),
+        ({"profile": "big"}, "needs a paceline.toml"),
+        ({"pod_patch": patch}, "--secret HF_TOKEN"),
+        ({"store": "s3://bucket"}, "--on k8s"),
+    ):
+        with pytest.raises(UsageError, match=words):
+            paceline.submit(write("t.py", ""), **options)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "nproc", "ranks", "threads"),
+    [
+        ({}, None, "1", None),
+        ({"cpu": "2"}, None, "2", "1"),
+        ({"cpu": "500m"}, None, "1", "1"),
+        ({"cpu": "32", "gpus": 8}, None, "8", "4"),
+        ({"cpu": "8"}, 2, "2", "4"),
+        (
+            {"pod_patch": {"spec": {"containers": [{"resources": {"limits": {"cpu": 3}}}]}}},
+            1,
+            "1",
+            "3",
+        ),
+    ],
+)
+def test_ranks_and_threads_come_from_the_limits(cluster, nproc, ranks, threads):
+    variables = variables_of(pod_of(options=Options(nproc=nproc), **cluster))
+    assert (variables["PET_NPROC_PER_NODE"], variables.get("OMP_NUM_THREADS")) == (ranks, threads)
+
+
+def test_a_composed_pod_has_shared_memory_no_sidecar_and_time_to_save():
+    pod = pod_of()
+    assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in pod["spec"]["volumes"]
+    assert pod["metadata"]["labels"]["sidecar.istio.io/inject"] == "false"
+    assert pod["spec"]["terminationGracePeriodSeconds"] > 600
+
+
+def test_the_registry_prefix_covers_every_image_once():
+    patch = {"spec": {"initContainers": [{"name": "a", "image": "site.test/m/busybox"}]}}
+    manifest = ROOT / "examples/pytorchjob/elastic.yaml"
+    for target in ("t.py", manifest):
+        spec = pod_of(target, registry="site.test/m/", pod_patch=patch)["spec"]
+        images = [each["image"] for each in (*spec["initContainers"], *spec["containers"])]
+        assert all(
+            image.startswith("site.test/m/") and image.count("site") == 1 for image in images
+        )
+
+
+def test_a_patch_merges_lists_by_name_and_removes_by_null():
+    original = {"env": [{"name": "A", "valueFrom": {}}, {"name": "B"}], "args": ["x"], "gone": 1}
+    patch = {"env": [{"name": "A", "value": "1"}], "args": ["y"], "gone": None}
+    assert patched(original, patch) == {
+        "env": [{"name": "B"}, {"name": "A", "value": "1"}],
+        "args": ["y"],
+    }
+
+
+def test_a_script_that_would_not_be_sent_is_refused():
+    write("src/.gitignore", "t.py")
+    with pytest.raises(UsageError, match="an ignore file lists it"):
+        pod_of(write("src/t.py", ""))
+    with pytest.raises(UsageError, match="Give it as CONTEXT"):
+        render(Path("t.py"), Path("src"), Options(), "job")
+
+
+def test_the_pod_side_imports_without_anything_but_torch_numpy_and_fsspec():
+    objects = render(Path(write("t.py", "")), None, Options(), "job").objects
+    sent = next(each for each in objects if each["kind"] == "ConfigMap")["binaryData"]
+    zipfile.ZipFile(io.BytesIO(base64.b64decode(sent["paceline.zip"]))).extractall("lib")
+    program = """
+        import pkgutil, sys
+        sys.modules.update(dict.fromkeys(["pydantic", "psutil", "rich", "tensorboard", "typer"]))
+        import paceline
+        assert paceline.__file__.endswith("lib/paceline/__init__.py")
+        for module in pkgutil.walk_packages(paceline.__path__, "paceline."):
+            if not module.name.endswith(("__main__", "snapshot")):
+                __import__(module.name)
+    """
+    subprocess.run([sys.executable, write("lib/check.py", program)], check=True)
