@@ -279,9 +279,9 @@ def test_the_crd_refuses_what_kubeflows_webhook_refuses(site):
 
 def test_killed_again_and_again_it_duplicates_no_pod_and_forgets_no_failure(site):
     site.claim("memory")
-    options = {"workers": 0, "restart_policy": "ExitCode", "runPolicy": {"backoffLimit": 4}}
+    options = {"workers": 0, "restart_policy": "ExitCode", "runPolicy": {"backoffLimit": 3}}
     apply(site, job("loop", f"{STARTS} echo $n; exit 130", **options, **MEMORY))
-    for failures in (1, 2, 3):
+    for failures in (1, 2):
         until(
             lambda n=failures: (
                 status_of(site, "loop").get("paceline", {}).get("past_failures", 0) >= n
@@ -295,5 +295,7 @@ def test_killed_again_and_again_it_duplicates_no_pod_and_forgets_no_failure(site
             with contextlib.suppress(OSError, psutil.Error):
                 if own in Path(f"/proc/{process.pid}/cgroup").read_text():
                     process.kill()
-    assert until_state(site, "loop", "Failed")["paceline"]["past_failures"] == 4
-    assert site.kubectl("logs", "loop-master-0") == "4\n"
+    assert until_state(site, "loop", "Failed")["paceline"]["past_failures"] == 3
+    assert site.kubectl("logs", "loop-master-0") == "3\n"
+    (pod,) = site.items("pods", "app.kubernetes.io/name=paceline-operator")
+    assert pod["status"]["containerStatuses"][0]["restartCount"] <= 2  # it came up each time

@@ -4,6 +4,7 @@ import http.server
 import logging
 import signal
 import socket
+import socketserver
 import threading
 import time
 import uuid
@@ -110,6 +111,6 @@ def _answer_probes(port: int, is_well: Callable[[], bool], metrics: Callable[[],
         address_family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
 
         def server_bind(self) -> None:  # without the lookup of this host's name
-            self.socket.bind(self.server_address)
+            socketserver.TCPServer.server_bind(self)
 
     threading.Thread(target=Server(("", port), Handler).serve_forever, daemon=True).start()
