@@ -63,9 +63,10 @@ def main():
     while not cluster.get("ServiceAccount", "default"):
         time.sleep(0.1)
     made = defaultdict(lambda: threading.Semaphore(0))
+    since = cluster.json("GET", cluster.path("Pod"), "list pods")["metadata"]
 
     def watch():
-        for change, pod in cluster.watch(cluster.path("Pod"), {}, 3600):
+        for change, pod in cluster.watch(cluster.path("Pod"), since, 3600):
             if change == "ADDED":
                 made[pod["metadata"]["labels"]["job-name"]].release()
 
