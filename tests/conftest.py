@@ -3,7 +3,10 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from support.cli import Cli, marked_processes
+
+pytest.register_assert_rewrite("support")
+
+from support.cli import Cli, marked_processes  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -19,6 +19,8 @@ MIRROR_VARIABLE = "PACELINE_MIRROR"
 PAYLOAD_FOLDER, WORK_FOLDER, CLAIM_FOLDER = "/paceline/payload", "/paceline/work", "/paceline/store"
 ENTER_SCRIPT = f"{WORK_FOLDER}/enter.sh"
 """Gives a shell the environment and the folder of the ranks."""
+HOOK_FILE, NO_HOOK_VARIABLE = "startup-hook.sh", "PACELINE_NO_HOOK"
+STORAGE_KEY_VARIABLES = ("PACELINE_STORAGE_ACCESS_KEY", "PACELINE_STORAGE_SECRET_KEY")
 CALL_MODULE = "paceline.calls"
 
 # How a pod of a composed job exits.
@@ -59,6 +61,48 @@ class Experiment:
 
 
 @dataclass(frozen=True)
+class Bracket:
+    trials: int
+    rungs: list[int]
+    """The time of each. There are none where no trial is stopped early."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """The rest of its plan is that of each trial."""
+
+    brackets: list[Bracket]
+    most_at_once: int
+    lanes: int = 1
+    """How many trials do run at once. Each lane has the nodes of one trial."""
+    is_grid: bool = False
+    divisor: float = 4
+    time_metric: str = ""
+
+    @property
+    def trials(self) -> int:
+        return sum(bracket.trials for bracket in self.brackets)
+
+
+@dataclass(frozen=True)
+class Trial:
+    search_number: int
+    place: int
+    bracket: int
+
+
+@dataclass(frozen=True)
+class Final:
+    """The checkpoints that stay when an experiment has ended, and where else they go."""
+
+    latest: int
+    best: int
+    overall_best: int
+    storage: str | None = None
+    endpoint: str | None = None
+
+
+@dataclass(frozen=True)
 class Shipped:
     """How the code lies in a pod on a cluster."""
 
@@ -91,6 +135,20 @@ class Plan:
     """Counts `run` and each `resume`. Each launch has a restart budget of its own."""
     suspended: bool = False
     shipped: Shipped | None = None
+    search: Search | None = None
+    trial: Trial | None = None
+    final: Final | None = None
+    has_hook: bool = False
+    warm_start: str | None = None
+    """The id of the checkpoint that the first step starts from."""
+
+    @property
+    def pod_count(self) -> int:
+        return self.nodes * (self.search.lanes if self.search else 1)
+
+    @property
+    def most_pods(self) -> int:
+        return max(self.pod_count, self.max_nodes)
 
     def as_run_here(self) -> "Plan":
         """With the paths of the pod in place of those of the machine that sent it."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.cli import ROOT, write
+from support.experiments import experiment
 
 import paceline
 from paceline.client.placing import settings_for
@@ -169,3 +170,22 @@ def test_the_pod_side_imports_without_anything_but_torch_numpy_and_fsspec():
                 __import__(module.name)
     """
     subprocess.run([sys.executable, write("lib/check.py", program)], check=True)
+
+
+@pytest.mark.parametrize(
+    ("resources", "cluster", "size"),
+    [
+        ({"slots_per_trial": 16}, {"gpus": 8}, (2, "8", "8")),
+        ({"slots_per_trial": 12}, {"gpus": 8}, (2, "6", "6")),
+        ({"slots_per_trial": 1}, {"gpus": 8}, (1, "1", "1")),
+        ({"slots_per_trial": 0}, {"gpus": 8}, (1, "1", None)),
+        ({"slots_per_trial": 4}, {"cpu": "2"}, (2, "2", None)),
+        ({"slots_per_trial": 4, "is_single_node": True}, {}, (1, "4", None)),
+    ],
+)
+def test_slots_are_spread_evenly_over_as_few_nodes_as_hold_them(resources, cluster, size):
+    config = experiment(resources=resources, hyperparameters={"global_batch_size": 48})
+    spec = render(Path(config), None, Options(), "job", cluster=cluster).objects[-1]["spec"]
+    limits = spec["template"]["spec"]["containers"][0].get("resources", {}).get("limits", {})
+    ranks = variables_of(spec["template"])["PET_NPROC_PER_NODE"]
+    assert (spec["completions"], ranks, limits.get("nvidia.com/gpu")) == size

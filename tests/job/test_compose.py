@@ -74,7 +74,7 @@ def test_entrypoint_forms(entrypoint, program, per_slot):
         (CONFIG.replace("batches", "epoch"), "c.yaml:5: .*Did you mean 'epochs'"),
         (CONFIG.replace("  metric: loss\n", ""), "c.yaml:2: 'searcher.metric' is missing"),
         (CONFIG.replace("  max_length: {batches: 10}\n", ""), "needs searcher.max_length"),
-        (CONFIG.replace("single", "grid"), "c.yaml:3: the searcher grid is not supported"),
+        (CONFIG.replace("single", "random"), "c.yaml:2: the searcher random needs max_trials"),
         (
             CONFIG.replace(":Trial", ":Trail"),
             "c.yaml:1: .*has no class Trail. Did you mean 'Trial'",

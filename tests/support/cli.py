@@ -69,8 +69,10 @@ class Cli:
     def start(self, *words):
         return Background([str(word) for word in words])
 
-    def json(self, *words):
-        return json.loads(subprocess.check_output([*PACELINE, *words, "--json"]))
+    def json(self, *words, status=0):
+        done = subprocess.run([*PACELINE, *words, "--json"], stdout=subprocess.PIPE)
+        assert done.returncode == status
+        return json.loads(done.stdout)
 
     def wait_until_no_process_is_left(self):
         wait_for(lambda: not marked_processes(), seconds=20)

@@ -9,6 +9,7 @@ from paceline.plan import Plan
 from paceline.states import State
 from paceline.store.attempts import Attempt, Cause, End, Outcome
 from paceline.store.presence import Presence, Vitals
+from paceline.store.runs import RunFolder
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,9 @@ class RunStatus:
     cluster: str | None = None
     """Its context and namespace. None for a local run."""
     problems: list[Problem] = field(default_factory=list)
+    number: int = 0
+    trials: int | None = None
+    """Of a search, whose `step` counts those that have ended, and whose size is that of one."""
 
     @property
     def is_waiting_for_pods(self) -> bool:
@@ -87,6 +91,27 @@ class Observed:
     """What the newest checkpoint holds."""
     pod_trouble: str | None = None
     """How the pod that failed last has ended."""
+    ended_trials: int = 0
+
+
+def observe(
+    run: RunFolder,
+    plan: Plan,
+    conditions: list[Condition],
+    has_live_pods: bool,
+    pod_trouble: str | None = None,
+) -> Observed:
+    """All that `derive` needs from the store."""
+    return Observed(
+        plan,
+        conditions,
+        has_live_pods,
+        run.attempts.history(),
+        list(run.presences.read(plan.launch).values()),
+        run.checkpoints.saved_train_seconds(),
+        pod_trouble,
+        len(run.search.finished_places()) if plan.search else 0,
+    )
 
 
 def derive(before: RunStatus, seen: Observed) -> RunStatus:
@@ -96,6 +121,8 @@ def derive(before: RunStatus, seen: Observed) -> RunStatus:
     end = current.end if current else None
     state = _state(seen, current)
     step, total_steps, train_seconds = _progress(before, seen, current)
+    if search := seen.plan.search:
+        step, total_steps = seen.ended_trials, search.trials
     cause = next((other.cause for other in reversed(ends) if other.cause), None)
     if state is State.FAILED and not (end and end.gave_up):
         cause = Cause("pod", seen.pod_trouble or seen.conditions[-1].message)
@@ -112,6 +139,8 @@ def derive(before: RunStatus, seen: Observed) -> RunStatus:
         nproc=seen.plan.nproc,
         train_seconds=train_seconds,
         conditions=seen.conditions,
+        number=seen.plan.number,
+        trials=search.trials if search else None,
     )
 
 
@@ -136,6 +165,22 @@ def derive_for_manifest(
         nodes=plan.nodes,
         conditions=conditions,
         pods=pods,
+    )
+
+
+def as_launched(before: RunStatus, plan: Plan) -> RunStatus:
+    """Until its pods have been looked at."""
+    return dataclasses.replace(
+        before,
+        is_manifest=plan.program.kind == "manifest",
+        state=State.CREATED,
+        gave_up=None,
+        conditions=[],
+        pods=[],
+        nodes=plan.nodes,
+        nproc=plan.nproc,
+        number=plan.number,
+        trials=plan.search.trials if plan.search else None,
     )
 
 

@@ -18,10 +18,13 @@ def describe_size(status: RunStatus) -> str:
     if status.is_manifest:
         return counted(status.nodes, "pod")
     ranks = counted(status.nodes * status.nproc, "rank")
-    return ranks if status.nodes == 1 else f"{ranks} ({status.nodes} nodes)"
+    size = ranks if status.nodes == 1 else f"{ranks} ({status.nodes} nodes)"
+    return f"{size} a trial" if status.trials else size
 
 
 def describe_step(status: RunStatus) -> str | None:
     if status.step is None:
         return None
+    if status.trials:
+        return f"{status.step}/{status.trials} trials"
     return f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)

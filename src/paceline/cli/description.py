@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.backends.status import RunStatus
 from paceline.backends.wording import describe_size, describe_step
-from paceline.cli import summary, text
+from paceline.cli import searches, summary, text
 from paceline.client import Run
 from paceline.records import to_json
 from paceline.states import State
@@ -33,17 +33,30 @@ def as_json(run: Run, status: RunStatus) -> dict[str, Any]:
         "target": files.read_job()["source"]["target"],
         "workdir": plan.workdir,
         "seed": None if status.is_manifest else plan.seed,
-        "hparams": plan.experiment.hparams if plan.experiment else None,
+        "hparams": plan.experiment.hparams if plan.experiment and not plan.search else None,
+        "ranking": searches.trials_json(run, status) if plan.search else None,
         "max_restarts": plan.max_restarts,
         "hang_timeout": plan.hang_timeout,
-        "checkpoint": checkpoints[-1] if checkpoints else None,
+        "checkpoint": _chosen(checkpoints, "best" if plan.search else "latest"),
         "pods": [{**to_json(pod), **launchers.get(pod.name, {})} for pod in status.pods]
         or [{"name": name, **facts} for name, facts in launchers.items()],
         "attempts": [_attempt_json(attempt) for attempt in files.attempts.history()],
     }
 
 
+def _chosen(checkpoints: list[dict[str, Any]], mark: str) -> dict[str, Any] | None:
+    return next((each for each in checkpoints if each[mark]), None)
+
+
 def checkpoints_json(run: Run) -> list[dict[str, Any]]:
+    """Of a search, those of every trial, with only the best of all marked so."""
+    if trials := run.trials():
+        best = best_first([each for trial in trials for each in trial.checkpoints()])[:1]
+        return [
+            {**each, "trial": trial.name, "best": each["id"] in [one.id for one in best]}
+            for trial in trials
+            for each in checkpoints_json(trial)
+        ]
     manifests = run.checkpoints()
     best = best_first(manifests)[:1]
     return [
@@ -72,6 +85,7 @@ def as_text(run: Run, status: RunStatus) -> str:
     arguments = [] if plan.experiment else plan.program.args
     rows = {
         "Name": run.name,
+        "ID": status.number,
         "State": f"{status.state} ({status.gave_up})" if status.gave_up else status.state,
         "Step": describe_step(status),
         "Size": describe_size(status),
@@ -80,7 +94,12 @@ def as_text(run: Run, status: RunStatus) -> str:
         "Goodput": goodput and f"{goodput:.0%} of {text.duration(status.wall_seconds)}",
         "Validation": validations
         and f"step {validations[-1].step}: {describe(validations[-1].metrics)}",
-        "Checkpoint": checkpoint and f"step {checkpoint['step']}: {checkpoint['id']}",
+        "Checkpoint": checkpoint
+        and not plan.search
+        and f"step {checkpoint['step']}: {checkpoint['id']}",
+        "Best checkpoint": plan.search
+        and checkpoint
+        and f"{checkpoint['trial']}, step {checkpoint['step']}: {checkpoint['path']}",
         "Target": shlex.join([facts["target"], *arguments]),
         "Hyperparameters": ", ".join(f"{k}={v}" for k, v in (facts["hparams"] or {}).items()),
         "Seed": None if status.is_manifest else str(plan.seed),
@@ -89,6 +108,8 @@ def as_text(run: Run, status: RunStatus) -> str:
         "Folder": run.path,
     }
     parts = [text.table([(f"{label}:", value) for label, value in rows.items() if value])]
+    if plan.search:
+        parts.append(searches.table_of(facts["ranking"]))
     if status.is_manifest:
         conditions = [(c.type, c.status, c.reason, c.message) for c in status.conditions]
         parts.append(text.table([("CONDITION", "STATUS", "REASON", "MESSAGE"), *conditions]))
@@ -104,7 +125,7 @@ def as_text(run: Run, status: RunStatus) -> str:
             for pod in facts["pods"]
         ]
         parts.append(text.table([("POD", "PID", "RANKS"), *pods]))
-    if len(facts["attempts"]) > 1:
+    if len(facts["attempts"]) > 1 and not plan.search:
         attempts = [
             (
                 a["number"],

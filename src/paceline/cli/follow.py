@@ -12,6 +12,7 @@ from paceline.backends.wording import describe_size, log_text
 from paceline.cli.summary import closing_lines
 from paceline.client import Run
 from paceline.client.watching import watch
+from paceline.search.trials import trial_name
 from paceline.states import State
 from paceline.store.logs import LogReader
 
@@ -19,8 +20,9 @@ from paceline.store.logs import LogReader
 class Follower:
     """Takes over signals before the run starts, so that none can leave it unsaved or half made."""
 
-    def __init__(self, detach: bool, after: Run | None = None) -> None:
-        self._detach = detach
+    def __init__(self, detach: bool, after: Run | None = None, only_watches: bool = False) -> None:
+        """With `only_watches`, Ctrl-C ends the following, and not the run."""
+        self._detach, self._only_watches = detach, only_watches
         self._signals: list[int] = []
         self._earlier = after._files.logs.sizes() if after and not detach else {}
 
@@ -33,7 +35,7 @@ class Follower:
     def __exit__(self, *_: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    def follow(self, run: Run) -> int:
+    def follow(self, run: Run, with_first_trial: bool = False) -> int:
         """The command's exit status."""
         if self._detach:
             _say(f"started {run.name}. Follow it with `paceline logs -f {run.name}`.")
@@ -42,12 +44,15 @@ class Follower:
         status, answered = run.status(), 0
         where = f" in {status.cluster}" if status.cluster else ""
         _say(f"running {run.name} on {describe_size(status)}{where}, in {run.path}")
+        first = [run._files.trial(trial_name(run.name, 1)).logs] * with_first_trial
+        reader = LogReader(run._files.logs, *first, skip=self._earlier)
         with _progress_bar() as show:
-            for status, lines in watch(run._backend, LogReader(run._files.logs, self._earlier)):
+            for status, lines in watch(run._backend, reader):
                 for line in lines:
                     _print(log_text(line, status.has_several_ranks), sys.stdout)
                 show(status)
-                if status.cluster and set(self._signals) - {signal.SIGINT}:  # the terminal has gone
+                has_lost_terminal = status.cluster and set(self._signals) - {signal.SIGINT}
+                if has_lost_terminal or (self._signals and self._only_watches):
                     _say(f"{run.name} goes on. Follow it with `paceline logs -f {run.name}`.")
                     return 1
                 if answered < len(self._signals):

@@ -7,7 +7,7 @@ import sys
 import typer
 
 import paceline
-from paceline.cli import files, lifecycle, operator, reading
+from paceline.cli import determined, files, lifecycle, operator, reading, tensorboard
 from paceline.errors import PacelineError, UsageError, store_errors
 
 app = typer.Typer(
@@ -35,6 +35,14 @@ for command_that_acts in (
     app.command()(command_that_acts)
 app.command()(files.check)
 app.command()(files.render)
+app.command()(tensorboard.tensorboard)
+for group, names in (
+    (determined.experiment, ("e", "experiment")),
+    (determined.trial, ("t", "trial")),
+    (determined.checkpoint, ("checkpoint", "c")),
+):
+    for name in names:
+        app.add_typer(group, name=name, hidden=name != names[0])
 app.add_typer(operator.app, name="operator")
 app.command("exec", context_settings={"allow_interspersed_args": False})(lifecycle.exec_)
 

@@ -6,7 +6,9 @@ from typer import Argument, Option
 
 from paceline.errors import InvalidValue
 
-RunName = Annotated[str, Argument(metavar="RUN", help="A run's name, or a prefix of it.")]
+RunName = Annotated[
+    str, Argument(metavar="RUN", help="A run's name or number, or a prefix of its name.")
+]
 Target = Annotated[
     str, Argument(metavar="TARGET", help="A script, an experiment config or a manifest.")
 ]
@@ -51,6 +53,11 @@ Secrets = Annotated[
 ]
 On = Annotated[str | None, Option(metavar="local|k8s", help="Where to run.")]
 Pod = Annotated[str | None, Option("--pod", metavar="POD", help="Only this pod, such as worker-1.")]
+Tail = Annotated[int | None, Option(metavar="N", min=0, help="Start N lines back.")]
+Includes = Annotated[
+    list[str] | None, Option("--include", "-i", metavar="PATH", help="Add it to the code.")
+]
+Paused = Annotated[bool, Option("--paused", help="Make the run, but leave it Suspended.")]
 Detach = Annotated[
     bool, Option("--detach", "-d", help="Return at once. The run outlives the terminal.")
 ]

@@ -27,12 +27,12 @@ def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
         return
     rows = [
         (
-            *(s.name, s.state, describe_step(s), describe_size(s), s.restarts),
+            *(s.name, s.number or None, s.state, describe_step(s), describe_size(s), s.restarts),
             *(text.duration(time.time() - s.created), s.cluster or "local"),
         )
         for s in statuses
     ]
-    print(text.table([("NAME", "STATE", "STEP", "SIZE", "RESTARTS", "AGE", "ON"), *rows]))
+    print(text.table([("NAME", "ID", "STATE", "STEP", "SIZE", "RESTARTS", "AGE", "ON"), *rows]))
     for status in (status for status in statuses if status.problems):
         print(f"paceline: {status.name} is held up: {status.problems[0]}", file=sys.stderr)
 
@@ -58,7 +58,7 @@ def logs(
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the run ends.")] = False,
     rank: Annotated[int | None, Option(metavar="N", min=0, help="Only this rank.")] = None,
     pod: p.Pod = None,
-    tail: Annotated[int | None, Option(metavar="N", min=0, help="Start N lines back.")] = None,
+    tail: p.Tail = None,
     as_json: p.AsJson = False,
     store: p.StoreUrl = None,
 ) -> None:
@@ -103,7 +103,11 @@ def metrics(
     from paceline.cli import charts
     from paceline.client import get_run
 
-    reports = charts.select(get_run(name, store=store).metrics(), metric)
+    run = get_run(name, store=store)
+    if not (reports := charts.select(run.metrics(), metric)) and (trials := run.trials()):
+        raise InvalidValue(
+            f"{run.name} is a search. Name one of its trials, such as {trials[0].name}."
+        )
     if as_json:
         text.print_json([to_json(report) for report in reports])
     else:
@@ -121,7 +125,7 @@ def checkpoints(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = 
     if as_json:
         text.print_json(listed)
         return
-    rows = [
+    rows: list[tuple[object, ...]] = [
         (
             *(each["step"], each["id"], f"{each['size'] / 2**20:.1f} MiB"),
             " ".join(tag for tag in ("latest", "best") if each[tag]) or None,
@@ -129,8 +133,16 @@ def checkpoints(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = 
         )
         for each in listed
     ]
-    print(text.table([("STEP", "ID", "SIZE", "KEPT AS", "VALIDATION"), *rows]))
-    print(f"\nin {run.path}/checkpoints")
+    header = ("STEP", "ID", "SIZE", "KEPT AS", "VALIDATION")
+    if any("trial" in each for each in listed):
+        rows = [(each["trial"], *row) for each, row in zip(listed, rows, strict=True)]
+        print(
+            text.table([("TRIAL", *header), *rows]),
+            f"\nin {run.path}/runs/TRIAL/checkpoints",
+            sep="\n",
+        )
+    else:
+        print(text.table([header, *rows]), f"\nin {run.path}/checkpoints", sep="\n")
 
 
 def wait(

@@ -4,6 +4,7 @@ import textwrap
 from typing import Any
 
 from paceline.backends.status import RunStatus
+from paceline.backends.wording import describe_step
 from paceline.cli.text import duration
 from paceline.records import to_json
 from paceline.states import State
@@ -33,6 +34,8 @@ def cause_lines(cause: Cause, *, all_stacks: bool = False) -> list[str]:
 def closing_lines(status: RunStatus) -> list[str]:
     """How a run came to rest, and what to do next."""
     name, at = status.name, "" if status.step is None else f" at step {status.step}"
+    if status.trials:
+        at = f" with {describe_step(status)} ended"
     if status.state is State.SUSPENDED:
         return [f"{name} is Suspended{at}. Continue it with `paceline resume {name}`."]
     after = f" after {counted(status.restarts, 'restart')}" if status.restarts else ""
@@ -42,7 +45,7 @@ def closing_lines(status: RunStatus) -> list[str]:
             return [f"{name} Succeeded without finishing{at}: {status.cause.message}"]
         said = [status.conditions[-1].message] if status.is_manifest else []
         return [" ".join([*said, f"{name} Succeeded{at}{after}, in {took}."])]
-    is_mistake = status.cause and status.cause.kind == "mistake"
+    is_mistake = not status.trials and status.cause and status.cause.kind == "mistake"
     why = f": {status.gave_up}" if status.gave_up and not is_mistake else ""
     first, *details = cause_lines(status.cause) if status.cause else ["unknown"]
     return [

@@ -1,12 +1,15 @@
 """Find runs by their names, wherever they are."""
 
+import contextlib
 import os
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from paceline.backends.local.backend import LocalBackend, stored_status
 from paceline.backends.protocol import Backend
 from paceline.backends.status import RunStatus
+from paceline.backends.trial import TrialBackend
 from paceline.client.run import Run
 from paceline.errors import (
     InvalidCall,
@@ -25,14 +28,15 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 
-def get_run(name: str, *, store: PathLike | None = None) -> Run:
-    """By its name, or by a prefix that fits only one."""
+def get_run(name: str | int, *, store: PathLike | None = None) -> Run:
+    """By its name, its number, or a prefix that fits only one. `NAME.3` is a trial of a search."""
+    name = str(name)
     if not is_remote(store):
-        return Run(_backend_of(_find(local_store(store), name)))
+        return Run(_located(local_store(store), name, _backend_of))
 
     with store_errors():
         home = _home_at(str(store))
-        return Run(_backend_in(home, _find(home.store, name)))
+        return Run(_located(home.store, name, lambda files: _backend_in(home, files)))
 
 
 def get_run_to_move(name: str, store: str | None) -> tuple[Run, str | None]:
@@ -88,6 +92,40 @@ def local_store(location: PathLike | None) -> Store:
             "cluster, give it by --store together with --on k8s."
         )
     return Store(url)
+
+
+def _located(store: Store, name: str, backend_of: Callable[[RunFolder], Backend]) -> Backend:
+    place = ""
+    if re.fullmatch(r"[0-9]{1,12}", name) and (numbered := _by_number(store, int(name))):
+        files, place = numbered
+    elif trial := re.fullmatch(r"([a-z][-a-z0-9]*)\.([0-9]+(?:\.[0-9]+)?)", name):
+        is_own_name = store.run(dns_safe(name)).exists() and not store.run(trial[1]).exists()
+        files, place = (
+            (_find(store, name), "") if is_own_name else (_find(store, trial[1]), trial[2])
+        )
+    else:
+        files = _find(store, name)
+    backend = backend_of(files)
+    if not place:
+        return backend
+    with store_errors():  # of the draws in one place, the last is the trial
+        wanted, exact = f"{files.name}.{place}.", backend.files.trial(f"{files.name}.{place}")
+        own = [run for run in backend.files.trials() if f"{run.name}.".startswith(wanted)]
+    if not own:
+        raise UsageError(f"{files.name} has started no trial {place}. `describe` lists its trials.")
+    return TrialBackend(backend, own[-1] if name.isdigit() else exact)
+
+
+def _by_number(store: Store, number: int) -> tuple[RunFolder, str] | None:
+    """The run, and the place of the trial if the number is that of one."""
+    fitting = []
+    for run in store.runs():
+        with contextlib.suppress(UsageError):
+            plan = run.plan()
+            if 0 <= (place := number - plan.number) <= (plan.search.trials if plan.search else 0):
+                fitting.append((place, run))
+    place, found = min(fitting, key=lambda each: each[0], default=(0, None))
+    return (found, str(place or "")) if found else None
 
 
 def _find(store: Store, name: str) -> RunFolder:

@@ -6,10 +6,12 @@ from typing import Any
 
 from paceline.backends.telling import tell
 from paceline.errors import InvalidType, InvalidValue, did_you_mean
+from paceline.job.cluster import of_config
 from paceline.job.cluster.of_composed import sized
 from paceline.job.cluster.of_manifest import namespace_of
 from paceline.job.cluster.profile import settings_from
 from paceline.job.cluster.settings import Settings
+from paceline.job.experiment_schema import stored_config
 from paceline.job.job import Composed
 from paceline.job.options import Options
 
@@ -51,8 +53,19 @@ def for_cluster(
             )
         if (named := namespace_of(job)) and not cluster.get("namespace"):
             settings = settings.updated(namespace=named)
-    elif job.plan.experiment is None and options.nproc is None:
+    elif job.plan.experiment:
+        if ignored := stored_config(job.plan).keys_without_effect():
+            notes.append(f"these keys have no effect here: {', '.join(ignored)}.")
+        if not cluster.get("image"):
+            settings = of_config.with_image(job, settings, notes)
+        if options.nproc is None and options.nodes is None:
+            job, settings = of_config.spread(job, settings, notes)
+    elif options.nproc is None:
         job = sized(job, settings)
-    if job.manifest is None and settings.gpus and settings.gpus != job.plan.nproc:
+    if (
+        not (job.manifest or job.plan.experiment)
+        and settings.gpus
+        and settings.gpus != job.plan.nproc
+    ):
         notes.append(f"each pod has {settings.gpus} GPUs and {job.plan.nproc} ranks. See --nproc.")
     return dataclasses.replace(composed, job=job, notes=notes), settings

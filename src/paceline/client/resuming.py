@@ -8,8 +8,10 @@ from typing import Any
 from paceline.backends.local import claiming
 from paceline.backends.local.backend import LocalBackend
 from paceline.backends.protocol import Backend
+from paceline.backends.trial import TrialBackend
 from paceline.client.lookup import local_store
 from paceline.client.placing import note_unused, settings_for
+from paceline.client.trials import as_own_run
 from paceline.errors import InvalidValue, store_errors
 from paceline.job.cluster.settings import Settings
 from paceline.job.compose import revise
@@ -29,9 +31,13 @@ def resume(
     detach: bool,
 ) -> Backend:
     """A run stays where it is, unless `on`, or a profile given by name, says otherwise."""
-    before = _earlier_settings(old)
+    trial = old if isinstance(old, TrialBackend) else None
+    before = _earlier_settings(trial.search if trial else old)
     on = on or (None if profile else "k8s" if old.is_remote else "local")
     settings = settings_for(on, store, profile, cluster, before)
+    if trial:
+        with store_errors():
+            old = as_own_run(trial, lambda job: revise(job, options))
     if settings.on == "k8s":
         return _on_cluster(old, options, _without_stale_store(settings, before, store))
     if store is not None:

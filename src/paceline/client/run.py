@@ -9,6 +9,7 @@ from typing import Any
 
 from paceline.backends.protocol import Backend
 from paceline.backends.status import RunStatus
+from paceline.backends.trial import TrialBackend
 from paceline.backends.wording import log_text
 from paceline.client.watching import watch
 from paceline.errors import (
@@ -55,6 +56,11 @@ class Run:
     def path(self) -> str:
         """The run's folder. On a cluster, a URL."""
         return str(self._files.folder)
+
+    @property
+    def _number(self) -> int:
+        with store_errors():
+            return self.status().number
 
     @property
     def _files(self) -> RunFolder:
@@ -124,6 +130,11 @@ class Run:
         with store_errors():
             return read_metrics(self._files.metrics)
 
+    def trials(self) -> "list[Run]":
+        """Those of a search that have started, in order. Any other run has none."""
+        with store_errors():
+            return [Run(TrialBackend(self._backend, files)) for files in self._files.trials()]
+
     def checkpoints(self) -> list[Manifest]:
         """Oldest first. Each one's folder is `checkpoints/ID` under `path`."""
         with store_errors():
@@ -174,6 +185,7 @@ class Run:
             entrypoint=entrypoint,
         )
         self._backend = resume(self._backend, options, on, store, profile, cluster, detach)
+        self.name = self._files.name
         return self
 
     def scale(self, nodes: int) -> None:

@@ -39,6 +39,8 @@ def submit(
     hang_timeout: float | None = None,
     keep_checkpoints: int | None = None,
     spawn: bool = False,
+    include: Sequence[PathLike] = (),
+    paused: bool = False,
     on: str | None = None,
     store: PathLike | None = None,
     profile: str | None = None,
@@ -52,6 +54,7 @@ def submit(
     process ends first.
     """
     from paceline.client.placing import note_unused, settings_for
+    from paceline.client.trials import with_warm_start
 
     settings = settings_for(on, store, profile, cluster)
     is_sent = settings.on == "k8s"
@@ -71,8 +74,14 @@ def submit(
         secrets=[*secrets, *settings.secrets],
         mounts=mounts,
         entrypoint=entrypoint,
+        includes=[os.fspath(path) for path in include],
+        paused=paused,
+        has_gpus=bool(settings.gpus) if is_sent else None,
     )
-    composed = composed_from(target, context, options, name, args, kwargs)
+    with store_errors():
+        composed = with_warm_start(
+            composed_from(target, context, options, name, args, kwargs), local
+        )
     if not is_sent:
         note_unused(cluster)
         return Run(LocalBackend.create(local, composed, exact_name=name is not None, detach=detach))

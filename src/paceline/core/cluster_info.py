@@ -7,15 +7,16 @@ from typing import Any
 
 from paceline.core.current_run import current_run
 from paceline.core.distributed import DistributedContext
+from paceline.plan import Plan
 
 
 class TrialInfo:
     def __init__(
-        self, number: int, seed: int, hparams: dict[str, Any], config: dict[str, Any], steps: int
+        self, plan: Plan, hparams: dict[str, Any], config: dict[str, Any], steps: int
     ) -> None:
-        self.trial_id = number
-        self.experiment_id = number
-        self.trial_seed = seed
+        self.trial_id = plan.number
+        self.experiment_id = plan.trial.search_number if plan.trial else plan.number
+        self.trial_seed = plan.seed
         self._hparams = hparams
         self._hparams_were_read = False
         self._config = config
@@ -57,13 +58,12 @@ def get_cluster_info() -> ClusterInfo | None:
     newest = next(reversed(run.files.checkpoints.published()), None)
     return ClusterInfo(
         trial=TrialInfo(
-            run.plan.number,
-            run.plan.seed,
+            run.plan,
             experiment.hparams,
             experiment.config,
             newest.step if newest else 0,
         ),
-        latest_checkpoint=newest.id if newest else None,
+        latest_checkpoint=newest.id if newest else run.plan.warm_start,
         user_data=experiment.config.get("data") or {},
         container_addrs=[os.environ.get("MASTER_ADDR", "127.0.0.1")] * place.cross_size,
         container_rank=place.cross_rank,

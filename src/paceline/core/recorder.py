@@ -34,7 +34,7 @@ class Recorder:
             name = f"{time.strftime('%b%d_%H-%M-%S')}_{uuid.uuid4().hex[:6]}"
             self._events = EventWriter(Path("runs", name), 1, keep.events)
             return
-        folder = events_folder(run.files, fit)
+        folder = events_folder(Path(run.files.tensorboard.path), fit)
         is_there = keep.events is not None and (folder / keep.events.file).exists()
         self._events = EventWriter(folder, self._metrics.stream, keep.events if is_there else None)
         for report in () if is_there else read_metrics(run.files.metrics):

@@ -1,5 +1,6 @@
 """`paceline check`: find the faults of a manifest or an experiment config, all at once."""
 
+import contextlib
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -25,6 +26,7 @@ def check_file(path: Path) -> list[Finding]:
 
 def _check_config(documents: list[Document], path: Path) -> Iterator[Finding]:
     from paceline.job import experiment, hyperparameters
+    from paceline.job.searcher import search_of
 
     def faults(step: Callable[[], object], severity: Literal["error", "warning"]) -> list[Finding]:
         try:
@@ -39,14 +41,17 @@ def _check_config(documents: list[Document], path: Path) -> Iterator[Finding]:
         declared.value.items() if is_there and isinstance(declared.value, dict) else ()
     ):
         value = {name: node.plain()}
-        yield from faults(lambda v=value: hyperparameters.draw(v, 0, document), "error")  # type: ignore[misc]
+        yield from faults(lambda v=value: hyperparameters.check(v, document), "error")  # type: ignore[misc]
     try:
         read = experiment.parse_config(experiment.only_document(documents))
     except UsageError as error:
         yield from _as_findings(error, path, "error")
         return
     # The code may lie in another folder, and the config may be meant for Determined itself.
-    yield from faults(lambda: experiment.check_runnable(read, path.parent), "warning")
+    yield from faults(lambda: experiment.check_entrypoint(read, path.parent), "warning")
+    with contextlib.suppress(UsageError):  # those faults have been told
+        hyperparameters.check(read.config.hyperparameters, document)
+        yield from faults(lambda: search_of(read.config, document), "error")
     for key in read.config.keys_without_effect():
         line = document.find(tuple(key.split(".")))[0].line
         yield Finding(str(path), line, "warning", f"{key} has no effect here. It may stay.")

@@ -74,7 +74,11 @@ def _finished(composed: Composed, options: Options) -> Composed:
             f"Run `export {missing[0]}=...` first."
         )
     env = {name: value for name, value in given.items() if name not in names}
-    job = dataclasses.replace(job, source=dataclasses.replace(job.source, env=env, secrets=names))
+    if absent := next((path for path in options.includes if not Path(path).exists()), None):
+        raise InvalidValue(f"there is no {absent} to include. Check the path.")
+    includes = [*job.source.includes, *(os.path.abspath(path) for path in options.includes)]  # noqa: PTH100 - a link keeps its name
+    source = dataclasses.replace(job.source, env=env, secrets=names, includes=includes)
+    job = dataclasses.replace(job.suspended() if options.paused else job, source=source)
     secret_variables = {name: value or "" for name, value in values.items()}
     return dataclasses.replace(composed, job=job, secret_variables=secret_variables)
 

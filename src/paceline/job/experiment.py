@@ -7,13 +7,16 @@ from typing import Any
 
 from paceline.errors import UsageError, did_you_mean
 from paceline.job import hyperparameters
+from paceline.job.config_pods import variables_of
 from paceline.job.entrypoint import Entrypoint, parse_entrypoint
 from paceline.job.experiment_schema import ExperimentConfig
+from paceline.job.searcher import length_of
 from paceline.job.source_check import check_trial_class, parse_source
 from paceline.job.validation import validated
 from paceline.job.yaml_file import Document, Node, parse_documents
 from paceline.masking import without_secrets
 from paceline.plan import Experiment
+from paceline.search import space
 
 _LENGTHS = ("searcher.max_length", "min_validation_period", "min_checkpoint_period")
 
@@ -26,8 +29,10 @@ class ReadConfig:
     notes: list[str]
 
     def experiment(self, seed: int) -> Experiment:
-        hparams = hyperparameters.draw(self.config.hyperparameters, seed, self.document)
+        hparams = space.draw(self.config.hyperparameters, seed)
         resolved = _without_unset(self.config)
+        if length := length_of(self.config):
+            resolved["searcher"]["max_length"] = length
         resolved["reproducibility"]["experiment_seed"] = seed
         return Experiment(without_secrets(resolved), hparams)
 
@@ -36,17 +41,17 @@ class ReadConfig:
         plain = self.document.root.plain()
         return bool(without_secrets(plain) != plain)
 
-    def variables(self) -> dict[str, str]:
-        entries = self.config.environment.environment_variables
-        if isinstance(entries, dict):
-            kinds = ("cuda", "gpu", "cpu") if Path("/dev/nvidiactl").exists() else ("cpu",)
-            entries = next((entries[kind] for kind in kinds if entries.get(kind)), [])
-        return dict(entry.partition("=")[::2] for entry in entries)
+    def variables(self, has_gpus: bool | None = None) -> dict[str, str]:
+        is_here = has_gpus is None
+        return variables_of(
+            self.config, Path("/dev/nvidiactl").exists() if is_here else bool(has_gpus)
+        )
 
 
 def read_config(document: Document, overrides: Sequence[str], context: Path) -> ReadConfig:
     read = parse_config(document, overrides)
-    check_runnable(read, context)
+    hyperparameters.check(read.config.hyperparameters, document)
+    check_entrypoint(read, context)
     return read
 
 
@@ -67,18 +72,12 @@ def parse_config(document: Document, overrides: Sequence[str] = ()) -> ReadConfi
         raise document.error(("entrypoint",), f"entrypoint {error}") from None
 
 
-def check_runnable(read: ReadConfig, context: Path) -> None:
+def check_entrypoint(read: ReadConfig, context: Path) -> None:
     document, config, entrypoint = read.document, read.config, read.entrypoint
-    if config.searcher.name != "single":
-        raise document.error(
-            ("searcher", "name"),
-            f"the searcher {config.searcher.name} is not supported. To train one trial, add "
-            "--config searcher.name=single.",
-        )
     where, program = document.where(("entrypoint",)), entrypoint.program
     if entrypoint.trial_class:
         check_trial_class(entrypoint.trial_class, context, where)
-        if config.searcher.max_length is None:
+        if length_of(config) is None:
             raise document.error(
                 ("searcher",),
                 "a class entrypoint needs searcher.max_length. Add, say, max_length: {epochs: 1}.",
@@ -125,8 +124,9 @@ def _mark(node: Node, origin: str) -> None:
 
 
 def _without_unset(section: Any) -> dict[str, Any]:
-    return {
-        key: _without_unset(value) if hasattr(value, "model_fields_set") else value
-        for key, value in section
-        if value is not None
-    }
+    def plain(value: Any) -> Any:
+        if isinstance(value, list):
+            return [plain(item) for item in value]
+        return _without_unset(value) if hasattr(value, "model_fields_set") else value
+
+    return {key: plain(value) for key, value in section if value is not None}

@@ -1,10 +1,14 @@
 """The keys of a Determined experiment config."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from paceline.errors import did_you_mean
+from paceline.job.cluster.pod_patch import check_shape
+from paceline.job.names import IMAGE_NAME
+from paceline.plan import Plan
 
 
 def _length_in(*units: str) -> Any:
@@ -41,6 +45,36 @@ def _command(value: Any) -> Any:
     return value
 
 
+def _bytes(value: Any) -> Any:
+    """Text is in binary units, whether it says 4G, 4gb or 4GiB."""
+    if not isinstance(value, str):
+        return value
+    if not (size := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgtp]?)i?b?", value.lower())):
+        raise ValueError(f"is '{value}'. Give a size such as 4G.")
+    return int(float(size[1]) * 1024 ** ("kmgtp".find(size[2]) + 1 if size[2] else 0))
+
+
+def _image(value: Any) -> Any:
+    names = value.values() if isinstance(value, dict) else [value]
+    if not all(name is None or re.fullmatch(IMAGE_NAME, str(name)) for name in names):
+        raise ValueError("must be the name of an image, or map cpu and cuda to such names.")
+    return value
+
+
+def _pod(pod: dict[str, Any] | None) -> dict[str, Any] | None:
+    parts = {key: part for key, part in (pod or {}).items() if key in ("metadata", "spec") and part}
+    check_shape(parts)
+    return pod
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/"):
+        raise ValueError(f"is '{path}'. Give an absolute path.")
+    return path
+
+
+_AbsolutePath = Annotated[str, AfterValidator(_absolute)]
+_Rungs = Annotated[int, Field(ge=1, le=64)]
 _UNITS = ("batches", "epochs", "records")
 Length = Annotated[dict[str, Any], _length_in(*_UNITS)]
 
@@ -61,28 +95,35 @@ class Searcher(Section):
     metric: str
     smaller_is_better: bool = True
     max_length: Length | None = None
-    source_checkpoint_uuid: Any = None
-    source_trial_id: Any = None
-    max_trials: Any = None
-    max_concurrent_trials: Any = None
-    max_time: Any = None
-    time_metric: Any = None
-    divisor: Any = None
-    max_rungs: Any = None
-    num_rungs: Any = None
-    bracket_rungs: Any = None
-    mode: Any = None
+    source_checkpoint_uuid: str | None = None
+    source_trial_id: str | int | None = None
+    max_trials: int | None = Field(default=None, ge=1)
+    max_concurrent_trials: int = Field(default=16, ge=0)
+    max_time: int | None = Field(default=None, ge=1, lt=2**62)
+    time_metric: str | None = None
+    divisor: float = Field(default=4, gt=1, le=1000)
+    max_rungs: _Rungs = 5
+    num_rungs: _Rungs | None = None
+    bracket_rungs: list[_Rungs] = Field(default_factory=list, max_length=64)
+    mode: Literal["aggressive", "standard", "conservative"] = "standard"
     stop_once: Any = None
+
+
+class BindMount(Section):
+    host_path: _AbsolutePath
+    container_path: str
+    read_only: bool = False
+    propagation: str | None = None
 
 
 class Resources(Section):
     slots_per_trial: int = Field(default=1, ge=0)
-    shm_size: Any = None
-    max_slots: Any = None
+    shm_size: Annotated[int | None, BeforeValidator(_bytes)] = None
+    max_slots: int | None = Field(default=None, ge=0)
+    is_single_node: bool | None = None
     resource_pool: Any = None
     priority: Any = None
     weight: Any = None
-    is_single_node: Any = None
     devices: Any = None
     native_parallel: Any = None
     agent_label: Any = None
@@ -92,32 +133,44 @@ class Storage(Section):
     save_trial_best: int = Field(default=1, ge=0)
     save_trial_latest: int = Field(default=1, ge=0)
     save_experiment_best: int = Field(default=0, ge=0)
-    type: Any = None
-    host_path: Any = None
-    storage_path: Any = None
-    container_path: Any = None
+    type: Literal["shared_fs", "directory", "s3", "gcs", "azure"] | None = None
+    host_path: _AbsolutePath | None = None
+    storage_path: str | None = None
+    container_path: str | None = None
     checkpoint_path: Any = None
     tensorboard_path: Any = None
     propagation: Any = None
-    bucket: Any = None
-    prefix: Any = None
-    endpoint_url: Any = None
-    access_key: Any = None
-    secret_key: Any = None
+    bucket: str | None = None
+    prefix: str | None = None
+    endpoint_url: str | None = None
+    access_key: str | None = None
+    secret_key: str | None = None
     container: Any = None
     connection_string: Any = None
     account_url: Any = None
     credential: Any = None
 
+    @model_validator(mode="after")
+    def _has_its_place(self) -> "Storage":
+        needs = {
+            "shared_fs": "host_path",
+            "directory": "container_path",
+            "s3": "bucket",
+            "gcs": "bucket",
+        }
+        if (key := needs.get(self.type or "")) and not getattr(self, key):
+            raise ValueError(f"is of type {self.type}, and needs {key}.")
+        return self
+
 
 class Environment(Section):
     environment_variables: Annotated[Any, BeforeValidator(_variables)] = Field(default_factory=list)
-    image: Any = None
-    pod_spec: Any = None
-    force_pull_image: Any = None
+    image: Annotated[object, BeforeValidator(_image)] = None
+    pod_spec: Annotated[dict[str, Any] | None, AfterValidator(_pod)] = None
+    force_pull_image: bool = False
     registry_auth: Any = None
-    add_capabilities: Any = None
-    drop_capabilities: Any = None
+    add_capabilities: list[str] | None = None
+    drop_capabilities: list[str] | None = None
     proxy_ports: Any = None
     ports: Any = None
 
@@ -164,7 +217,7 @@ class ExperimentConfig(Section):
     reproducibility: Reproducibility = Reproducibility()
     optimizations: Optimizations = Optimizations()
     records_per_epoch: Any = None
-    bind_mounts: Any = None
+    bind_mounts: list[BindMount] = Field(default_factory=list)
     profiling: Any = None
     log_policies: Any = None
     retention_policy: Any = None
@@ -176,18 +229,36 @@ class ExperimentConfig(Section):
     data_layer: Any = None
     internal: Any = None
 
-    def keys_without_effect(self) -> list[str]:
+    def keys_without_effect(self, *also: str) -> list[str]:
         """Those that are set, and only accepted: the untyped fields that default to None."""
-        sections = {name: value for name, value in self if isinstance(value, Section)}
+        sections = {f"{name}.": value for name, value in self if isinstance(value, Section)}
         return [
-            f"{prefix}{key}"
-            for prefix, section in {"": self, **{f"{k}.": v for k, v in sections.items()}}.items()
+            prefix + key
+            for prefix, section in {"": self, **sections}.items()
             for key, field in type(section).model_fields.items()
-            if field.annotation is Any
-            and field.default is None
-            and key in section.model_fields_set
-            and key not in _DESCRIPTIVE
+            for value in [getattr(section, key)]
+            if (prefix + key in also and value)
+            or (field.annotation is Any and field.default is None and value is not None)
+            if key not in _DESCRIPTIVE
         ]
 
 
 _DESCRIPTIVE = ("labels", "workspace", "project", "debug")
+ON_A_CLUSTER_ONLY = (
+    *(
+        "resources.shm_size",
+        "resources.is_single_node",
+        "environment.image",
+        "environment.pod_spec",
+    ),
+    *(
+        "environment.force_pull_image",
+        "environment.add_capabilities",
+        "environment.drop_capabilities",
+    ),
+)
+
+
+def stored_config(plan: Plan) -> ExperimentConfig:
+    assert plan.experiment is not None
+    return ExperimentConfig.model_validate(plan.experiment.config)

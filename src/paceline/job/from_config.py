@@ -6,33 +6,39 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InvalidValue, UsageError
+from paceline.job.config_pods import final_of
 from paceline.job.experiment import ReadConfig, only_document, parse_config, read_config
 from paceline.job.job import Composed, Job, Source
 from paceline.job.names import dns_safe
 from paceline.job.options import MAX_RANKS, Options
+from paceline.job.searcher import search_of
 from paceline.job.yaml_file import Document, from_plain, read_documents
 from paceline.masking import looks_secret
-from paceline.plan import DEFAULT_KEEP_LATEST, Plan, draw_seed
+from paceline.plan import DEFAULT_KEEP_LATEST, HOOK_FILE, Plan, draw_seed
+
+_ONE_TRIAL = ("searcher.name=single",)
 
 
 def compose_config(
     documents: list[Document], target: Path, context: Path | None, options: Options
 ) -> Composed:
     code, changes = context or target.parent, options.plan_changes()
-    read = read_config(only_document(documents), options.config, code)
+    read = read_config(
+        only_document(documents), [*options.config, *(_ONE_TRIAL if options.test else ())], code
+    )
     seed = read.config.reproducibility.experiment_seed
     plan = Plan(
         read.entrypoint.program, str(code.absolute()), draw_seed() if seed is None else seed
     )
     plan, notes = dataclasses.replace(plan, **changes), [*read.notes, *read.entrypoint.notes]
     plan = dataclasses.replace(plan, **{**_from_config(read, plan, options, notes), **changes})
-    if ignored := read.config.keys_without_effect():
-        notes.append(f"these keys of {target} have no effect here: {', '.join(ignored)}.")
-    if (code / "startup-hook.sh").exists():
-        notes.append("startup-hook.sh is not run: the current Python environment is used as it is.")
+    plan = dataclasses.replace(plan, has_hook=(code / HOOK_FILE).is_file())
     withheld = [str(target.resolve())] if read.holds_secrets else []
     source = Source(
-        str(target.absolute()), str(code.resolve()), read.variables(), withheld=withheld
+        str(target.absolute()),
+        str(code.resolve()),
+        read.variables(options.has_gpus),
+        withheld=withheld,
     )
     return Composed(
         Job(dns_safe(read.config.name or code.resolve().name), plan, source), notes=notes
@@ -49,6 +55,7 @@ def revise_config(job: Job, options: Options) -> Composed:
         for overrides in ((), options.config)
     )
     was, now = _from_config(old, plan, Options(), []), _from_config(new, plan, options, [])
+    _check_same_search(was, now)
     changes = {**{key: value for key, value in now.items() if was[key] != value}, **changes}
     variables = {k: v for k, v in new.variables().items() if old.variables().get(k) != v}
     env = {**job.source.env, **_secrets_in_config(job), **variables}
@@ -60,8 +67,25 @@ def revise_config(job: Job, options: Options) -> Composed:
             f"the trial gets new values for {', '.join(changed)}. What an optimizer or scheduler "
             "holds, such as the learning rate, still comes from the checkpoint."
         )
-    plan = dataclasses.replace(plan, **changes)
+    plan = dataclasses.replace(plan, **changes, has_hook=Path(plan.workdir, HOOK_FILE).is_file())
     return Composed(dataclasses.replace(job, plan=plan, source=source), notes=notes)
+
+
+def _check_same_search(was: dict[str, Any], now: dict[str, Any]) -> None:
+    """Trials that have ended would otherwise be ranked beside those of another search."""
+
+    def essence(parts: dict[str, Any]) -> object:
+        config = parts["experiment"].config
+        free = ["max_concurrent_trials", *["max_trials"] * (config["searcher"]["name"] == "random")]
+        searcher = {key: value for key, value in config["searcher"].items() if key not in free}
+        return parts["search"] and (searcher, config["hyperparameters"])
+
+    is_shorter = was["search"] and now["search"] and now["search"].trials < was["search"].trials
+    if essence(was) != essence(now) or is_shorter:
+        raise InvalidValue(
+            "a search keeps its searcher and hyperparameters, apart from max_concurrent_trials and "
+            "more random trials. Start a new one, or train one trial on by `resume SEARCH.N`."
+        )
 
 
 def _from_config(
@@ -90,6 +114,8 @@ def _from_config(
         "program": program,
         "experiment": read.experiment(plan.seed),
         "nproc": nproc,
+        "search": search_of(config, read.document),
+        "final": final_of(config),
         "max_restarts": config.max_restarts,
         "grace_seconds": config.preemption_timeout,
         "keep_latest": max(storage.save_trial_latest, DEFAULT_KEEP_LATEST),

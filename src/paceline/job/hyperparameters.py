@@ -1,10 +1,11 @@
-"""Turn a config's hyperparameters into one trial's values."""
+"""Check a config's hyperparameters."""
 
-import random
+import math
 from typing import Any
 
 from paceline.errors import did_you_mean
-from paceline.job.yaml_file import Document, Place, dotted
+from paceline.job.yaml_file import Document, dotted
+from paceline.search.space import ranges
 
 _KEYS = {
     "const": ("val",),
@@ -15,28 +16,11 @@ _KEYS = {
 }
 
 
-def draw(value: Any, seed: int, document: Document, place: Place = ("hyperparameters",)) -> Any:
-    """Each value depends on the seed and its own name, so changing one leaves the others."""
-    if not isinstance(value, dict):
-        return value
-    if "type" not in value or len(place) == 1:
-        return {key: draw(item, seed, document, (*place, key)) for key, item in value.items()}
-    if problem := _problem(value):
-        raise document.error(place, f"{dotted(place)} {problem}")
-    kind, generator = value["type"], random.Random(f"{seed} {dotted(place)}")
-    if kind == "const":
-        return value["val"]
-    if kind == "categorical":
-        return generator.choice(value["vals"])
-    if kind == "int":
-        return generator.randint(value["minval"], value["maxval"])
-    drawn = generator.uniform(value["minval"], value["maxval"])
-    try:
-        return value["base"] ** drawn if kind == "log" else drawn
-    except OverflowError:
-        raise document.error(
-            place, f"{dotted(place)} is too large: its bounds are exponents."
-        ) from None
+def check(group: dict[str, Any], document: Document) -> None:
+    for own, spec in ranges(group):
+        place = ("hyperparameters", *own)
+        if problem := _problem(spec):
+            raise document.error(place, f"{dotted(place)} {problem}")
 
 
 def _problem(spec: dict[str, Any]) -> str | None:
@@ -61,4 +45,8 @@ def _problem(spec: dict[str, Any]) -> str | None:
             return "needs minval at most maxval" + (
                 ", and a base above 0." if "base" in spec else "."
             )
+        if not all(abs(spec[key]) < 1e300 for key in needed) or (
+            kind == "log" and max(spec[k] * math.log10(spec["base"]) for k in needed[1:]) > 300
+        ):
+            return "is too large" + (": its bounds are exponents." if kind == "log" else ".")
     return None

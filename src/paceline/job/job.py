@@ -26,6 +26,8 @@ class Source:
     """Names of variables whose values are never stored."""
     withheld: list[str] = field(default_factory=list)
     """Files that stay out of the snapshot, because they hold secrets."""
+    includes: list[str] = field(default_factory=list)
+    """Files and folders from elsewhere, which go to the top of the snapshot."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ class Job:
         ranks, experiment = self.plan.nproc * self.plan.max_nodes, self.plan.experiment
         if self.manifest is None and ranks > MAX_RANKS:
             raise InvalidValue(f"that is over {MAX_RANKS} ranks. Lower --nproc or --nodes.")
+        if self.plan.search and self.plan.min_nodes != self.plan.max_nodes:
+            raise InvalidValue("the trials of a search have one size. Give --nodes one number.")
         size = experiment.hparams.get("global_batch_size") if experiment else None
         if problem := batch_size_problem(size, ranks):
             raise InvalidValue(problem)
@@ -100,6 +104,11 @@ class Job:
     def scaled(self, nodes: int) -> "Job":
         """A manifest, and a job with MIN:MAX, stay within their range."""
         plan, manifest = self.plan, self.manifest
+        if plan.search:
+            raise InvalidValue(
+                f"{self.name} is a search. Stop it, and resume it with --config "
+                "searcher.max_concurrent_trials=N."
+            )
         if manifest is None and plan.min_nodes == plan.max_nodes:
             plan = dataclasses.replace(plan, **Options(nodes=nodes).plan_changes())
         if not plan.min_nodes <= nodes <= plan.max_nodes:
@@ -131,6 +140,8 @@ class Composed:
     """A manifest's objects other than its jobs, for a cluster."""
     call: dict[str, bytes] = field(default_factory=dict)
     """The files that hold a function and its arguments."""
+    warm_start: Any = None
+    """The folder, in any store, of a checkpoint to copy into the run."""
 
     def with_job(self, **changes: Any) -> "Composed":
         return dataclasses.replace(self, job=dataclasses.replace(self.job, **changes))

@@ -49,8 +49,8 @@ def launcher_job(
             + _SECONDS_FOR_THE_LAUNCHER_TO_LEAVE,
         },
     }
-    worker = {"replicas": plan.nodes, "restartPolicy": "ExitCode", "template": template}
-    limit = plan.max_nodes * (plan.max_restarts + _POD_FAILURES_BEYOND_BUDGET)
+    worker = {"replicas": plan.pod_count, "restartPolicy": "ExitCode", "template": template}
+    limit = plan.most_pods * (plan.max_restarts + _POD_FAILURES_BEYOND_BUDGET)
     return {
         "apiVersion": "kubeflow.org/v1",
         "kind": "PyTorchJob",

@@ -5,6 +5,8 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
+IMAGE_NAME = r"\w[-\w.:/@]*"
+
 _LONGEST = 44
 
 

@@ -28,6 +28,10 @@ class Options:
     secrets: Sequence[str] = ()
     mounts: Sequence[str] = ()
     entrypoint: str | None = None
+    includes: Sequence[str] = ()
+    paused: bool = False
+    has_gpus: bool | None = None
+    """Where it will run. None is this machine."""
 
     def plan_changes(self) -> dict[str, Any]:
         limits = {

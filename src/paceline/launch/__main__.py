@@ -1,5 +1,28 @@
+import os
 import sys
 
-from paceline.launch.launcher import Launcher
+from paceline.errors import UsageError
+from paceline.launch import startup_hook
+from paceline.launch.lane import Lane
+from paceline.launch.launcher import Launcher, Pod
+from paceline.masking import mask
+from paceline.plan import EXIT_FAILED, RUN_FOLDER_VARIABLE
+from paceline.store.attempts import PodTrouble
+from paceline.store.folder import Folder
+from paceline.store.runs import RunFolder
 
-sys.exit(Launcher.from_environment().serve())
+
+def main() -> int:
+    run = RunFolder(Folder.at(os.environ[RUN_FOLDER_VARIABLE]))
+    plan = run.plan()
+    try:
+        startup_hook.run_once(plan)
+    except UsageError as error:
+        run.trouble.write(PodTrouble(plan.launch, mask(str(error)), is_final=True))
+        return EXIT_FAILED
+    pod = Pod()
+    return (Lane(run, pod) if plan.search else Launcher(run, pod.index, pod)).serve()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

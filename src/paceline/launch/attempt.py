@@ -103,7 +103,7 @@ class PodAttempt:
 
     def _why_leaving(self) -> Outcome:
         plan = self._run.plan()
-        if plan.suspended:
+        if plan.suspended or self._run.search_run().plan().suspended:
             return Outcome.STOPPED
         return Outcome.RESIZED if self._me.index >= plan.nodes else Outcome.PREEMPTED
 

@@ -16,7 +16,7 @@ from paceline.launch.referee import Referee
 from paceline.lifeline import when_parent_dies
 from paceline.plan import EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
 from paceline.store.attempts import Attempt, End, Member, Outcome, SaveRequest, Start
-from paceline.store.folder import Folder
+from paceline.store.final_checkpoints import settle_checkpoints
 from paceline.store.presence import PodState
 from paceline.store.runs import RunFolder
 
@@ -25,34 +25,47 @@ _LAST_CALL_SECONDS = 5.0
 """How long an elastic job that has enough nodes waits for the rest."""
 
 
+class Pod:
+    """This process, which in a search serves one run after another."""
+
+    def __init__(self) -> None:
+        env = os.environ
+        self.index, self.name = (
+            int(env[variables.POD_INDEX_VARIABLE]),
+            env[variables.POD_NAME_VARIABLE],
+        )
+        self.address = env[variables.POD_ADDRESS_VARIABLE]
+        self.scratch = Path(env[variables.SCRATCH_VARIABLE])
+        self.must_leave = self._is_warm = False
+        self.current: PodAttempt | None = None
+        when_parent_dies(self._die)
+
+    def warm_up(self, plan: Plan) -> None:
+        """Until this is done there is nothing to save, so SIGTERM just ends the process."""
+        if not self._is_warm:
+            warm.up(plan)
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, lambda *_: setattr(self, "must_leave", True))
+            self._is_warm = True
+
+    def _die(self) -> None:
+        if self.current:
+            self.current.kill()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 class Launcher:
-    def __init__(self, run: RunFolder, me: Member, address: str, scratch: Path) -> None:
-        self._run, self._me, self._address, self._scratch = run, me, address, scratch
+    def __init__(self, run: RunFolder, index: int, pod: Pod) -> None:
+        self._run, self._me, self._pod = run, Member(index, pod.name, uuid.uuid4().hex), pod
         self._launch = run.plan().launch
-        self._peers = Peers(run.presences, me, self._launch, run.folder.slowness)
-        self._must_leave = False
-        self._current: PodAttempt | None = None
+        self._peers = Peers(run.presences, self._me, self._launch, run.folder.slowness)
         self._listener: socket.socket | None = None
         self._enough_since: float | None = None
 
-    @classmethod
-    def from_environment(cls) -> "Launcher":
-        env = os.environ
-        index, name = int(env[variables.POD_INDEX_VARIABLE]), env[variables.POD_NAME_VARIABLE]
-        return cls(
-            RunFolder(Folder.at(env[variables.RUN_FOLDER_VARIABLE])),
-            Member(index, name, uuid.uuid4().hex),
-            env[variables.POD_ADDRESS_VARIABLE],
-            Path(env[variables.SCRATCH_VARIABLE]),
-        )
-
     def serve(self) -> int:
         """The pod's exit status."""
-        when_parent_dies(self._die)
         self._peers.publish(PodState.WARMING)
-        warm.up(self._run.plan())  # until here there is nothing to save, so SIGTERM just ends it
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._note_signal)
+        self._pod.warm_up(self._run.plan())
         while (status := self._advance()) is None:
             time.sleep(_POLL_SECONDS * self._run.folder.slowness)
         with contextlib.suppress(OSError):
@@ -66,12 +79,18 @@ class Launcher:
             self._take_part(last.start, plan)
             return None
         if last and last.end and last.end.is_final and last.start.launch == self._launch:
-            return EXIT_DONE if last.end.outcome is Outcome.SUCCEEDED else EXIT_FAILED
-        if self._must_leave or plan.launch != self._launch:
+            if last.end.outcome is not Outcome.SUCCEEDED:
+                return EXIT_FAILED
+            if plan.trial is None and self._me.index == last.start.members[0].index:
+                settle_checkpoints(plan, [self._run], lambda text: print(f"paceline: {text}"))
+            return EXIT_DONE
+        if self._pod.must_leave or plan.launch != self._launch:
             return EXIT_REPLACE_ME
         self._peers.publish(PodState.READY, len(history) + 1)
         if last and last.end is None:
             self._wait_outside(last.start, plan)
+        elif plan.suspended and plan.trial:
+            return EXIT_DONE  # its lane goes on to the next
         elif not plan.suspended and not self._is_backing_off(last):
             self._try_to_start(len(history) + 1, plan)
         return None
@@ -79,9 +98,9 @@ class Launcher:
     def _take_part(self, start: Start, plan: Plan) -> None:
         listener, self._listener, self._enough_since = self._listener, None, None
         referee = Referee(self._run, start, self._peers)
-        self._current = PodAttempt(self._run, plan, start, self._me, self._peers, referee)
-        self._current.run(self._scratch, listener, lambda: self._must_leave)
-        self._current = None
+        self._pod.current = PodAttempt(self._run, plan, start, self._me, self._peers, referee)
+        self._pod.current.run(self._pod.scratch, listener, lambda: self._pod.must_leave)
+        self._pod.current = None
 
     def _wait_outside(self, start: Start, plan: Plan) -> None:
         """An attempt is open that this pod is no part of."""
@@ -111,19 +130,11 @@ class Launcher:
         if ready[0] != self._me or (len(ready) < plan.nodes and is_last_call):
             return
         # The port is held from here on, so no other job can take it.
-        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
-        listener = socket.create_server((self._address, 0), family=family, backlog=4096)
+        family = socket.AF_INET6 if ":" in self._pod.address else socket.AF_INET
+        listener = socket.create_server((self._pod.address, 0), family=family, backlog=4096)
         port = listener.getsockname()[1]
-        start = Start(number, self._launch, time.time(), ready, plan.nproc, self._address, port)
+        start = Start(number, self._launch, time.time(), ready, plan.nproc, self._pod.address, port)
         if self._run.attempts.files(number).start.create(start):
             self._listener = listener
         else:
             listener.close()
-
-    def _note_signal(self, *_: object) -> None:
-        self._must_leave = True
-
-    def _die(self) -> None:
-        if self._current:
-            self._current.kill()
-        os.kill(os.getpid(), signal.SIGKILL)

@@ -19,7 +19,7 @@ def can_fork(plan: Plan) -> bool:
 
 
 def up(plan: Plan) -> None:
-    if plan.nproc * plan.max_nodes > 1:
+    if plan.nproc * plan.most_pods > 1 or plan.search:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
     importlib.import_module("paceline.launch.agent")
     if can_fork(plan) and plan.program.kind != "command":

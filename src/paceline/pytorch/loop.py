@@ -18,6 +18,7 @@ from paceline.pytorch.data.feed import Step
 from paceline.pytorch.metrics import Metrics, TrainingWindow, to_numpy
 from paceline.pytorch.reporting import Reporter
 from paceline.pytorch.schedule import Schedule, is_due
+from paceline.pytorch.searching import EarlyStopping
 from paceline.pytorch.step import announce, announce_resumed, train_step
 from paceline.pytorch.trial import PyTorchTrial
 from paceline.pytorch.units import Batch
@@ -41,6 +42,7 @@ class Loop:
         self._window = TrainingWindow(context.distributed)
         self._vote, self._agreed = Vote(context.distributed), Ballot()
         self._preemption = Preemption()
+        self._early = EarlyStopping(context, schedule, self._progress)
         self._launch = run.plan.launch if (run := current_run()) else None
 
     def run(self) -> None:
@@ -94,7 +96,7 @@ class Loop:
 
     def _train(self) -> None:
         progress, schedule = self._progress, self._schedule
-        if schedule.max_length.value == 0:
+        if schedule.max_length.value == 0 or self._early.is_stopped:
             return
         if self._launch is not None and progress.stopped_in_launch == self._launch:
             return
@@ -133,7 +135,8 @@ class Loop:
     def _after_step(self) -> None:
         progress, schedule = self._progress, self._schedule
         at = (progress.step, progress.position)
-        progress.validation_due = is_due(schedule.validation_period, *at)
+        is_rung = self._early.wants_validation()
+        progress.validation_due = is_rung or is_due(schedule.validation_period, *at)
         progress.checkpoint_due = is_due(schedule.checkpoint_period, *at)
         is_due_now = progress.validation_due or progress.checkpoint_due or self._is_over
         if is_due_now or is_due(schedule.reporting_period, *at):
@@ -183,6 +186,7 @@ class Loop:
             self._reporter.validation(progress.step, metrics)
         progress.validated_at, progress.validation_due = progress.step, False
         self._saver.note_validation(metrics, score)
+        self._early.judge(metrics, score)
         is_best = score is not None and (progress.best_score is None or score < progress.best_score)
         if is_best and progress.step:
             progress.best_score = score
@@ -217,7 +221,7 @@ class Loop:
 
     @property
     def _must_leave(self) -> bool:
-        return bool(self._agreed.signal or self._agreed.stop_requested)
+        return bool(self._agreed.signal or self._agreed.stop_requested or self._early.is_stopped)
 
     @property
     def _is_over(self) -> bool:

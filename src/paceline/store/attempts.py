@@ -108,10 +108,11 @@ class PodReport:
 
 @dataclass(frozen=True)
 class PodTrouble:
-    """The latest thing that ended a pod on a cluster, outside any attempt's verdict."""
+    """The latest thing that ended a pod, outside any attempt's verdict."""
 
     launch: int
     message: str
+    is_final: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """TensorBoard events for metric reports, with one value for each step even after a resume."""
 
+import contextlib
 import os
 import time
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from paceline.store.folder import Folder
 from paceline.store.metrics import TRAINING, Report, read_metrics
 from paceline.store.runs import RunFolder
 
@@ -56,18 +58,43 @@ class EventWriter:
         self._records.write(event.SerializeToString())
 
 
-def events_folder(run: RunFolder, fit: int) -> Path:
-    return Path(run.tensorboard.path, f"fit-{fit + 1}" if fit else "")
+def events_folder(root: Path, fit: int) -> Path:
+    return root / f"fit-{fit + 1}" if fit else root
+
+
+class EventsFromMetrics:
+    """For a run whose pods could not write them."""
+
+    def __init__(self, metrics: Folder, root: Path) -> None:
+        self._metrics, self._root = metrics, root
+        self._written: list[tuple[int, float]] = []
+        self._writers: dict[int, EventWriter] = {}
+
+    def catch_up(self) -> None:
+        reports = read_metrics(self._metrics)
+        marks = [(report.step, report.time) for report in reports]
+        if marks[: len(self._written)] != self._written:  # a restart has dropped some
+            self.close()
+        for report in reports[len(self._written) :]:
+            if report.fit not in self._writers:
+                folder = events_folder(self._root, report.fit)
+                self._writers[report.fit] = EventWriter(folder, int(time.time()), keep=None)
+            self._writers[report.fit].write(report)
+        self._written = marks
+
+    def close(self) -> None:
+        for writer in self._writers.values():
+            writer.close()
+        self._written, self._writers = [], {}
 
 
 def make_events_from_metrics(run: RunFolder) -> None:
-    """For a local copy of a run whose pods could not write them."""
-    reports = read_metrics(run.metrics)
-    for fit in {report.fit for report in reports}:
-        writer = EventWriter(events_folder(run, fit), 0, keep=None)
-        for report in (report for report in reports if report.fit == fit):
-            writer.write(report)
-        writer.close()
+    """In a local copy of a run, and of its trials."""
+    for each in (run, *run.trials()):
+        with contextlib.closing(
+            EventsFromMetrics(each.metrics, Path(each.tensorboard.path))
+        ) as made:
+            made.catch_up()
 
 
 def _cut_back(folder: Path, keep: EventMark | None) -> None:

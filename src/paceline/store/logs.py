@@ -64,13 +64,13 @@ class LogWriter:
 
 
 class LogReader:
-    def __init__(self, folder: Folder, skip: Collection[str] = ()) -> None:
+    def __init__(self, *folders: Folder, skip: Collection[str] = ()) -> None:
         """`skip` names segments that are not to be read, such as those of an earlier launch."""
-        self._streams = StreamReader(folder, _FORMAT, skip)
+        self._readers = [StreamReader(folder, _FORMAT, skip) for folder in folders]
 
     def read(self) -> Iterator[LogLine]:
         """The lines written since the last call, in time order."""
-        segments = [_log_lines(header, lines) for header, lines in self._streams.read()]
+        segments = [_log_lines(*segment) for each in self._readers for segment in each.read()]
         return iter(heapq.merge(*segments, key=lambda line: line.time))
 
 

@@ -13,6 +13,7 @@ from paceline.store.checkpoints import Checkpoints
 from paceline.store.folder import Document, Folder, Format
 from paceline.store.pointer import FormerHomes, Pointer
 from paceline.store.presence import PodState, Presences
+from paceline.store.searches import SearchFiles
 
 HOME_VARIABLE = "PACELINE_HOME"
 _JOB_FILE, _POINTER_FILE = "job.json", "pointer.json"
@@ -36,6 +37,8 @@ class RunFolder:
         self.checkpoints = Checkpoints(folder / "checkpoints")
         self.code = folder / "code"
         self.call = folder / "call"
+        self.warm_start = folder / "warm-start"
+        self.search = SearchFiles(folder / "search")
         self.logs = folder / "logs"
         self.metrics = folder / "metrics"
         self.tensorboard = folder / "tensorboard"
@@ -57,6 +60,35 @@ class RunFolder:
 
     def plan(self) -> Plan:
         return from_json(Plan, self.read_job()["plan"])
+
+    def trouble_in(self, launch: int) -> PodTrouble | None:
+        trouble = self.trouble.read()
+        return trouble if trouble and trouble.launch == launch else None
+
+    def trial(self, name: str) -> "RunFolder":
+        """A search is the store of its trials, so they move and go with it."""
+        return Store(self.folder).run(name)
+
+    def trials(self) -> list["RunFolder"]:
+        """In the order of their places."""
+        runs = Store(self.folder).runs()
+        return sorted(runs, key=lambda run: [int(part) for part in run.name.split(".")[1:]])
+
+    def search_run(self) -> "RunFolder":
+        """The search that this is a trial of, or else this run itself."""
+        return RunFolder(Store.holding(self).folder) if "." in self.name else self
+
+    def find_checkpoint(self, checkpoint_id: str) -> Folder | None:
+        """Among its own, its trials' and the one that it has started from."""
+        if "/" in checkpoint_id or checkpoint_id.startswith("."):
+            return None
+        homes = [
+            *(r.checkpoints.folder for r in (self, *self.trials())),
+            self.search_run().warm_start,
+        ]
+        return next(
+            (home / checkpoint_id for home in homes if (home / checkpoint_id).names()), None
+        )
 
     def speak_for_pod(self, launch: int, index: int, ending: str) -> None:
         """Tell the others at once that a launcher has died. Or they would wait for its lease."""
@@ -115,14 +147,20 @@ class Store:
             f"{did_you_mean(name_or_prefix, names)} `paceline ls` lists the runs."
         )
 
-    def claim_run_number(self) -> int:
-        return (self.folder / "numbers").claim_number()
+    def claim_run_number(self, plan: Plan) -> int:
+        """The numbers after a search's own are kept for its trials."""
+        numbers = self.folder / "numbers"
+        number = numbers.claim_number()
+        if plan.search:
+            numbers.create(f"{number + plan.search.trials:06d}", b"")
+        return number
 
     def find_checkpoint(self, checkpoint_id: str) -> Folder | None:
         if "/" in checkpoint_id or checkpoint_id.startswith("."):
             return None
-        homes = [self.loose_checkpoints, *(run.checkpoints for run in self.runs())]
-        return next((f for home in homes if (f := home.folder / checkpoint_id).names()), None)
+        if (loose := self.loose_checkpoints.folder / checkpoint_id).names():
+            return loose
+        return next(filter(None, (run.find_checkpoint(checkpoint_id) for run in self.runs())), None)
 
 
 def _default_home() -> Path:

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 from fsspec import AbstractFileSystem
 
 from paceline.store.s3_client import S3Client
+from paceline.store.s3_signing import Credentials
 
 _PART_BYTES = 32 * 2**20
 _MOST_PARTS = 10_000
@@ -20,9 +21,14 @@ class S3FileSystem(AbstractFileSystem):  # type: ignore[misc]
     protocol = "s3"
     cachable = False
 
-    def __init__(self, endpoint: str | None = None, region: str | None = None) -> None:
+    def __init__(
+        self,
+        endpoint: str | None = None,
+        region: str | None = None,
+        credentials: Credentials | None = None,
+    ) -> None:
         super().__init__()
-        self.client = S3Client(endpoint, region)
+        self.client = S3Client(endpoint, region, credentials)
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         entries = list(self._list(path, {"delimiter": "/"}))

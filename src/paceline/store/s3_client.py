@@ -72,7 +72,10 @@ def _credentials_of_botocore() -> Any:
 
 
 class S3Client:
-    def __init__(self, endpoint: str | None, region: str | None) -> None:
+    def __init__(
+        self, endpoint: str | None, region: str | None, credentials: Credentials | None = None
+    ) -> None:
+        self._credentials = credentials
         self.endpoint = endpoint or configured_endpoint()
         self.region = region or configured_region() or "us-east-1"
         self._own = threading.local()
@@ -86,7 +89,7 @@ class S3Client:
         headers: Mapping[str, str] | None = None,
     ) -> Reply:
         """`path` is the bucket and the key. Raises the OSError that a local file would."""
-        credentials, trouble = find_credentials(), ""
+        credentials, trouble = self._credentials or find_credentials(), ""
         for delay in _RETRY_DELAYS:
             time.sleep(delay)
             try:

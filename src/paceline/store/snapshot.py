@@ -7,7 +7,7 @@ import re
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -53,15 +53,15 @@ def select_files(root: Path, leave_out: Collection[Path] = ()) -> list[Path]:
     return files
 
 
-def pack(root: Path, files: list[Path]) -> bytes:
+def pack(files: Mapping[str, Path]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(
         buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
     ) as archive:
-        for path in files:
+        for name, path in files.items():
             # Another process may remove a file meanwhile, and zip has no way to spell some names.
             with contextlib.suppress(FileNotFoundError, UnicodeEncodeError):
-                archive.write(path, path.relative_to(root).as_posix())
+                archive.write(path, name)
     return buffer.getvalue()
 
 
@@ -69,14 +69,13 @@ def save(code: Folder, launch: int, snapshot: bytes) -> None:
     code.write(f"{launch:06d}.zip", snapshot)
 
 
-def changes_since_saved(code: Folder, root: Path, files: list[Path], new: str = ".py") -> list[str]:
+def changes_since_saved(code: Folder, present: Mapping[str, Path], new: str = ".py") -> list[str]:
     """Files that differ from the newest snapshot. New ones count if their names end in `new`."""
     names = code.names()
     if not names:
         return []
     with zipfile.ZipFile(io.BytesIO(code.read(names[-1]) or b"")) as archive:
         saved = {entry.filename: entry.CRC for entry in archive.infolist()}
-    present = {path.relative_to(root).as_posix(): path for path in files}
     changed = [
         name
         for name, checksum in saved.items()

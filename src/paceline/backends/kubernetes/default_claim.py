@@ -30,7 +30,7 @@ _OTHER_STORES = (
 
 def with_store(cluster: Cluster, settings: Settings, job: Job) -> Settings:
     """Where none is named: one claim that all runs share or, failing that, one for this run."""
-    nodes = job.plan.max_nodes
+    nodes = job.plan.most_pods
     if settings.store is None:
         shared = settings.updated(store=CLAIM_SCHEME + shared_claim_name(settings))
         is_there = cluster.get(_KIND, shared_claim_name(settings)) is not None

@@ -31,7 +31,8 @@ def launch_of(
         launch = launch_of_manifest(composed, settings)
     else:
         variables, secrets = _for_the_store(composed, settings, pointer)
-        launch = launch_of_composed(job, settings, payload(code, extra), variables, secrets)
+        files = payload(code, extra, for_determined=job.plan.experiment is not None)
+        launch = launch_of_composed(job, settings, files, variables, secrets)
     if job.cluster is None or job.cluster.kind == "PyTorchJob":
         return launch
     plain = launch.without_operator()

@@ -7,7 +7,7 @@ from paceline.backends.kubernetes import objects
 from paceline.backends.kubernetes.api import Json
 from paceline.backends.kubernetes.problems import how_it_ended
 from paceline.backends.kubernetes.sighting import Sighting
-from paceline.backends.status import Observed, PodStatus, RunStatus, derive, derive_for_manifest
+from paceline.backends.status import PodStatus, RunStatus, derive, derive_for_manifest, observe
 from paceline.job.conditions import Condition, is_finished, with_state
 from paceline.job.job import Job
 from paceline.plan import EXIT_REPLACE_ME
@@ -17,21 +17,16 @@ from paceline.store.runs import RunFolder
 
 
 def status_of_composed(before: RunStatus, job: Job, seen: Sighting, run: RunFolder) -> RunStatus:
-    plan, attempts, trouble = job.plan, run.attempts.history(), run.trouble.read()
-    recorded = trouble.message if trouble and trouble.launch == plan.launch else None
-    told = _first_ending(seen.pods)
-    observed = Observed(
-        plan,
-        _conditions(before, job, seen),
-        seen.has_live_pods,
-        attempts,
-        list(run.presences.read(plan.launch).values()),
-        run.checkpoints.saved_train_seconds(),
-        (told if "OOMKilled" in (told or "") else recorded or told) or _remembered(before, seen),
-    )
-    status = derive(before, observed)
-    ends = [a.end.time for a in attempts if a.end and a.start.launch == plan.launch]
-    return _with_sighting(_explained(status, seen), job, seen, ends[-1:])
+    plan, trouble, told = job.plan, run.trouble_in(job.plan.launch), _first_ending(seen.pods)
+    if trouble and "OOMKilled" not in (told or ""):
+        told = trouble.message
+    conditions = _conditions(before, job, seen)
+    observed = observe(run, plan, conditions, seen.has_live_pods, told or _remembered(before, seen))
+    if plan.search and any(map(objects.is_running, seen.pods)):  # other lanes may wait for room
+        problems = [each for each in seen.problems if each.kind not in ("schedule", "refused")]
+        seen = dataclasses.replace(seen, problems=problems)
+    ends = [a.end.time for a in observed.attempts if a.end and a.start.launch == plan.launch]
+    return _with_sighting(_explained(derive(before, observed), seen), job, seen, ends[-1:])
 
 
 def status_of_manifest(before: RunStatus, job: Job, seen: Sighting) -> RunStatus:

@@ -9,16 +9,19 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[2]
 _LEFT_BEHIND = ("backends", "cli", "client", "job", "operator")
-# Both are pure Python. PyYAML is unpacked only where the image lacks it.
+# All are pure Python. The readers of YAML, which Determined brings along for its scripts, are
+# unpacked only where the image lacks them.
 _COMPANIONS = ("cloudpickle", "yaml")
 _LARGEST_CONFIG_MAP = 2**20 - 2**14
 
 
-def payload(code: bytes | None, extra: dict[str, bytes] | None = None) -> dict[str, bytes]:
+def payload(
+    code: bytes | None, extra: dict[str, bytes] | None = None, for_determined: bool = False
+) -> dict[str, bytes]:
     """The files of the ConfigMap. Without `code.zip`, a pod takes the snapshot from the store."""
     files = {
         "boot.py": (_PACKAGE / "launch/pod/boot.py").read_bytes(),
-        "paceline.zip": _pod_side(),
+        "paceline.zip": _pod_side((*_COMPANIONS, *["ruamel.yaml"] * for_determined)),
         **(extra or {}),
     }
     fits = code is not None and len(code) + sum(map(len, files.values())) <= _LARGEST_CONFIG_MAP
@@ -32,17 +35,19 @@ def could_fit(size: int) -> bool:
 def zipped_modules(is_wanted: Callable[[str], bool], packages: Sequence[str] = ()) -> bytes:
     """Ours by their paths in the package, and whole other packages. Always the same bytes."""
     specs = map(importlib.util.find_spec, packages)
-    folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+    folders = {Path(spec.origin).parent: spec.name for spec in specs if spec and spec.origin}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for folder in (_PACKAGE, *folders):
+        for folder, package in {_PACKAGE: "paceline", **folders}.items():
             for path in sorted(folder.rglob("*.py")):
                 if folder != _PACKAGE or is_wanted(path.relative_to(folder).as_posix()):
-                    entry = zipfile.ZipInfo(path.relative_to(folder.parent).as_posix())
+                    entry = zipfile.ZipInfo(
+                        f"{package.replace('.', '/')}/{path.relative_to(folder).as_posix()}"
+                    )
                     archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED, 9)
     return buffer.getvalue()
 
 
 @functools.cache
-def _pod_side() -> bytes:
-    return zipped_modules(lambda name: name.partition("/")[0] not in _LEFT_BEHIND, _COMPANIONS)
+def _pod_side(companions: tuple[str, ...]) -> bytes:
+    return zipped_modules(lambda name: name.partition("/")[0] not in _LEFT_BEHIND, companions)

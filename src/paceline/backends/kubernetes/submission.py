@@ -17,13 +17,12 @@ from paceline.backends.kubernetes.payload import could_fit
 from paceline.backends.local import claiming
 from paceline.backends.moving import move_to_cluster
 from paceline.backends.protocol import Backend
-from paceline.backends.status import RunStatus
+from paceline.backends.status import RunStatus, as_launched
 from paceline.backends.telling import tell
 from paceline.errors import ClusterError, InvalidValue, PacelineError
 from paceline.job.cluster.settings import Settings
 from paceline.job.job import Composed, Job, Placement
 from paceline.records import to_json
-from paceline.states import State
 from paceline.store.pointer import Pointer
 from paceline.store.runs import RunFolder, Store
 
@@ -46,7 +45,9 @@ def create(
 
     try:
         with claiming.new_run(local, composed.job.name, exact_name, is_free) as (entry, _):
-            plan = dataclasses.replace(composed.job.plan, number=store.claim_run_number())
+            plan = dataclasses.replace(
+                composed.job.plan, number=local.claim_run_number(composed.job.plan)
+            )
             composed = composed.with_job(name=entry.name, plan=plan)
             _create_in(store.run(entry.name), entry, home, composed, code)
     except BaseException:
@@ -118,7 +119,7 @@ def _admit(
     if refusal:
         raise refusal
     if composed.job.manifest is None:
-        settings = default_claim.with_store(cluster, settings, composed.job)
+        settings = default_claim.with_store(cluster, settings, as_sent(settings)[0].job)
     return as_sent(settings)
 
 
@@ -149,17 +150,7 @@ def _launch(
     job = composed.job
     assert job.cluster is not None
     launch = launch_of(composed, home.pointer, code)
-    status = dataclasses.replace(
-        before,
-        is_manifest=job.manifest is not None,
-        state=State.CREATED,
-        gave_up=None,
-        conditions=[],
-        pods=[],
-        nodes=job.plan.nodes,
-        nproc=job.plan.nproc,
-        cluster=home.label,
-    )
+    status = dataclasses.replace(as_launched(before, job.plan), cluster=home.label)
     entry.pointer.write(home.pointer)
     entry.status.write(to_json(status))
     entry.job.write(job.to_json())

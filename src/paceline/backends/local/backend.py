@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paceline.backends.local import claiming, lock
-from paceline.backends.status import RunStatus, as_lost
+from paceline.backends.status import RunStatus, as_launched, as_lost
 from paceline.backends.telling import tell
 from paceline.errors import UsageError
 from paceline.lifeline import LIFELINE_VARIABLE
 from paceline.records import from_json, to_json
-from paceline.states import State
 from paceline.store.folder import DamagedFile
 from paceline.store.runs import RunFolder, Store
 
@@ -41,14 +40,21 @@ class LocalBackend:
     ) -> "LocalBackend":
         """Make the run and start it. Undetached, it dies with this process."""
         from paceline.backends.code import first_snapshot, save_code
+        from paceline.backends.local.config_host import keys_without_effect
 
         notes, code = _notes(composed, store), first_snapshot(composed.job, store)
+        if composed.job.plan.experiment and (
+            keys := keys_without_effect(composed.job.plan, store.folder.path)
+        ):
+            notes.append(f"these keys have no effect here: {', '.join(keys)}.")
         try:
             with claiming.new_run(store, composed.job.name, exact_name) as (run, held):
-                plan = dataclasses.replace(composed.job.plan, number=store.claim_run_number())
+                plan = dataclasses.replace(
+                    composed.job.plan, number=store.claim_run_number(composed.job.plan)
+                )
                 save_code(run, composed, code)
                 job = dataclasses.replace(composed.job, name=run.name, plan=plan)
-                status = RunStatus(run.name, time.time(), job.manifest is not None)
+                status = RunStatus(run.name, time.time())
                 _start(run, job, status, composed, held, detach)
         except OSError as error:
             raise UsageError(
@@ -70,7 +76,6 @@ class LocalBackend:
                 notes += snapshot_if_changed(run, job, code_files(job, store))
             except (UsageError, OSError) as error:  # the snapshot is only the record
                 notes.append(f"the code was not snapshotted again: {error}")
-            status = dataclasses.replace(status, state=State.CREATED, gave_up=None, conditions=[])
             _start(run, job, status, composed, held, detach)
         tell(*notes)
 
@@ -135,13 +140,13 @@ def _start(
     run: RunFolder, job: "Job", status: RunStatus, composed: "Composed", held: int, detach: bool
 ) -> None:
     from paceline.backends.local import strays
+    from paceline.backends.local.config_host import with_lanes
     from paceline.masking import SECRETS_VARIABLE
 
+    job = with_lanes(job)
     run.folder.delete(KILL_REQUEST)
     Path(run.output.path).mkdir(exist_ok=True)
-    run.status.write(
-        to_json(dataclasses.replace(status, nodes=job.plan.nodes, nproc=job.plan.nproc))
-    )
+    run.status.write(to_json(as_launched(status, job.plan)))
     run.job.write(job.to_json())
     variables = {**os.environ, **composed.secret_variables}
     variables[SECRETS_VARIABLE] = ",".join(job.source.secrets)
@@ -166,7 +171,9 @@ def _start(
     assert controller.stdin is not None
     with contextlib.suppress(BrokenPipeError), controller.stdin:
         controller.stdin.write(
-            json.dumps(to_json(dataclasses.replace(composed, job=job, call={}))).encode()
+            json.dumps(
+                to_json(dataclasses.replace(composed, job=job, call={}, warm_start=None))
+            ).encode()
         )
 
     def reap() -> None:

@@ -5,37 +5,51 @@ import sys
 from pathlib import Path
 
 from paceline.alias import path_with_this_python, python_path_with_alias
+from paceline.backends.local.config_host import bindings, make_mount_points, own_gpus
 from paceline.backends.local.container import Command
+from paceline.backends.local.standin import python_env, sandbox
 from paceline.backends.local.variables import Sources
+from paceline.job.job import Job
 from paceline.job.pods import Pod
 from paceline.job.resource import Container
 from paceline.lifeline import LIFELINE_VARIABLE
 from paceline.plan import OUTPUT_VARIABLE, RUN_FOLDER_VARIABLE, SCRATCH_VARIABLE
-from paceline.store.runs import RunFolder
+from paceline.store.runs import RunFolder, Store
 
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 
 class LauncherImage:
-    def __init__(self, run: RunFolder, workdir: str) -> None:
-        self._run, self._workdir = run, workdir
+    def __init__(self, run: RunFolder, job: Job) -> None:
+        self._run, self._plan, self._workdir = run, job.plan, job.plan.workdir
+        self._included = [str(Path(path).parent) for path in job.source.includes]
         self._lifeline, _ = os.pipe()  # the write end closes when this process dies
 
     def command(self, pod: Pod, container: Container, uid: str, scratch: Path) -> Command:
         declared = Sources().variables(pod, container, uid, lambda _, text: text)
         inherited = {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE, **os.environ, **declared}
         paths = filter(None, inherited.get("PYTHONPATH", "").split(os.pathsep))
-        absolute = os.pathsep.join(str(Path(self._workdir, path)) for path in paths)
+        absolute = os.pathsep.join(
+            str(Path(self._workdir, path)) for path in (*paths, *self._included)
+        )
         variables = {
             **inherited,
             "PATH": path_with_this_python(inherited),
             "PYTHONPATH": python_path_with_alias({"PYTHONPATH": absolute}),
+            **own_gpus(self._plan, pod.index),
             RUN_FOLDER_VARIABLE: str(self._run.folder),
             OUTPUT_VARIABLE: self._run.output.path,
             SCRATCH_VARIABLE: str(scratch),
             LIFELINE_VARIABLE: str(self._lifeline),
         }
+        python = sys.executable
+        if self._plan.has_hook:  # which may well run `pip install`
+            variables |= python_env.make_environment(scratch / "env")
+            variables["PATH"] = os.pathsep.join([str(scratch / "env/bin"), variables["PATH"]])
+            python = str(scratch / "env/bin/python")
+        words = [python, *container.command[1:]]
+        if bound := bindings(self._plan, Store.holding(self._run).folder.path)[0]:
+            make_mount_points(bound, self._workdir)
+            words = [*sandbox.wrapper(bound, pod.name, (), str(scratch), scratch), *words]
         # In the scratch folder, no file of the user's shadows a module of the launcher's.
-        return Command(
-            [sys.executable, *container.command[1:]], variables, scratch, [self._lifeline]
-        )
+        return Command(words, variables, scratch, [self._lifeline], is_wrapped=bool(bound))

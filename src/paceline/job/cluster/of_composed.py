@@ -19,6 +19,8 @@ from paceline.job.cluster.launch import (
 from paceline.job.cluster.pod_patch import patched
 from paceline.job.cluster.settings import Settings
 from paceline.job.cluster.template import with_settings
+from paceline.job.config_pods import pod_patches
+from paceline.job.experiment_schema import stored_config
 from paceline.job.job import Job
 from paceline.job.kubeflow import MAIN_CONTAINER
 from paceline.job.launcher_job import launcher_job
@@ -53,7 +55,12 @@ def shipped(job: Job, settings: Settings) -> Job:
             raise InvalidValue(f"{script} is outside {code}, which is sent. Give it as CONTEXT.")
         target = in_pod(script)
     layout = Shipped(in_pod(code), in_pod(workdir), target, settings.pip)
-    return dataclasses.replace(job, plan=dataclasses.replace(job.plan, shipped=layout))
+    search = job.plan.search and dataclasses.replace(
+        job.plan.search, lanes=job.plan.search.most_at_once
+    )
+    return dataclasses.replace(
+        job, plan=dataclasses.replace(job.plan, shipped=layout, search=search)
+    )
 
 
 def script_of(job: Job) -> Path | None:
@@ -98,6 +105,12 @@ def launch_of_composed(
     }
     spec, worker = resource["spec"], resource["spec"]["pytorchReplicaSpecs"]["Worker"]
     template = patched(worker["template"], {"spec": added})
+    for patch in (
+        pod_patches(stored_config(plan), plan.as_run_here().workdir) if plan.experiment else ()
+    ):
+        template = patched(template, patch)
+    if plan.search and not _resources(settings):  # so that the scheduler knows how many lanes fit
+        template = patched({"spec": {"containers": [_asking_for(plan.nproc)]}}, template)
     worker["template"] = with_settings(template, settings, MAIN_CONTAINER)
     spec["runPolicy"]["ttlSecondsAfterFinished"] = _KEPT_SECONDS
     if plan.min_nodes < plan.max_nodes:  # a pod that was never scheduled must not hold up the end
@@ -106,6 +119,10 @@ def launch_of_composed(
     if secrets:
         owned.append(holder("Secret", job, {k: os.fsencode(v) for k, v in secrets.items()}))
     return Launch([as_stage(queued(resource, settings.queue), job, 0)], owned)
+
+
+def _asking_for(cpus: int) -> Json:
+    return {"name": MAIN_CONTAINER, "resources": {"requests": {"cpu": str(cpus)}}}
 
 
 def _resources(settings: Settings) -> Json:

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from paceline.job.kubeflow import MAIN_CONTAINER
-from paceline.job.resource import PodTemplate
+from paceline.job.resource import PodSpec, PodTemplate
 from paceline.job.yaml_file import dotted
 from paceline.masking import looks_secret
 
@@ -34,7 +34,7 @@ def patched(original: Any, patch: Any, field: str = "") -> Any:
     return list(items.values())
 
 
-def check_patch(patch: dict[str, Any]) -> dict[str, Any]:
+def check_shape(patch: dict[str, Any]) -> PodSpec:
     """Raises ValueError with the rest of a sentence that starts with the setting's name."""
     if unknown := sorted(patch.keys() - {"metadata", "spec"}):
         raise ValueError(f"has '{unknown[0]}'. Give a pod template: only metadata and spec.")
@@ -48,6 +48,11 @@ def check_patch(patch: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("has a name that is not text. Put it in quotes.") from None
     if all(container.name != MAIN_CONTAINER for container in spec.containers):
         raise ValueError(f"removes the container {MAIN_CONTAINER}. Keep it.")
+    return spec
+
+
+def check_patch(patch: dict[str, Any]) -> dict[str, Any]:
+    spec = check_shape(patch)
     for entry in (e for each in (*spec.init_containers, *spec.containers) for e in each.env):
         if entry.value and looks_secret(entry.name):
             raise ValueError(

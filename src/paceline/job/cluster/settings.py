@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from paceline.job.cluster.pod_patch import check_patch
+from paceline.job.names import IMAGE_NAME
 from paceline.job.quantity import parse_quantity
 
 CLAIM_SCHEME = "claim://"
@@ -61,7 +62,7 @@ def _as_pairs(value: object) -> object:
 
 
 _Name = Annotated[str, _shaped(_NAME, "a name of small letters, digits and dashes")]
-_Image = Annotated[str, _shaped(r"\w[-\w.:/@]*", "a name such as registry.example.com/team/app:1")]
+_Image = Annotated[str, _shaped(IMAGE_NAME, "a name such as registry.example.com/team/app:1")]
 _Bytes = Annotated[str, _quantity("16Gi", 2**20)]
 _Many = BeforeValidator(_as_list)
 _Store = _shaped(

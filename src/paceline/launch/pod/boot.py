@@ -30,9 +30,8 @@ def main() -> None:
         fail("the image has no fsspec, which comes with torch 2.6. Choose another by --image.")
     library = Path(sys.argv[1], "lib")
     with zipfile.ZipFile(Path(__file__).with_name("paceline.zip")) as archive:
-        is_yaml_there = bool(importlib.util.find_spec("yaml"))
-        names = [n for n in archive.namelist() if not (is_yaml_there and n.startswith("yaml/"))]
-        archive.extractall(library, names)
+        own = [name for name in ("yaml", "ruamel") if importlib.util.find_spec(name)]
+        archive.extractall(library, [n for n in archive.namelist() if n.split("/")[0] not in own])
     sys.path[0] = str(library)
     from paceline.launch.pod.supervisor import supervise
 

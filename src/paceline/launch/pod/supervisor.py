@@ -91,7 +91,8 @@ class Supervisor:
 
     def _has_verdict(self) -> bool:
         attempts = (a for a in self._run.attempts.history() if a.start.launch == self._launch)
-        return any(attempt.end and attempt.end.is_final for attempt in attempts)
+        trouble = self._run.trouble_in(self._launch)
+        return any(each and each.is_final for each in (trouble, *(a.end for a in attempts)))
 
     def _call(self, command: list[str], folder: str) -> int:
         """Its exit code, negative for a signal. Orphans are reaped meanwhile."""

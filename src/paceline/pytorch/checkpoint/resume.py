@@ -18,7 +18,7 @@ from paceline.pytorch.progress import Progress
 from paceline.records import from_json
 from paceline.store.checkpoints import MANIFEST, Manifest, find_damage, manifest_of
 from paceline.store.folder import Folder
-from paceline.store.runs import Store
+from paceline.store.runs import RunFolder, Store
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class StartingPoint:
     origin: str | None = None
     """What `fit` was told to start from."""
     is_foreign: bool = False
-    """Determined wrote it, so it has no position in the data and no state of the ranks."""
+    """Determined's, or a warm start: no position in the data or state of the ranks is taken."""
     is_own: bool = False
     """It is where this `fit` puts its checkpoints, so its step needs no second one."""
     train_seconds: float | None = None
@@ -65,7 +65,9 @@ def find_start(distributed: DistributedContext, fit: int, told: str | None) -> S
 def locate(id_or_path: str) -> Folder:
     """A checkpoint that is there, and whole as far as can be told."""
     run = current_run()
-    stores = [Store.holding(run.files), Store()] if run else [Store()]
+    stores: list[RunFolder | Store] = (
+        [run.files, Store.holding(run.files.search_run()), Store()] if run else [Store()]
+    )
     found = (store.find_checkpoint(id_or_path) for store in stores)
     folder = next(filter(None, found), None) or Folder.at(id_or_path)
     if not folder.names() or folder.names() == [folder.name]:
@@ -92,6 +94,12 @@ def _decide(run: CurrentRun | None, fit: int, told: str | None) -> StartingPoint
             notice("no whole checkpoint is left, so training starts again from its beginning.")
         if newest and told in (None, newest.origin):
             return _from_ours(run.files.checkpoints.folder / newest.id, newest, newest.origin, run)
+    if run and run.plan.warm_start and told in (None, run.plan.warm_start):
+        source = run.files.search_run().warm_start / run.plan.warm_start
+        notice(f"starting from the state of checkpoint {source.name}. Steps count from 0.")
+        return StartingPoint(
+            Progress(seed=torch.initial_seed()), str(source), source.name, told, is_foreign=True
+        )
     if told is None:
         return StartingPoint(Progress(seed=torch.initial_seed()))
     folder = locate(told)

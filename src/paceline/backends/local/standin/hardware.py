@@ -19,7 +19,7 @@ class Hardware:
         """`nproc` is from the command line, and wins over the manifest."""
         self._pods, self._nproc = stage.pods, nproc
         self.gpus_wanted = sum(gpus(pod.spec.main.resources) for pod in stage.pods)
-        self._devices = _gpu_devices()
+        self._devices = gpu_devices()
         self.lacks_gpus = self.gpus_wanted > len(self._devices)
         self._cores_for_a_pod = max((os.cpu_count() or 1) // len(stage.pods), 1)
 
@@ -67,7 +67,7 @@ class Hardware:
         return str(self._nproc or automatic)
 
 
-def _gpu_devices() -> list[str]:
+def gpu_devices() -> list[str]:
     present = [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     return present if chosen is None or not present else list(filter(None, chosen.split(",")))

@@ -1,0 +1,93 @@
+"""The trials of a search as runs, and checkpoints by their ids."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from paceline.backends.local import claiming
+from paceline.backends.local.backend import LocalBackend
+from paceline.backends.telling import tell
+from paceline.backends.trial import TrialBackend
+from paceline.client import lookup
+from paceline.errors import CheckpointNotFound, PacelineError
+from paceline.job.job import Composed, Job
+from paceline.job.names import dns_safe
+from paceline.records import to_json
+from paceline.store.checkpoints import find_damage, manifest_of
+from paceline.store.copying import copy_folder
+from paceline.store.folder import Folder
+from paceline.store.runs import RunFolder, Store
+
+
+def find_checkpoint(wanted: str, local: Store) -> Folder:
+    """By its id, on this machine first and then in the stores of runs on clusters."""
+    if found := local.find_checkpoint(wanted):
+        return found
+    for run in _runs_on_clusters(local):
+        with contextlib.suppress(PacelineError, OSError):
+            if found := run.find_checkpoint(wanted):
+                return found
+    raise CheckpointNotFound(
+        f"no run has a checkpoint '{wanted}'. `paceline checkpoints RUN` lists those of one."
+    )
+
+
+def with_warm_start(composed: Composed, local: Store) -> Composed:
+    """The source is copied into the new run, so that it may be removed, and reaches a cluster."""
+    plan = composed.job.plan
+    searcher = plan.experiment.config["searcher"] if plan.experiment else {}
+    if wanted := searcher.get("source_checkpoint_uuid"):
+        places = [plan.workdir, *filter(None, [plan.final.storage if plan.final else None])]
+        paths = (Path(place, wanted) for place in places if "://" not in place)
+        own = next((path for path in paths if path.is_dir()), None)
+        source = Folder.at(own) if own else find_checkpoint(wanted, local)
+    elif (trial := searcher.get("source_trial_id")) is not None:
+        run = lookup.get_run(str(trial), store=local.folder.path)
+        if not (saved := run.checkpoints()):
+            raise CheckpointNotFound(f"source_trial_id is {run.name}, which has no checkpoint.")
+        source = run._files.checkpoints.folder / saved[-1].id
+    else:
+        return composed
+    if manifest_of(source).read() and (damage := find_damage(source)):
+        raise CheckpointNotFound(f"the checkpoint {source} is not whole: {damage}. Use another.")
+    composed = composed.with_job(plan=dataclasses.replace(plan, warm_start=source.name))
+    return dataclasses.replace(composed, warm_start=source)
+
+
+def as_own_run(trial: TrialBackend, check: Callable[[Job], object]) -> LocalBackend:
+    """A copy on this machine, which can train on while its search keeps the original."""
+    claiming.check_at_rest(status := trial.status(), claiming.TO_RESUME)
+    job, search = Job.from_json(trial.files.read_job()), trial.search.files
+    is_here = search.folder.is_local
+    local = Store.holding(search) if is_here else lookup.local_store(None)
+    with claiming.new_run(local, dns_safe(job.name), exact_name=False) as (run, _):
+        copy_folder(trial.files.folder, run.folder, leave_alone=(".", run.job.name))
+        for part in (search.code, search.warm_start):
+            copy_folder(part, run.folder / part.name)
+        assert job.plan.experiment is not None
+        config = job.plan.experiment.config
+        single = {**config, "searcher": {**config["searcher"], "name": "single"}}
+        single["hyperparameters"] = {
+            name: {"type": "const", "val": value} if isinstance(value, dict) else value
+            for name, value in job.plan.experiment.hparams.items()
+        }
+        experiment = dataclasses.replace(job.plan.experiment, config=single)
+        plan = dataclasses.replace(
+            job.plan,
+            experiment=experiment,
+            trial=None,
+            shipped=None,
+            number=local.claim_run_number(job.plan),
+        )
+        check(own := dataclasses.replace(job, name=run.name, plan=plan, cluster=None))
+        run.status.write(to_json(dataclasses.replace(status, name=run.name, cluster=None)))
+        run.job.write(own.to_json())
+    tell(f"{trial.files.name} goes on as a run of its own, {run.name}.")
+    return LocalBackend(run)
+
+
+def _runs_on_clusters(local: Store) -> Iterator[RunFolder]:
+    for entry in reversed(local.runs()):
+        if entry.pointer.read():
+            yield lookup.get_run(entry.name, store=local.folder.path)._files

@@ -1,0 +1,168 @@
+"""A pod of a search. With the other pods of its lane, it runs one trial after another.
+
+There is no driver to lose: lanes claim trials, and trials meet their rungs, through the store.
+"""
+
+import os
+import time
+from pathlib import Path
+
+from paceline import plan as variables
+from paceline.launch.launcher import Launcher, Pod
+from paceline.plan import EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
+from paceline.records import to_json
+from paceline.search.trials import MOST_DRAWS, trial_name, trial_plan
+from paceline.store.attempts import Cause, End, Member, Outcome, Start
+from paceline.store.copying import copy_folder
+from paceline.store.final_checkpoints import settle_checkpoints
+from paceline.store.folder import Folder
+from paceline.store.metrics import describe, format_value
+from paceline.store.ranking import ranking, standing_of
+from paceline.store.rungs import Rungs
+from paceline.store.runs import RunFolder
+from paceline.store.searches import Claim, Result
+
+_POLL_SECONDS = 0.1
+
+
+class Lane:
+    def __init__(self, run: RunFolder, pod: Pod) -> None:
+        self._run, self._pod, self._plan = run, pod, run.plan()
+        assert self._plan.search is not None
+        self._search = self._plan.search
+        self._number, self._index = divmod(pod.index, self._plan.nodes)
+        self._mirror = os.environ.get(variables.MIRROR_VARIABLE)
+        ends = (a for a in run.attempts.history() if a.end and a.end.is_final)
+        earlier = (a.start.launch for a in ends if a.start.launch < self._plan.launch)
+        self._forgiven = max(earlier, default=0)
+        """The latest launch that came to its end. A resume after it tries failed trials again."""
+
+    def serve(self) -> int:
+        """The pod's exit status. It is done when no trial is left for its lane."""
+        attempt, files = self._open_attempt(), self._run.search
+        finished = set(files.finished_places())
+        places = [p for p in range(1, self._search.trials + 1) if p not in finished]
+        for place in places:
+            claim = files.claim(self._plan.launch, place)
+            if self._pod.must_leave:
+                return EXIT_REPLACE_ME
+            is_ours = claim.create(Claim(self._number)) or claim.read() == Claim(self._number)
+            if is_ours and not files.result(place).read():
+                self._pod.warm_up(self._plan)
+                if not finished and place > 1 and not self._plan.shipped:
+                    self._wait_for_first_step()
+                if not self._fill(place):
+                    return EXIT_REPLACE_ME
+        is_over = len(files.finished_places()) == self._search.trials
+        return self._conclude(attempt) if is_over else EXIT_DONE
+
+    def _open_attempt(self) -> int:
+        """A launch of a search is one attempt, so its status is derived as any run's."""
+        attempts, launch = self._run.attempts, self._plan.launch
+        history = attempts.history()
+        if history and history[-1].start.launch == launch:
+            return len(history)
+        for result in map(self._run.search.result, self._run.search.finished_places()):
+            if (stored := result.read()) and stored.has_failed and stored.launch <= self._forgiven:
+                result.folder.delete(result.name)
+        if history:
+            attempts.files(len(history)).end.create(End(time.time(), Outcome.STOPPED))
+        members = [Member(index, "", "") for index in range(self._plan.nodes)]
+        start = Start(len(history) + 1, launch, time.time(), members, self._plan.nproc, "", 0)
+        attempts.files(start.number).start.create(start)
+        return start.number
+
+    def _wait_for_first_step(self) -> None:
+        """Local trials share a disk, and most begin by downloading their data to one place."""
+        first = self._run.trial(trial_name(self._run.name, 1))
+        while not self._pod.must_leave and not any(each.end for each in first.attempts.history()):
+            pods = first.presences.read(self._plan.launch).values()
+            if any(pod.vitals and pod.vitals.step for pod in pods):
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def _fill(self, place: int) -> bool:
+        """Whether the place has got its result. A trial that is turned down is drawn again."""
+        for draw in range(1, MOST_DRAWS + 1):
+            run = self._run.trial(trial_name(self._run.name, place, draw))
+            plan = trial_plan(self._plan, place, draw)
+            if not self._is_over(run):
+                self._train(run, plan)
+            if not self._is_over(run):
+                return False
+            end = _last_end(run)
+            is_rejected = bool(end and end.cause and end.cause.kind == "rejection")
+            if not is_rejected or self._search.is_grid or draw == MOST_DRAWS:
+                break
+            self._say(f"{run.name}: {end and end.cause and end.cause.message}")
+        has_failed = is_rejected or bool(end and end.gave_up)
+        if has_failed and not is_rejected:
+            Rungs(run, plan).enter_as_failed()
+        if self._run.search.result(place).create(Result(run.name, has_failed, plan.launch)):
+            print(f"paceline: {run.name} {self._outcome(run, plan, end)}", flush=True)
+        return True
+
+    def _is_over(self, run: RunFolder) -> bool:
+        """A trial that its user has stopped stays so."""
+        if not run.exists():
+            return False
+        end, plan = _last_end(run), run.plan()
+        if end and end.gave_up:
+            return run.attempts.history()[-1].start.launch > self._forgiven
+        return bool(end and end.is_final) or plan.suspended
+
+    def _train(self, run: RunFolder, plan: Plan) -> None:
+        job = {**self._run.read_job(), "name": run.name, "plan": to_json(plan)}
+        if not run.job.create(job) and run.plan().launch != plan.launch:
+            run.job.write(job)
+        self._say(
+            f"{run.name} starts: {describe(standing_of(run).hparams) or 'as the config says'}"
+        )
+        output = Folder.at(run.output.path)
+        if self._mirror and not run.folder.is_local:
+            mirror = Path(self._mirror, run.folder.path.removeprefix(f"{self._run.folder.path}/"))
+            os.environ[variables.MIRROR_VARIABLE] = str(mirror)
+            copy_folder(run.output, output := Folder.at(mirror / run.output.name))
+        Path(output.path).mkdir(parents=True, exist_ok=True)
+        os.environ[variables.OUTPUT_VARIABLE] = output.path
+        os.environ[variables.RUN_FOLDER_VARIABLE] = str(run.folder)
+        Launcher(run, self._index, self._pod).serve()
+
+    def _outcome(self, run: RunFolder, plan: Plan, end: End | None) -> str:
+        if end and end.cause and end.is_final and (end.gave_up or end.cause.kind == "rejection"):
+            return f"has failed: {end.cause.message}"
+        standing, rung = standing_of(run), Rungs(run, plan).stopped_early_at
+        how = f"is stopped at rung {rung}," if rung else "has ended"
+        return (
+            f"{how} at step {standing.steps}: {self._metric} {format_value(standing.value) or '-'}"
+        )
+
+    def _conclude(self, attempt: int) -> int:
+        results = [self._run.search.result(p).read() for p in self._run.search.finished_places()]
+        end, ended = End(time.time(), Outcome.SUCCEEDED), self._run.attempts.files(attempt).end
+        if all(result and result.has_failed for result in results):
+            first = _last_end(self._run.trial(results[0].name)) if results[0] else None
+            cause = (first and first.cause) or Cause("exit", "no trial has given a result")
+            end = End(time.time(), Outcome.FAILED, cause=cause, gave_up="every trial has failed")
+        elif not ended.read() and self._index == 0:
+            settle_checkpoints(self._plan, self._run.trials(), self._say)
+            best = ranking(self._run)[0]
+            if best.value is not None:
+                value = f"{self._metric} {format_value(best.value)}"
+                self._say(f"the best is {best.run.name}, with {value}: {describe(best.hparams)}")
+        if self._index == 0:
+            ended.create(end)
+        return EXIT_DONE if end.gave_up is None or self._index else EXIT_FAILED
+
+    @property
+    def _metric(self) -> str:
+        assert self._plan.experiment is not None
+        return str(self._plan.experiment.config["searcher"]["metric"])
+
+    def _say(self, text: str) -> None:
+        if self._index == 0:
+            print(f"paceline: {text}", flush=True)
+
+
+def _last_end(run: RunFolder) -> End | None:
+    return next((attempt.end for attempt in reversed(run.attempts.history())), None)

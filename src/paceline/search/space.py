@@ -1,0 +1,82 @@
+"""From a config's hyperparameters, which have been checked, to one trial's values."""
+
+import functools
+import math
+import operator
+import random
+from collections.abc import Iterator
+from typing import Any
+
+Place = tuple[str, ...]
+
+
+def ranges(group: dict[str, Any], place: Place = ()) -> Iterator[tuple[Place, dict[str, Any]]]:
+    """Each hyperparameter that has a `type`, in the order of the config."""
+    for key, value in group.items():
+        if isinstance(value, dict):
+            yield from [((*place, key), value)] if "type" in value else ranges(value, (*place, key))
+
+
+def draw(group: dict[str, Any], seed: int) -> dict[str, Any]:
+    """Each value depends on the seed and its own name, so changing one leaves the others."""
+    values = {}
+    for place, spec in ranges(group):
+        kind = spec["type"]
+        generator = random.Random(f"{seed} {'.'.join(map(str, ('hyperparameters', *place)))}")
+        if kind in ("const", "categorical"):
+            values[place] = spec["val"] if kind == "const" else generator.choice(spec["vals"])
+        elif kind == "int":
+            values[place] = generator.randint(spec["minval"], spec["maxval"])
+        else:
+            drawn = generator.uniform(spec["minval"], spec["maxval"])
+            values[place] = spec["base"] ** drawn if kind == "log" else drawn
+    return _filled(group, values)
+
+
+def grid_size(group: dict[str, Any]) -> int:
+    return math.prod(_count(spec) for _, spec in ranges(group))
+
+
+def grid_point(group: dict[str, Any], index: int) -> dict[str, Any]:
+    """From 0. The last hyperparameter changes fastest."""
+    values = {}
+    for place, spec in reversed(list(ranges(group))):
+        index, own = divmod(index, _count(spec))
+        values[place] = _grid_value(spec, own)
+    return _filled(group, values)
+
+
+def varied(group: dict[str, Any], hparams: dict[str, Any]) -> dict[str, Any]:
+    """By dotted name, a trial's values of those that differ between trials."""
+    return {
+        ".".join(map(str, place)): functools.reduce(operator.getitem, place, hparams)
+        for place, spec in ranges(group)
+        if spec["type"] != "const"
+    }
+
+
+def _count(spec: dict[str, Any]) -> int:
+    if spec["type"] in ("const", "categorical"):
+        return 1 if spec["type"] == "const" else len(spec["vals"])
+    most = spec["maxval"] - spec["minval"] + 1 if spec["type"] == "int" else spec["count"]
+    return int(min(spec["count"], most))
+
+
+def _grid_value(spec: dict[str, Any], index: int) -> Any:
+    kind, count = spec["type"], _count(spec)
+    if kind in ("const", "categorical"):
+        return spec["val"] if kind == "const" else spec["vals"][index]
+    share = index / (count - 1) if count > 1 else 0.5
+    value = spec["minval"] * (1 - share) + spec["maxval"] * share
+    if kind == "int":
+        return int(math.copysign(math.floor(abs(value) + 0.5), value))  # half away from zero
+    return float(spec["base"] ** value if kind == "log" else value)
+
+
+def _filled(group: dict[str, Any], values: dict[Place, Any], place: Place = ()) -> dict[str, Any]:
+    def value_of(own: Place, written: Any) -> Any:
+        if own in values:
+            return values[own]
+        return _filled(written, values, own) if isinstance(written, dict) else written
+
+    return {key: value_of((*place, key), written) for key, written in group.items()}

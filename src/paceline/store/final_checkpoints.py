@@ -1,0 +1,57 @@
+"""When an experiment ends: apply its config's retention, and copy what is kept to its storage."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from paceline.errors import PacelineError
+from paceline.plan import STORAGE_KEY_VARIABLES, Plan
+from paceline.store.checkpoints import Manifest
+from paceline.store.copying import copy_folder
+from paceline.store.folder import Folder
+from paceline.store.retention import best_first
+from paceline.store.runs import RunFolder
+from paceline.store.s3 import S3FileSystem
+from paceline.store.s3_signing import Credentials
+
+
+def settle_checkpoints(plan: Plan, trials: Sequence[RunFolder], say: Callable[[str], None]) -> None:
+    """A storage that fails costs a notice, since the run's own folder still has them."""
+    if plan.experiment is None or plan.final is None:
+        return
+    saved = {run: run.checkpoints.published() for run in trials}
+    kept = _kept(list(saved.values()), plan.final.latest, plan.final.best, plan.final.overall_best)
+    everything = [(run, each) for run in trials for each in saved[run]]
+    for run, manifest in everything:
+        if manifest.id not in kept:
+            run.checkpoints.remove(manifest.id)
+    if plan.final.storage is None:
+        return
+    try:
+        storage = _storage(plan.final.storage, plan.final.endpoint)
+        for run, manifest in everything:
+            if manifest.id in kept:
+                copy_folder(run.checkpoints.folder / manifest.id, storage / manifest.id)
+        say(f"copied the checkpoints that are kept to {storage}")
+    except (OSError, ImportError, ValueError, PacelineError) as error:
+        say(f"the checkpoints were not copied to checkpoint_storage: {error}")
+
+
+def _kept(trials: list[list[Manifest]], latest: int, best: int, overall_best: int) -> set[str]:
+    """Never none at all."""
+    everything = [manifest for trial in trials for manifest in trial]
+    own = (
+        each for t in trials for each in (*t[len(t) - min(latest, len(t)) :], *best_first(t)[:best])
+    )
+    chosen = [*own, *best_first(everything)[:overall_best]]
+    return {each.id for each in chosen or best_first(everything)[:1] or everything[-1:]}
+
+
+def _storage(url: str, endpoint: str | None) -> Folder:
+    if url.startswith("s3://"):
+        key_id, secret = map(os.environ.get, STORAGE_KEY_VARIABLES)
+        keys = Credentials(key_id, secret) if key_id and secret else None
+        return Folder(S3FileSystem(endpoint, credentials=keys), url.removeprefix("s3://"))
+    if "://" not in url and not any(map(Path.is_dir, (Path(url), *Path(url).parents[:-1]))):
+        raise FileNotFoundError(f"there is no {url} here")
+    return Folder.at(url)
