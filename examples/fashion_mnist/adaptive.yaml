@@ -11,5 +11,6 @@ searcher:
   time_metric: batches
   max_time: 938 # one epoch
   max_trials: 16
+  mode: aggressive # with so few trials, a second bracket costs more than it finds
 reproducibility:
   experiment_seed: 1

@@ -75,7 +75,6 @@ def store_errors() -> Iterator[None]:
     except OSError as error:
         if "://" not in str(error.filename):
             raise
-        raise ClusterError(
-            f"{error.filename}: {error.strerror}. Check the store's name, its free room, and the "
-            "credentials or --user."
-        ) from None
+        is_bucket = str(error.filename).startswith("s3://")
+        parts = "the bucket's name and your keys" if is_bucket else "the claim's room, and --user"
+        raise ClusterError(f"{error.filename}: {error.strerror}. Check {parts}.") from None

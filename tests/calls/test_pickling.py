@@ -126,6 +126,16 @@ def test_what_cannot_be_sent_is_named_with_the_way_to_it():
         pickling.dumps({"train": print, "kwargs": {"rows": (n for n in [1])}})
 
 
+def test_an_exception_with_arguments_of_its_own_keeps_its_type():
+    class Mismatch(ValueError):
+        def __init__(self, wanted, got):
+            super().__init__(f"{got} is not {wanted}")
+            self.got = got
+
+    (error,) = pickling.loads(pickling.dumps({"error": Mismatch(1, 2)}), "call")
+    assert (type(error), str(error), error.got) == (Mismatch, "2 is not 1", 2)
+
+
 def test_a_later_format_or_too_much_data_is_refused(monkeypatch):
     data = pickling.dumps({"x": 1}).replace(b'"version": 1', b'"version": 2')
     with pytest.raises(FormatError, match="Upgrade"):

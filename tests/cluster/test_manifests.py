@@ -39,6 +39,7 @@ apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata: {name: sum}
 spec:
+  runPolicy: {ttlSecondsAfterFinished: 0}
   pytorchReplicaSpecs:
     Master: &replica
       replicas: 1
@@ -131,8 +132,8 @@ def test_whatever_is_rendered_passes_a_dry_run(kubeflows_crds, site):
 
 
 @pytest.mark.xdist_group("crds")
-def test_a_pytorchjob_is_sent_where_one_is_served(kubeflows_crds, cli, site):
-    site.profile(form=None)
+def test_a_pytorchjob_that_no_operator_takes_up(kubeflows_crds, cli, site):
+    site.profile(form="pytorchjob")
     following = cli.start("run", write("hello.py", "print('hello')"), "--on", "k8s", "--nodes", 2)
     wait_for(lambda: "no operator has taken up the PyTorchJob hello" in following.output)
     cli("scale", "hello", 3)
@@ -140,5 +141,6 @@ def test_a_pytorchjob_is_sent_where_one_is_served(kubeflows_crds, cli, site):
     assert job["spec"]["pytorchReplicaSpecs"]["Worker"]["replicas"] == 3
     cli("stop", "hello")
     following.finish(1)
-    assert cli("resume", "hello", "--form", "job").count("] hello\n") == 3
+    resumed = cli("resume", "hello", "--form", "auto")
+    assert (resumed.count("] hello\n"), "goes as an Indexed Job" in resumed) == (3, True)
     assert json.dumps(site.items("pytorchjobs")) == "[]"

@@ -98,7 +98,11 @@ def test_a_job_that_someone_deletes_is_failed_and_resumes(cli, site):
     wait_for(lambda: "mishap wait" in following.output)
     site.kubectl("delete", "job", "t")
     assert "deleted from the cluster" in following.finish(1)
-    assert "resuming at step 8" in cli("resume", "t")
+    if os.environ.get("TEST_THROWAWAY"):  # which must not lock the run out of its claim
+        assert "cannot pull" in cli("resume", "t", "--image", "absent.test/x:1", status=1)
+    both = [cli.start("resume", "t") for _ in range(2)]
+    assert sorted(each.process.wait(200) for each in both) == [0, 2]
+    assert "resuming at step 8" in "".join(each.output for each in both)
 
 
 def kubeconfig(site, user=None, server=None):

@@ -95,6 +95,9 @@ def test_wrong_options_are_refused_before_any_cluster_is_asked():
         ({"profile": "big"}, "needs a paceline.toml"),
         ({"pod_patch": patch}, "--secret HF_TOKEN"),
         ({"store": "s3://bucket"}, "--on k8s"),
+        ({"store": "s3:/bucket", "on": "k8s"}, "--store: store is 's3:/bucket'"),
+        ({"pip": "absent.txt", "on": "k8s"}, "absent.txt is no file"),
+        ({"args": "abc"}, "Give a list"),
     ):
         with pytest.raises(UsageError, match=words):
             paceline.submit(write("t.py", ""), **options)
@@ -137,6 +140,16 @@ def test_the_registry_prefix_covers_every_image_once():
         assert all(
             image.startswith("site.test/m/") and image.count("site") == 1 for image in images
         )
+
+
+def test_a_profile_does_not_replace_a_manifests_image_and_a_flag_does():
+    write("paceline.toml", "[profiles.default]\nimage = 'mine'")
+    manifest = ROOT / "examples/pytorchjob/elastic.yaml"
+    images = [
+        pod_of(manifest, **flags)["spec"]["containers"][0]["image"]
+        for flags in ({}, {"image": "i"})
+    ]
+    assert images == ["fashion-mnist:1", "i"]
 
 
 def test_a_patch_merges_lists_by_name_and_removes_by_null():

@@ -224,6 +224,12 @@ def test_a_suspended_job_waits_and_stop_honours_the_grace_period(cli, both_ways)
     assert "[j-master-0] got TERM" in cli("logs", "j")
 
 
+def test_a_resume_takes_a_manifest_that_has_been_mended(cli):
+    cli("run", save(alone(shell("exit 3"))), status=1)
+    save(alone(shell("true")))
+    assert "has changed" in cli("resume", "j")
+
+
 def test_an_elastic_job_scales(cli):
     policy = {"minReplicas": 1, "maxReplicas": 3}
     container = shell("touch $HOSTNAME; exec sleep 999")

@@ -26,6 +26,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
             return reduce_code(value)
+        kind: Any = type(value)
+        is_plain = isinstance(value, BaseException) and kind.__reduce__ is BaseException.__reduce__
+        if is_plain and isinstance(kind.__init__, FunctionType):
+            # Its `args` need not be what its own __init__ takes.
+            return kind.__new__, (kind, *value.args), vars(value)
         if isinstance(value, type):
             _sent_classes.add(value)
         return super().reducer_override(value)

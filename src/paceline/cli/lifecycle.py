@@ -43,8 +43,10 @@ def run(
     **cluster: Any,
 ) -> None:
     """Start a run and follow it. A script's own arguments go after --."""
+    from paceline.backends.telling import tell
     from paceline.cli.follow import Follower
     from paceline.client import submit
+    from paceline.client.lookup import is_remote
 
     _refuse_strays(call, [target, context or "", *call.args])
     with Follower(detach) as follower:
@@ -73,6 +75,8 @@ def run(
             detach=detach,
             **cluster,
         )
+        if store and not is_remote(store):
+            tell(f"other commands find this run with --store {store}.")
         raise typer.Exit(follower.follow(started))
 
 
@@ -149,7 +153,9 @@ def stop(
 
 def scale(
     name: p.RunName,
-    nodes: Annotated[int, Argument(metavar="N", help="Within the run's MIN:MAX, if it has one.")],
+    nodes: Annotated[
+        int, Argument(metavar="N", min=1, help="Within the run's MIN:MAX, if it has one.")
+    ],
     store: p.StoreUrl = None,
 ) -> None:
     """Change the number of nodes of an active run."""
@@ -173,7 +179,7 @@ def rm(
 
     if forget:
         for name in names:
-            print(f"forgot {lookup.forget(name, store=store)}")
+            print(f"forgot {lookup.forget(name, store=store)}. Its job and files are untouched.")
         return
     runs = [get_run(name, store=store) for name in names]
     for found in {found.name: found for found in runs}.values():

@@ -51,12 +51,12 @@ def install(
 
 
 @app.command()
-def uninstall(namespace: _Namespace = None, context: _Context = None) -> None:
+def uninstall(watch: _Watch = None, namespace: _Namespace = None, context: _Context = None) -> None:
     """Remove the operator. Jobs and their pods stay."""
     from paceline.backends.kubernetes.api import Cluster
     from paceline.operator import installing
 
-    home = _home(namespace, None)
+    home = _home(namespace, watch)
     left = installing.uninstall(Cluster(context, home), home)
     print(f"removed the operator from {home}. {left}".strip())
 

@@ -1,6 +1,7 @@
 """Where a run goes: its settings from a call's arguments, and what they change in its job."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +33,9 @@ def settings_for(
     if stray := next((key for key in cluster if key not in _KEYWORDS), None):
         raise InvalidType(f"there is no option '{stray}'.{did_you_mean(stray, _KEYWORDS)}")
     is_url = "://" in str(store) and not str(store).startswith("file://")
+    is_url |= bool(
+        re.match(r"(s3|claim|pvc|gs):", str(store), re.IGNORECASE)
+    )  # mistyped, so refused
     given = {_KEYWORDS[key]: value for key, value in cluster.items()}
     return settings_from({**given, "on": on, "store": store if is_url else None}, profile, base)
 
@@ -39,6 +43,12 @@ def settings_for(
 def note_unused(cluster: Mapping[str, Any]) -> None:
     if given := [key for key, value in cluster.items() if value is not None]:
         tell(f"these options are for --on k8s, and have no effect here: {', '.join(given)}.")
+
+
+def for_manifest(settings: Settings, cluster: Mapping[str, Any]) -> Settings:
+    """It has its own image and resources. A flag overrides them, but a profile does not."""
+    own = ("image", "gpus", "cpu", "memory")
+    return settings.updated(**{key: None for key in own if cluster.get(key) is None})
 
 
 def for_cluster(
@@ -51,6 +61,7 @@ def for_cluster(
             notes.append(
                 "--mount and --entrypoint have no effect on a cluster, which has the image."
             )
+        settings = for_manifest(settings, cluster)
         if (named := namespace_of(job)) and not cluster.get("namespace"):
             settings = settings.updated(namespace=named)
     elif job.plan.experiment:

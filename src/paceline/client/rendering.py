@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.client.lookup import local_store
-from paceline.client.placing import for_cluster, settings_for
+from paceline.client.placing import for_cluster, for_manifest, settings_for
 from paceline.client.submission import composed_from
 from paceline.job.compose import documents_of
 from paceline.job.manifest.objects import is_manifest
@@ -27,6 +27,7 @@ def render(
     targets.check_form(to)
     settings = settings_for("k8s", store, profile, cluster or {})
     if is_manifest(documents := documents_of(target, context)):
+        settings = for_manifest(settings, cluster or {})
         return targets.converted(
             targets.of_manifest(documents, target, options, name, settings), to
         )

@@ -57,6 +57,8 @@ def submit(
     from paceline.client.trials import with_warm_start
 
     settings = settings_for(on, store, profile, cluster)
+    if isinstance(args, str):
+        raise InvalidValue(f"args is one string. Give a list, such as args=[{args!r}].")
     is_sent = settings.on == "k8s"
     local = local_store(None if is_sent and is_remote(store) else store)
     options = Options(

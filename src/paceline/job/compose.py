@@ -23,7 +23,11 @@ def compose(
     if options.test and options.max_restarts is None:
         options = dataclasses.replace(options, max_restarts=0)
     if not isinstance(target, Path):
-        _check_context(context)
+        if context is not None and not os.path.isdir(context):  # noqa: PTH112
+            raise InvalidValue(
+                f"context is the folder with the code, and {context} is none. A cluster's context "
+                "is kube_context."
+            )
         if options.config:
             raise InvalidValue("config changes an experiment config. A function takes args.")
         return _finished(compose_function(target, context, options), options)
@@ -90,10 +94,6 @@ def _check_paths(target: Path, context: Path | None) -> None:
         raise InvalidValue(f"there is no file {target}.{guess or ' Check the path.'}")
     if not target.is_file():
         raise InvalidValue(f"{target} is not a file. Give a script, a config or a manifest.")
-    _check_context(context)
-
-
-def _check_context(context: Path | None) -> None:
     if context is not None and not os.path.isdir(context):  # noqa: PTH112
         raise InvalidValue(
             f"{context} is not a folder. CONTEXT is the folder with the code; a script's own "

@@ -1,14 +1,15 @@
 """Make a Job of a manifest, and revise one for a resume."""
 
-import contextlib
 import dataclasses
+import hashlib
+import json
 import posixpath
 import shlex
 from pathlib import Path
 
-from paceline.errors import InvalidValue, UsageError
+from paceline.errors import InvalidValue
 from paceline.job.job import Composed, Job, Manifest, Mount, Source
-from paceline.job.manifest.reading import read_manifest, with_options
+from paceline.job.manifest.reading import ReadManifest, read_manifest, with_options
 from paceline.job.names import dns_safe
 from paceline.job.options import Options
 from paceline.job.yaml_file import Document, read_documents
@@ -22,9 +23,7 @@ def compose_manifest(
 ) -> Composed:
     _refuse_launcher_options(options)
     read = read_manifest(documents, target)
-    jobs, secrets = read.jobs_and_secrets(options)
-    others = [o for o in read.objects if o not in read.jobs and o.kind not in _TAKEN_IN]
-    manifest = Manifest(jobs, read.values("ConfigMap"), [f"{o.kind} {o.name}" for o in others])
+    (jobs, secrets), manifest = read.jobs_and_secrets(options), _manifest_of(read, options)
     suspended = jobs[-1]["spec"].get("runPolicy", jobs[-1]["spec"]).get("suspend", False)
     workdir = str((context or Path()).absolute())
     plan = Plan(Program("manifest", str(target)), workdir, seed=0, suspended=suspended)
@@ -43,16 +42,35 @@ def compose_manifest(
 
 
 def revise_manifest(job: Job, options: Options) -> Composed:
+    """The file is read again if it is there: for what was never stored, and for what was mended."""
     assert job.manifest is not None
     _refuse_launcher_options(options)
-    jobs = [with_options(each, options) for each in job.manifest.jobs]
-    job = dataclasses.replace(job, manifest=dataclasses.replace(job.manifest, jobs=jobs))
-    composed, target = Composed(_with_stand_ins(job, options)), Path(job.source.target)
-    with contextlib.suppress(UsageError):  # a Secret that is then missing is named later
-        read = read_manifest(read_documents(target), target)  # for what was never stored
-        secrets = read.jobs_and_secrets(Options())[1]
-        return dataclasses.replace(composed, secret_objects=secrets, companions=read.companions())
-    return composed
+    manifest, composed, target = job.manifest, Composed(job), Path(job.source.target)
+    if target.is_file():
+        read = read_manifest(read_documents(target), target)
+        secrets, now = read.jobs_and_secrets(Options())[1], _manifest_of(read, Options())
+        composed = Composed(job, secret_objects=secrets, companions=read.companions())
+        if now.digest != manifest.digest:
+            composed.notes.append(f"{target} has changed, and now gives the jobs and their sizes.")
+            manifest = dataclasses.replace(manifest, jobs=now.jobs, digest=now.digest)
+        manifest = dataclasses.replace(manifest, config_maps=now.config_maps, others=now.others)
+        if secrets:
+            source = dataclasses.replace(job.source, withheld=[str(target.resolve())])
+            job = dataclasses.replace(job, source=source)
+    jobs = [with_options(each, options) for each in manifest.jobs]
+    job = dataclasses.replace(job, manifest=dataclasses.replace(manifest, jobs=jobs))
+    return dataclasses.replace(composed, job=_with_stand_ins(job, options))
+
+
+def _manifest_of(read: ReadManifest, options: Options) -> Manifest:
+    others = [o for o in read.objects if o not in read.jobs and o.kind not in _TAKEN_IN]
+    as_written = json.dumps(read.jobs_and_secrets(Options())[0], sort_keys=True)
+    return Manifest(
+        read.jobs_and_secrets(options)[0],
+        read.values("ConfigMap"),
+        [f"{each.kind} {each.name}" for each in others],
+        digest=hashlib.sha256(as_written.encode()).hexdigest(),
+    )
 
 
 def _with_stand_ins(job: Job, options: Options) -> Job:

@@ -48,6 +48,8 @@ class Manifest:
     mounts: list[Mount] = field(default_factory=list)
     entrypoint: list[str] = field(default_factory=list)
     nproc: int | None = None
+    digest: str = ""
+    """Of the jobs as the file had them, to tell whether it has changed."""
 
 
 @dataclass(frozen=True)

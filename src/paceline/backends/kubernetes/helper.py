@@ -21,6 +21,9 @@ from paceline.job.cluster.settings import Settings
 from paceline.job.kubeflow import main_container
 from paceline.plan import CLAIM_FOLDER
 
+HELPERS_SETTINGS = ("image", "helper_image", "registry", "pull_secret", "user")
+
+_KEY_LABEL = "paceline/helper-kind"
 _POLL_SECONDS = 0.2
 _ANSWER_SECONDS = 120.0
 _SECONDS_BEFORE_A_WORD = 10.0
@@ -48,8 +51,8 @@ class Helper:
     def __init__(self, cluster: Cluster, settings: Settings) -> None:
         assert settings.claim is not None
         self._cluster, self._settings, self._claim = cluster, settings, settings.claim[0]
-        identity = json.dumps([self._claim, settings.user]).encode()
-        self._key = hashlib.sha256(identity).hexdigest()[:16]
+        # One with another image is not shared, or a mistyped image would pass, and lock a run out.
+        self._key = _digest(self._claim, settings.model_dump(include=set(HELPERS_SETTINGS)))
 
     def connect(self) -> Channel:
         pod = self.pod()
@@ -70,7 +73,7 @@ class Helper:
             if running:
                 return running
             raise StoreInUse(f"the claim {self._claim} can be read once {name_of(users[0])} runs.")
-        helpers = self._cluster.find("Pod", f"{HELPER_LABEL}={self._key}")
+        helpers = self._cluster.find("Pod", f"{_KEY_LABEL}={self._key}")
         for helper in helpers:
             if objects.is_running(helper) and not objects.is_leaving(helper):
                 return helper
@@ -92,7 +95,7 @@ class Helper:
 
     def release(self) -> None:
         """So that the claim may go to another node, or be deleted."""
-        for job in self._cluster.find("Job", f"{HELPER_LABEL}={self._key}"):
+        for job in self._cluster.find("Job", f"{HELPER_LABEL}={_digest(self._claim)}"):
             self._cluster.delete("Job", name_of(job))
 
     def _is_store_of(self, pod: Json) -> bool:
@@ -102,7 +105,11 @@ class Helper:
         return objects.claims_of({"spec": {"volumes": volumes}}) == [self._claim]
 
     def _start(self, claim: Json) -> Json:
-        labels = {HELPER_LABEL: self._key, ID_LABEL: uuid.uuid4().hex}
+        labels = {
+            HELPER_LABEL: _digest(self._claim),
+            _KEY_LABEL: self._key,
+            ID_LABEL: uuid.uuid4().hex,
+        }
         # A volume for one node is made where its first pod is, and the job must be able to follow.
         is_choosing = serves_one_node(claim) and claim["status"].get("phase") != "Bound"
         described = helper_job(self._settings, claim, labels, _server_command("wait"), is_choosing)
@@ -138,6 +145,10 @@ class Helper:
             time.sleep(_POLL_SECONDS if waited < _SECONDS_BEFORE_A_WORD else 5 * _POLL_SECONDS)
         problem = Problem("start", "it has not started", "`kubectl get events` may say why")
         raise HelperFailed(self._claim, problem)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
 def _server_command(*arguments: str) -> list[str]:

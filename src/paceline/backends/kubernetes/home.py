@@ -1,10 +1,11 @@
 """A run's home on a cluster: the way to the cluster, and to the store there."""
 
+import dataclasses
 import functools
 
 from paceline.backends.kubernetes.api import Cluster
 from paceline.backends.kubernetes.claim_files import ClaimFileSystem
-from paceline.backends.kubernetes.helper import Helper
+from paceline.backends.kubernetes.helper import HELPERS_SETTINGS, Helper
 from paceline.job.cluster.settings import CLAIM_SCHEME, Settings
 from paceline.store.folder import Folder
 from paceline.store.pointer import Pointer
@@ -54,6 +55,11 @@ class Home:
             return Store(Folder(files, url.removeprefix(CLAIM_SCHEME)))
         bucket = S3FileSystem(self.pointer.endpoint, self.pointer.region)
         return Store(Folder(bucket, url.removeprefix("s3://")))
+
+    def reached_as(self, settings: Settings) -> "Home":
+        """With their helper, since the image that the run had may be gone."""
+        own = self.settings.updated(**settings.model_dump(include=set(HELPERS_SETTINGS)))
+        return Home(dataclasses.replace(self.pointer, settings=own.given()), self._cluster)
 
     def has_store_of(self, other: "Home") -> bool:
         is_reached_alike = not self.settings.claim or self.label == other.label

@@ -25,8 +25,12 @@ def status_of_composed(before: RunStatus, job: Job, seen: Sighting, run: RunFold
     if plan.search and any(map(objects.is_running, seen.pods)):  # other lanes may wait for room
         problems = [each for each in seen.problems if each.kind not in ("schedule", "refused")]
         seen = dataclasses.replace(seen, problems=problems)
+    status = _explained(derive(before, observed), seen)
+    if status.state is State.RUNNING:  # it has got over any crash
+        problems = [each for each in seen.problems if each.kind != "crash"]
+        seen = dataclasses.replace(seen, problems=problems)
     ends = [a.end.time for a in observed.attempts if a.end and a.start.launch == plan.launch]
-    return _with_sighting(_explained(derive(before, observed), seen), job, seen, ends[-1:])
+    return _with_sighting(status, job, seen, ends[-1:])
 
 
 def status_of_manifest(before: RunStatus, job: Job, seen: Sighting) -> RunStatus:
@@ -58,7 +62,10 @@ def _conditions(before: RunStatus, job: Job, seen: Sighting) -> list[Condition]:
         return [each for each in seen.conditions if each.type is not State.SUSPENDED]
     if is_finished(before.conditions):
         return before.conditions
-    state, message = (State.FAILED, "its job has been deleted from the cluster.")
+    state, message = (
+        State.FAILED,
+        "its job was deleted from the cluster before it was seen to end.",
+    )
     if job.plan.suspended:
         state, message = State.SUSPENDED, f"{job.name} is suspended."
     return with_state(before.conditions, state, message, time.time())

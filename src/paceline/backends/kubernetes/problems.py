@@ -9,11 +9,12 @@ from paceline.backends.kubernetes.objects import name_of, seconds
 from paceline.backends.status import Problem
 from paceline.job.cluster.launch import QUEUE_LABEL
 from paceline.job.kubeflow import main_container
+from paceline.plan import EXIT_CRASHED
 from paceline.signals import describe_exit
 
 _SETTLING_SECONDS = 5.0
 """For what usually mends itself, such as a new claim that is not yet bound."""
-_OPERATOR_SECONDS = 10.0
+OPERATOR_SECONDS = 15.0
 _PULL_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _FOR_SCHEDULING = {
     r"persistentvolumeclaim .* not found": "Create that claim, or mend its name",
@@ -53,7 +54,9 @@ def how_it_ended(pod: Json) -> str | None:
             return f"{who} was OOMKilled: out of memory, at {_memory_limit(pod, container['name'])}"
         if ending.get("exitCode"):
             said = ending.get("message", "").strip().rstrip(".")
-            return f"{who}: {said}" if said else f"{who} {describe_exit(ending['exitCode'])}"
+            if said:
+                return said if said.startswith(who) else f"{who}: {said}"
+            return f"{who} {describe_exit(ending['exitCode'])}"
     return None
 
 
@@ -74,7 +77,7 @@ def _of_job(
             yield Problem("queue", reason, "`kubectl describe workloads` says what it lacks")
         else:
             yield Problem("queue", f"the {job['kind']} {name} is suspended", "Stop and resume it")
-    is_old = now - objects.created_at(job) > _OPERATOR_SECONDS
+    is_old = now - objects.created_at(job) > OPERATOR_SECONDS
     if job["kind"] == "PyTorchJob" and is_old and not job.get("status"):
         remedy = "Start one, or stop the run and resume it with --form job"
         yield Problem("operator", f"no operator has taken up the PyTorchJob {name}", remedy)
@@ -88,7 +91,8 @@ def _of_job(
     )
     ending = last and objects.main_status(last).get("state", {}).get("terminated", {})
     is_short = sum(map(objects.is_running, pods)) < _size_of(job)
-    if last and ending and is_short and ending["exitCode"] not in (0, 1, 143):
+    code = ending["exitCode"] if ending else 0
+    if last and ending and (code == EXIT_CRASHED or (is_short and code not in (0, 1, 143))):
         is_oom = ending.get("reason") == "OOMKilled"
         remedy = "Raise --memory" if is_oom else "Another pod will try again"
         yield Problem("crash", how_it_ended(last) or "", remedy)

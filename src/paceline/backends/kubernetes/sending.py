@@ -4,6 +4,7 @@ import time
 
 from paceline.backends.kubernetes.api import Cluster, Json, Refused, selector
 from paceline.backends.kubernetes.objects import name_of
+from paceline.backends.kubernetes.problems import OPERATOR_SECONDS
 from paceline.backends.kubernetes.sighting import look
 from paceline.backends.telling import tell
 from paceline.errors import InvalidValue
@@ -44,8 +45,11 @@ def is_name_free(cluster: Cluster, name: str, kind: str) -> bool:
     return all(cluster.get(each, name) is None for each in kinds)
 
 
-def send(cluster: Cluster, launch: Launch) -> None:
-    """Returns once the last job is there, or an earlier one has failed."""
+def send(cluster: Cluster, launch: Launch, settings: Settings) -> bool:
+    """Returns once the last job is there, or an earlier one has failed.
+
+    False if the form was ours to choose, and no operator takes up a PyTorchJob.
+    """
     for each in launch.lasting:
         if each["kind"] != "PersistentVolumeClaim" or not cluster.get(each["kind"], name_of(each)):
             cluster.apply(each)
@@ -57,8 +61,22 @@ def send(cluster: Cluster, launch: Launch) -> None:
         references = {"ownerReferences": [{**owner, "uid": job["metadata"]["uid"]}]}
         for each in launch.owned:
             cluster.patch(each["kind"], name_of(each), {"metadata": references})
+        if settings.form == "auto" and not _is_taken_up(cluster, job):
+            return False
         if described is not launch.jobs[-1] and not _wait_for_success(cluster, job):
-            return
+            break
+    return True
+
+
+def _is_taken_up(cluster: Cluster, job: Json) -> bool:
+    if job["kind"] != "PyTorchJob" or job["spec"].get("runPolicy", {}).get("managedBy"):
+        return True
+    deadline = time.monotonic() + OPERATOR_SECONDS
+    while not (cluster.get("PyTorchJob", name_of(job)) or job).get("status"):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
 
 
 def _wait_for_success(cluster: Cluster, job: Json) -> bool:

@@ -19,7 +19,7 @@ from paceline.backends.moving import move_to_cluster
 from paceline.backends.protocol import Backend
 from paceline.backends.status import RunStatus, as_launched
 from paceline.backends.telling import tell
-from paceline.errors import ClusterError, InvalidValue, PacelineError
+from paceline.errors import ClusterError, InvalidCall, InvalidValue, PacelineError
 from paceline.job.cluster.settings import Settings
 from paceline.job.job import Composed, Job, Placement
 from paceline.records import to_json
@@ -61,9 +61,15 @@ def relaunch(
     old: Backend, entry: RunFolder, revise: Callable[[Job], Composed], settings: Settings
 ) -> ClusterBackend:
     """If it fails, the run stays at rest."""
-    status, was = old.status(), old.home if isinstance(old, ClusterBackend) else None
+    was = old.home if isinstance(old, ClusterBackend) else None
+    if was and was.label == Home(Pointer(None, settings.given())).label:
+        old = ClusterBackend(entry.name, was.reached_as(settings), entry)
+    status = old.status()
+    launch = entry.plan().launch
     with claiming.at_rest(entry, status, claiming.TO_RESUME):
         stored = Job.from_json(old.files.read_job())
+        if entry.plan().launch != launch:
+            raise InvalidCall(f"another command has just resumed {entry.name}.")
         run_id = stored.cluster.id if stored.cluster else uuid.uuid4().hex
         placement = Placement(run_id, status.created, earlier_seconds=status.wall_seconds)
         composed = revise(stored)
@@ -158,12 +164,17 @@ def _launch(
     if home.settings.claim and serves_one_node(home.helper.claim()):
         home.helper.release()
     try:
-        if not job.plan.suspended:
-            sending.send(home.cluster, launch)
+        is_taken_up = job.plan.suspended or sending.send(home.cluster, launch, home.settings)
     except BaseException:
         with contextlib.suppress(PacelineError):
             cleanup.delete_objects(home.cluster, job.cluster.id)
         raise
+    if not is_taken_up:
+        tell("no operator takes up PyTorchJobs in this namespace, so it goes as an Indexed Job.")
+        cleanup.delete_objects(home.cluster, job.cluster.id)
+        composed = composed.with_job(cluster=dataclasses.replace(job.cluster, kind="Job"))
+        ClusterBackend(entry.name, home, entry).files.job.write(composed.job.to_json())
+        _launch(entry, home, dataclasses.replace(composed, notes=[]), code, before)
 
 
 def _small_snapshot(run: RunFolder) -> bytes | None:

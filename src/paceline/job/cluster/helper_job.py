@@ -62,7 +62,7 @@ def helper_job(
         wish = [{"weight": 1, "preference": {"matchExpressions": terms}}]
         affinity = {"preferredDuringSchedulingIgnoredDuringExecution": wish}
         template["spec"]["affinity"] = {"nodeAffinity": affinity}
-    written = settings.pod_patch.get("metadata", {}).get("labels", {})
+    written = patched({}, settings.pod_patch).get("metadata", {}).get("labels", {})
     template["metadata"] = {"labels": {**written, **labels, ISTIO_OPT_OUT: "false"}}
     return {
         "kind": "Job",

@@ -13,6 +13,8 @@ Json = dict[str, Any]
 
 RUN_LABEL, ID_LABEL = "paceline/run", "paceline/id"
 LAUNCH_LABEL, STAGE_LABEL = "paceline/launch", "paceline/stage"
+KEPT_SECONDS = 7 * 24 * 3600
+"""A finished job, with its code and its Secret."""
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from paceline import plan as names
 from paceline.errors import InvalidValue
 from paceline.job.cluster.launch import (
+    KEPT_SECONDS,
     Json,
     Launch,
     as_stage,
@@ -26,9 +27,6 @@ from paceline.job.kubeflow import MAIN_CONTAINER
 from paceline.job.launcher_job import launcher_job
 from paceline.job.quantity import amount, gpus
 from paceline.plan import Shipped
-
-_KEPT_SECONDS = 7 * 24 * 3600
-"""A finished job, with its code and its Secret. The run itself is in the store."""
 
 
 def sized(job: Job, settings: Settings) -> Job:
@@ -54,6 +52,12 @@ def shipped(job: Job, settings: Settings) -> Job:
         if not script.is_relative_to(code):
             raise InvalidValue(f"{script} is outside {code}, which is sent. Give it as CONTEXT.")
         target = in_pod(script)
+    for entry in (
+        each for each in settings.pip if each.endswith((".txt", ".whl")) and ":" not in each
+    ):
+        path = (workdir / entry).resolve()
+        if not Path(entry).is_absolute() and not (path.is_file() and path.is_relative_to(code)):
+            raise InvalidValue(f"--pip {entry} is no file in {code}, which is sent. Put it there.")
     layout = Shipped(in_pod(code), in_pod(workdir), target, settings.pip)
     search = job.plan.search and dataclasses.replace(
         job.plan.search, lanes=job.plan.search.most_at_once
@@ -112,7 +116,7 @@ def launch_of_composed(
     if plan.search and not _resources(settings):  # so that the scheduler knows how many lanes fit
         template = patched({"spec": {"containers": [_asking_for(plan.nproc)]}}, template)
     worker["template"] = with_settings(template, settings, MAIN_CONTAINER)
-    spec["runPolicy"]["ttlSecondsAfterFinished"] = _KEPT_SECONDS
+    spec["runPolicy"]["ttlSecondsAfterFinished"] = KEPT_SECONDS
     if plan.min_nodes < plan.max_nodes:  # a pod that was never scheduled must not hold up the end
         spec["elasticPolicy"] = {"minReplicas": plan.min_nodes, "maxReplicas": plan.max_nodes}
     owned = [holder("ConfigMap", job, payload)]

@@ -5,6 +5,7 @@ import copy
 import os
 
 from paceline.job.cluster.launch import (
+    KEPT_SECONDS,
     Json,
     Launch,
     as_stage,
@@ -26,12 +27,15 @@ from paceline.job.render.rendered import renamed, with_texts
 def launch_of_manifest(composed: Composed, settings: Settings) -> Launch:
     job = composed.job
     assert job.manifest is not None
-    resources, jobs = job.manifest.jobs, []
+    resources, jobs, notes = job.manifest.jobs, [], []
     for index, resource in enumerate(copy.deepcopy(resources)):
         is_last = index == len(resources) - 1
         resource = renamed(resource, job.name if is_last else f"{job.name}-step-{index + 1}")
         own = resource["spec"].get("runPolicy", resource["spec"])
         own.pop("suspend", None)  # a run that is suspended sends nothing
+        if own.get("ttlSecondsAfterFinished", KEPT_SECONDS) < KEPT_SECONDS:
+            own["ttlSecondsAfterFinished"] = KEPT_SECONDS
+            notes = ["ttlSecondsAfterFinished is raised to a week, so that the outcome is seen."]
         for template in templates_of(resource):
             template.update(_with_variables(template, job))
         resource = with_settings_applied(_without_namespace(resource), settings, is_last)
@@ -42,7 +46,7 @@ def launch_of_manifest(composed: Composed, settings: Settings) -> Launch:
         **{name: os.fsencode(value) for name, value in composed.secret_variables.items()},
     }
     lasting = [_with_registry(_without_namespace(each), settings) for each in composed.companions]
-    return Launch(jobs, [holder("Secret", job, secrets)] if secrets else [], lasting)
+    return Launch(jobs, [holder("Secret", job, secrets)] if secrets else [], lasting, notes)
 
 
 def with_settings_applied(data: Json, settings: Settings, is_last: bool) -> Json:

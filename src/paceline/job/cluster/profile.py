@@ -28,7 +28,7 @@ def settings_from(given: Mapping[str, Any], profile: str | None, base: Settings 
     for key, value in given.items():
         if value is not None:
             text = os.fspath(value) if isinstance(value, os.PathLike) else value
-            nodes[key] = _with_patch_read(key, from_plain(text), Path(), "an option")
+            nodes[key] = _with_patch_read(key, from_plain(text), Path(), _flag(key))
     settings = validated(Settings, Document("an option", Node(nodes, 0)))
     return base.updated(**settings.given()) if base else settings
 
@@ -36,6 +36,10 @@ def settings_from(given: Mapping[str, Any], profile: str | None, base: Settings 
 def checked(given: Mapping[str, Any]) -> Settings:
     """Without any profile."""
     return settings_from(given, None, Settings())
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-").removesuffix("s" if key != "gpus" else "")
 
 
 def _profile(name: str | None) -> dict[str, Node]:
@@ -70,7 +74,7 @@ def _profiles(path: Path, text: str) -> dict[str, dict[str, Any]]:
         raise UsageError(f"{path} is not valid TOML: {error}. Text needs quotes.") from None
     except (RecursionError, ValueError):
         raise UsageError(f"{path} nests too deeply, or has too long a number. Mend it.") from None
-    if data.pop("version", _VERSION) != _VERSION:
+    if str(data.pop("version", _VERSION)) != str(_VERSION):
         raise UsageError(f"{path} is not of version {_VERSION}. Upgrade paceline.")
     profiles = data.pop("profiles", {})
     is_table = isinstance(profiles, dict)

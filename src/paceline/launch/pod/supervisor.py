@@ -35,7 +35,9 @@ def supervise(library: Path) -> int:
         supervisor.record(str(error))
         return EXIT_FAILED
     except OSError as error:
-        supervisor.record(f"pod {supervisor.pod} cannot use its files or the store: {error}")
+        fix = ". If pods need another address, give --env AWS_ENDPOINT_URL=URL"
+        hint = fix if isinstance(error, ConnectionError) else ""
+        supervisor.record(f"pod {supervisor.pod} cannot use its files or the store: {error}{hint}")
         return EXIT_CRASHED
 
 
