@@ -5,6 +5,7 @@ SEED ?= 1
 # Not ?=, so that only the command line can name a cluster.
 CONTEXT =
 IMAGE =
+SELECT =
 
 .PHONY: setup demo test test-cluster lint chaos bench-operator
 
@@ -25,7 +26,7 @@ test: setup
 # With CONTEXT=NAME IMAGE=NAME it uses that cluster of your kubeconfig, and otherwise starts its own.
 test-cluster: setup
 	tools/testcluster/bed "$(CONTEXT)" "$(IMAGE)" \
-		$(BIN)/python -m pytest tests/cluster --numprocesses 3 --dist loadgroup
+		$(BIN)/python -m pytest tests/cluster --numprocesses 3 --dist loadgroup -m "$(SELECT)"
 
 bench-operator: setup
 	tools/testcluster/bed "" "" $(BIN)/python tools/operator/bench.py

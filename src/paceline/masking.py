@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 SECRETS_VARIABLE = "PACELINE_SECRETS"
@@ -13,13 +13,31 @@ _SECRET_KEYS = ("secret_key", "access_key", "connection_string", "credential", "
 _SECRET_NAME = re.compile(
     r"(^|_)(SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIALS?|APIKEY)(_|$)|_KEY(_ID)?$"
 )
+# Stricter than for variables: `label_key` and `pad_token` are everyday keys of `data`.
+_SECRET_DATA_KEY = re.compile(
+    r"(.*_)?(secret|password|passwd|(api|access|secret|private)_?key|(api|auth|access|hf)_token)|token"
+)
+_URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]+@")
 _SHORTEST_MASKED = 4
 
 _kept_secret: set[str] = set()
 
 
-def looks_secret(variable: str) -> bool:
-    return bool(_SECRET_NAME.search(variable.upper()))
+def looks_secret(variable: str, value: str = "") -> bool:
+    return bool(_SECRET_NAME.search(variable.upper()) or _URL_WITH_PASSWORD.search(value))
+
+
+def with_data_secrets(data: Any, change: Callable[[str, str], str], place: str = "") -> Any:
+    """`change` gets each credential in a config's `data`, after a variable's name to carry it."""
+    if isinstance(data, Mapping):
+        return {k: with_data_secrets(v, change, f"{place}.{k}") for k, v in data.items()}
+    if not isinstance(data, str) or not data:
+        return data
+    is_named = _SECRET_DATA_KEY.fullmatch(place.rpartition(".")[2].lower())
+    variable = f"PACELINE_SECRET_DATA{re.sub(r'[^A-Z0-9]', '_', place.upper())}"
+    return (
+        change(variable, data) if is_named or data == REDACTED or looks_secret("", data) else data
+    )
 
 
 def keep_secret(texts: Iterable[str]) -> None:
@@ -42,10 +60,12 @@ def without_secrets(config: Any) -> Any:
     """A copy of an experiment config that is fit to store: its credentials are masked."""
     if not isinstance(config, Mapping):
         return config
-    return {
-        key: _masked(section) if key in ("checkpoint_storage", "environment") else section
-        for key, section in config.items()
+    masked = {
+        key: _masked(config[key]) for key in config.keys() & {"checkpoint_storage", "environment"}
     }
+    if "data" in config:
+        masked["data"] = with_data_secrets(config["data"], lambda *_: REDACTED)
+    return {**config, **masked}
 
 
 def _masked(value: Any) -> Any:
@@ -55,6 +75,6 @@ def _masked(value: Any) -> Any:
         return {k: REDACTED if k in hidden and v else _masked(v) for k, v in value.items()}
     if isinstance(value, list):
         return [_masked(item) for item in value]
-    if isinstance(value, str) and "=" in value and looks_secret(value.partition("=")[0]):
+    if isinstance(value, str) and "=" in value and looks_secret(*value.partition("=")[::2]):
         return f"{value.partition('=')[0]}={REDACTED}"
     return value

@@ -39,7 +39,17 @@ def s3(site, monkeypatch):
 
 @pytest.fixture(params=["claim", "s3"])
 def on_either_store(request):
+    return flags_for(request)
+
+
+def flags_for(request):
     return f"--on k8s {request.getfixturevalue('s3') if request.param == 's3' else ''}"
+
+
+@pytest.fixture(params=["claim", pytest.param("s3", marks=pytest.mark.thorough)])
+def on_a_store(request):
+    """As `on_either_store`, for a test in which the kind of store matters little."""
+    return flags_for(request)
 
 
 @pytest.fixture(scope="session")

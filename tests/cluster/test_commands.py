@@ -110,10 +110,10 @@ def test_a_shell_opens_where_the_ranks_work(cli):
     assert shell.wait(60) == 42
 
 
-def test_100_mb_of_code_travel_through_the_store(cli, site, on_either_store):
+def test_100_mb_of_code_travel_through_the_store(cli, site, on_a_store):
     Path("blob").write_bytes(os.urandom(100 * 10**6))
     write("sum.py", "import zlib; print('sum', zlib.crc32(open('blob', 'rb').read()))")
-    output = cli("run", "sum.py", *on_either_store.split())
+    output = cli("run", "sum.py", *on_a_store.split())
     assert f"sum {zipfile.crc32(Path('blob').read_bytes())}" in output
     assert "code.zip" not in site.items("configmaps", "paceline/run")[0]["binaryData"]
 
@@ -161,7 +161,7 @@ def test_the_options_reach_a_pod_that_may_not_be_root(cli, site, monkeypatch):
     assert "from-the-laptop" not in json.dumps(jobs)
 
 
-@pytest.mark.parametrize("how", ["named", "made"])
+@pytest.mark.parametrize("how", [pytest.param("named", marks=pytest.mark.thorough), "made"])
 def test_a_claim_for_one_node_serves_one_node(how, cli, site):
     if how == "named":
         site.claim("disk", "ReadWriteOnce")

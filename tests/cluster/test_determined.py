@@ -16,7 +16,9 @@ from support.experiments import (
 from support.site import IMAGE, KEY_ID, SECRET_KEY, s3_client, throwaway_only
 
 
-@pytest.mark.parametrize("launcher", ["torch_distributed", "horovod"])
+@pytest.mark.parametrize(
+    "launcher", ["torch_distributed", pytest.param("horovod", marks=pytest.mark.thorough)]
+)
 def test_the_tutorial_spreads_its_slots_over_nodes(launcher, cli, site):
     site.profile(on="k8s")
     check_tutorial(cli, launcher)
@@ -58,16 +60,14 @@ def test_a_config_shapes_its_pods_and_sends_its_checkpoints_to_its_bucket(cli, s
     ]
 
 
-def test_a_search_goes_on_without_the_laptop_and_past_the_loss_of_its_pods(
-    cli, site, on_either_store
-):
+def test_a_search_goes_on_without_the_laptop_and_past_the_loss_of_its_pods(cli, site, on_a_store):
     searcher = {
         "name": "async_halving",
         "max_trials": 6,
         "num_rungs": 3,
         "max_concurrent_trials": 2,
     }
-    cli("e", "create", experiment(searcher, RANGE, data={"pause": 0.3}), *on_either_store.split())
+    cli("e", "create", experiment(searcher, RANGE, data={"pause": 0.3}), *on_a_store.split())
     finished = wait_for(ended_trials, pause=0.5)
     site.kubectl("delete", "pods", "-l", "paceline/run", "--force", "--grace-period=0")
     site.kubectl("wait", "job/exp", "--for=condition=Complete", "--timeout=200s")

@@ -45,13 +45,13 @@ def test_a_job_with_a_range_starts_without_the_pod_that_finds_no_node(cli, site)
     assert cli.json("describe", "t")["attempts"][0]["ranks"] == 2
 
 
-def test_a_run_goes_from_the_laptop_to_the_cluster_and_back(cli, on_either_store):
+def test_a_run_goes_from_the_laptop_to_the_cluster_and_back(cli, on_a_store):
     cli(*trainee("--nodes 2", name="unbroken"))
     cli(*trainee("--nodes 2 --detach", mishaps=[["wait", 0, 7], ["wait", 0, 17]]))
     wait_for_line(paceline.get_run("t"), "mishap wait at 7")
     cli("stop", "t")
 
-    cli("resume", "t", *on_either_store.split(), "--detach")
+    cli("resume", "t", *on_a_store.split(), "--detach")
     run = paceline.get_run("t")
     assert "://" in run.path
     wait_for_line(run, "mishap wait at 17")

@@ -37,21 +37,21 @@ def test_a_pod_that_cannot_run_is_explained_within_seconds(flags, reason, remedy
 
 
 @throwaway_only
-def test_an_image_that_cannot_be_pulled_is_explained(cli, site, on_either_store):
+def test_an_image_that_cannot_be_pulled_is_explained(cli, site, on_a_store):
     words = [
         "run",
         write("hello.py", HELLO),
-        *on_either_store.split(),
+        *on_a_store.split(),
         "--image",
         "absent.test/x:1",
     ]
     following = cli.start(*words)
     wait_for(lambda: "cannot pull absent.test/x:1" in following.output, seconds=40)
     assert "--pull-secret" in following.output
-    if "s3" in on_either_store:
+    if "s3" in on_a_store:
         cli("stop", "hello")
     following.finish(1)
-    assert len(cli.json("ls")) == ("s3" in on_either_store)
+    assert len(cli.json("ls")) == ("s3" in on_a_store)
 
 
 @throwaway_only

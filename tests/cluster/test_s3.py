@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.cli import write
+from support.cli import wait_for, write
 from support.site import s3_client
 
 from paceline.store.folder import Folder
@@ -43,14 +43,18 @@ def test_files_of_any_name_and_size_come_back(s3):
     assert (os.waitpid(child, 0)[1], folder.read("plain")) == (0, b"plain")
 
 
-@pytest.mark.parametrize("wrong", ["key", "bucket", "endpoint"])
-def test_a_store_that_cannot_work_is_refused(wrong, cli, site, s3, monkeypatch):
-    flags, status, words = {
-        "key": (s3, 1, "SignatureDoesNotMatch"),
-        "bucket": (s3.replace("runs/", "absent/"), 1, "NoSuchBucket"),
-        "endpoint": ("--store s3://runs", 2, "pods cannot reach the store"),
-    }[wrong]
-    if wrong == "key":
-        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another-dummy")
-    assert words in cli("run", write("t.py", ""), "--on", "k8s", *flags.split(), status=status)
+def test_a_store_that_cannot_work_is_refused(cli, site, s3, monkeypatch):
+    run = ["run", write("t.py", ""), "--on", "k8s"]
+    assert "NoSuchBucket" in cli(*run, *s3.replace("runs/", "absent/").split(), status=1)
+    assert "pods cannot reach the store" in cli(*run, "--store", "s3://runs", status=2)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another-dummy")
+    assert "SignatureDoesNotMatch" in cli(*run, *s3.split(), status=1)
     assert cli.json("ls") == site.items("jobs") == []
+
+
+@pytest.mark.thorough
+def test_pods_that_cannot_reach_the_store_say_so(cli, s3):
+    cli(
+        "run", write("t.py", ""), "--on", "k8s", "-d", *s3.replace("s3:9000", "absent:9000").split()
+    )
+    assert wait_for(lambda: "AWS_ENDPOINT_URL=URL" in cli("describe", "t"))

@@ -14,7 +14,7 @@ CONFIG = """
     hyperparameters:
       global_batch_size: 4
       lr: 1e-1
-    data: {rows: 20}
+    data: {rows: 20, label_key: plain, hub: {api_key: very-hush, url: "db://u:very-hush@h"}}
     searcher: {name: single, metric: error, max_length: {batches: 12}}
     resources: {slots_per_trial: 2, shm_size: 1G}
     min_validation_period: {batches: 2}
@@ -30,6 +30,8 @@ TRIAL = """
     class Line(pytorch.PyTorchTrial):
         def __init__(self, context):
             self.context = context
+            assert context.get_data_config()["hub"]["api_key"][::-1] == "hsuh-yrev"
+            assert len(context.get_data_config()["hub"]["url"]) == 18
             self.model = context.wrap_model(torch.nn.Linear(1, 1))
             self.optimizer = context.wrap_optimizer(
                 torch.optim.SGD(self.model.parameters(), context.get_hparam("lr")))
@@ -44,6 +46,7 @@ TRIAL = """
         build_validation_data_loader = build_training_data_loader
 
         def train_batch(self, batch, epoch_idx, batch_idx):
+            assert self.context._epoch_len == 5
             loss = self.model(batch).square().mean()
             self.context.backward(loss)
             self.context.step_optimizer(self.optimizer)
@@ -119,6 +122,8 @@ def test_a_mistake_found_while_running_is_shown_once_and_not_retried(cli):
     words = project()
     write("project/model_def.py", TRIAL.replace('get_hparam("lr")))', 'get_hparam("lrr")))'))
     output = cli("run", *words, status=1)
-    assert output.count("model_def.py:9: there is no hyperparameter 'lrr'. Did you mean 'lr'?") == 1
+    assert (
+        output.count("model_def.py:11: there is no hyperparameter 'lrr'. Did you mean 'lr'?") == 1
+    )
     assert "Traceback" not in output
     assert cli.json("describe", "line")["restarts"] == 0

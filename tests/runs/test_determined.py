@@ -88,9 +88,10 @@ def test_a_hook_runs_once_and_its_exports_and_packages_stay_in_the_pod(cli):
     assert (output.count("A is b c\n"), Path("project/count").read_text()) == (2, "\n")
     assert subprocess.run([sys.executable, "-c", "import hooked"]).returncode == 1
 
-    write("project/startup-hook.sh", "false\necho not reached")
+    write("project/startup-hook.sh", "\r\nfalse\r\necho not reached")
     failure = cli("resume", "exp", status=1)
     assert "startup-hook.sh exited with status 1" in failure
+    assert "has failed at: false\n" in failure
     assert "not reached" not in failure
 
 

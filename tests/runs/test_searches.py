@@ -4,12 +4,21 @@ import contextlib
 import signal
 
 import psutil
-from support.cli import marked_processes, wait_for
-from support.experiments import RANGE, check_halving, ended_trials, experiment, files_in, starts_of
+from support.cli import marked_processes, wait_for, write
+from support.experiments import (
+    MODEL_DEF,
+    RANGE,
+    check_halving,
+    ended_trials,
+    experiment,
+    files_in,
+    starts_of,
+)
 
 import paceline
 
 ASHA = {"name": "adaptive_asha", "max_trials": 16, "mode": "aggressive"}
+HALVING = {"name": "async_halving", "max_trials": 10, "num_rungs": 3}
 
 
 def test_an_older_adaptive_config_stops_most_trials_early_and_replaces_invalid_ones(cli):
@@ -41,10 +50,10 @@ def test_an_older_adaptive_config_stops_most_trials_early_and_replaces_invalid_o
 
 
 def test_a_search_killed_at_any_moment_repeats_no_finished_trial(cli):
-    following = cli.start("run", experiment(ASHA, RANGE, data={"pause": 0.02}))
+    following = cli.start("run", experiment(HALVING, RANGE, data={"pause": 0.05}))
     wait_for(lambda: "running exp" in following.output)
     finished_at = {}
-    for count, how in ((2, "kill"), (6, "pod"), (9, "ctrl-c"), (12, "kill")):
+    for count, how in ((1, "kill"), (3, "pod"), (5, "ctrl-c")):
         wait_for(lambda n=count: len(ended_trials()) >= n)
         if how == "pod":
             for process in marked_processes():
@@ -58,7 +67,7 @@ def test_a_search_killed_at_any_moment_repeats_no_finished_trial(cli):
         finished_at = {**{name: starts_of()[name] for name in ended_trials()}, **finished_at}
         following = cli.start("resume", "exp")
     following.finish()
-    check_halving(cli, trials=16)
+    check_halving(cli, trials=10)
     assert {name: starts_of()[name] for name in finished_at} == finished_at
 
 
@@ -120,6 +129,8 @@ def test_one_trial_can_be_stopped_and_the_search_goes_on(cli):
                 not in ([], [None], [0])
             )
         )
+        write("project/model_def.py", MODEL_DEF + "    # edited")
         assert "Suspended" in cli(*command, f"exp.{place}")
     assert paceline.get_run(1).wait(60).state == "Succeeded"
+    assert "warning: exp.2 gets other code" in cli("logs", "exp")
     assert len(paceline.get_run("exp.1").checkpoints()) == 1

@@ -11,7 +11,7 @@ from support.cli import ROOT, wait_for, write
 
 EXAMPLE = [
     *("run", "example/const.yaml", "example", "--nodes", "2", "--detach"),
-    *("--env", "FASHION_MNIST_DIR=sample", "--config", "searcher.max_length={batches: 500}"),
+    *("--env", "FASHION_MNIST_DIR=sample", "--config", "searcher.max_length={batches: 400}"),
 ]
 APART = """
 spec:

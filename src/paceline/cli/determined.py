@@ -159,6 +159,8 @@ def download_of_trial(
     from paceline.store.retention import best_first
 
     run = _get(name, store)
+    if run.trials():
+        raise InvalidCall(f"{run.name} is a search. Use `e download`, or an id from `e lt {name}`.")
     saved = [each for each in run.checkpoints() if uuid in (None, each.id)]
     if not (chosen := [*(best_first(saved) if best else ()), *saved[-1:]]):
         raise InvalidCall(f"{run.name} has no such checkpoint. See `checkpoints {run.name}`.")

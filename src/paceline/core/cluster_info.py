@@ -7,6 +7,7 @@ from typing import Any
 
 from paceline.core.current_run import current_run
 from paceline.core.distributed import DistributedContext
+from paceline.masking import with_data_secrets
 from paceline.plan import Plan
 
 
@@ -55,16 +56,17 @@ def get_cluster_info() -> ClusterInfo | None:
     if run is None or run.plan.experiment is None:
         return None
     experiment, place = run.plan.experiment, DistributedContext.from_torch_distributed()
+    data = with_data_secrets(experiment.config.get("data") or {}, os.environ.get)
     newest = next(reversed(run.files.checkpoints.published()), None)
     return ClusterInfo(
         trial=TrialInfo(
             run.plan,
             experiment.hparams,
-            experiment.config,
+            {**experiment.config, "data": data},
             newest.step if newest else 0,
         ),
         latest_checkpoint=newest.id if newest else run.plan.warm_start,
-        user_data=experiment.config.get("data") or {},
+        user_data=data,
         container_addrs=[os.environ.get("MASTER_ADDR", "127.0.0.1")] * place.cross_size,
         container_rank=place.cross_rank,
         container_slot_counts=[place.local_size] * place.cross_size,

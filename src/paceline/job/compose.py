@@ -70,7 +70,13 @@ def _finished(composed: Composed, options: Options) -> Composed:
         if not name or set(name) & set("=,\0"):
             shown = name.partition("=")[0]
             raise InvalidValue(f"'{shown}' must be just a variable's name. Use --secret NAME.")
-    names = sorted({*job.source.secrets, *options.secrets, *filter(looks_secret, given)})
+    names = sorted(
+        {
+            *job.source.secrets,
+            *options.secrets,
+            *(name for name, value in given.items() if looks_secret(name, value)),
+        }
+    )
     values = {name: given.get(name, os.environ.get(name)) for name in names}
     if missing := [name for name, value in values.items() if value is None]:
         raise InvalidValue(

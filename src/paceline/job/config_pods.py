@@ -7,6 +7,7 @@ from typing import Any
 
 from paceline.job.experiment_schema import ExperimentConfig
 from paceline.job.kubeflow import MAIN_CONTAINER
+from paceline.masking import with_data_secrets
 from paceline.plan import STORAGE_KEY_VARIABLES, Final
 
 Json = dict[str, Any]
@@ -18,7 +19,10 @@ def variables_of(config: ExperimentConfig, has_gpus: bool) -> dict[str, str]:
     entries = _for_device(config.environment.environment_variables, has_gpus) or []
     written = (e for e in _main_of(_pod_spec(config)).get("env") or () if "value" in e)
     keys = (config.checkpoint_storage.access_key, config.checkpoint_storage.secret_key)
+    in_data: dict[str, str] = {}
+    with_data_secrets(config.data, in_data.setdefault)
     return {
+        **in_data,
         **{str(entry.get("name")): str(entry["value"]) for entry in written},
         **dict(entry.partition("=")[::2] for entry in entries),
         **{name: key for name, key in zip(STORAGE_KEY_VARIABLES, keys, strict=True) if key},

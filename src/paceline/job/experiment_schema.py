@@ -231,6 +231,12 @@ class ExperimentConfig(Section):
 
     def keys_without_effect(self, *also: str) -> list[str]:
         """Those that are set, and only accepted: the untyped fields that default to None."""
+        used, defaults = _SEARCHERS_KEYS[self.searcher.name], Searcher.model_fields
+        unused = {key for keys in _SEARCHERS_KEYS.values() for key in keys} - set(used)
+        also += tuple(
+            f"searcher.{k}" for k in unused if getattr(self.searcher, k) != defaults[k].default
+        )
+        also += ("resources.max_slots",) * (self.searcher.name == "single")
         sections = {f"{name}.": value for name, value in self if isinstance(value, Section)}
         return [
             prefix + key
@@ -243,6 +249,20 @@ class ExperimentConfig(Section):
         ]
 
 
+_SEARCHERS_KEYS = {
+    "single": (),
+    "grid": ("max_concurrent_trials",),
+    "random": ("max_concurrent_trials", "max_trials"),
+    "async_halving": ("max_concurrent_trials", "max_trials", "divisor", "num_rungs"),
+    "adaptive_asha": (
+        "max_concurrent_trials",
+        "max_trials",
+        "divisor",
+        "max_rungs",
+        "mode",
+        "bracket_rungs",
+    ),
+}
 _DESCRIPTIVE = ("labels", "workspace", "project", "debug")
 ON_A_CLUSTER_ONLY = (
     *(

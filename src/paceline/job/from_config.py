@@ -128,5 +128,7 @@ def _secrets_in_config(job: Job) -> dict[str, str]:
     with contextlib.suppress(UsageError, IndexError):
         if job.source.withheld:
             read = parse_config(read_documents(Path(job.source.target))[0])
-            return {name: value for name, value in read.variables().items() if looks_secret(name)}
+            return {
+                name: value for name, value in read.variables().items() if looks_secret(name, value)
+            }
     return {}

@@ -3,8 +3,11 @@
 There is no driver to lose: lanes claim trials, and trials meet their rungs, through the store.
 """
 
+import contextlib
 import os
 import time
+import zipfile
+import zlib
 from pathlib import Path
 
 from paceline import plan as variables
@@ -118,6 +121,11 @@ class Lane:
         self._say(
             f"{run.name} starts: {describe(standing_of(run).hparams) or 'as the config says'}"
         )
+        if not plan.shipped and (edited := _edited_modules(self._run, plan.workdir)):
+            self._say(
+                f"warning: {run.name} gets other code than the search began with, so its result "
+                f"may not compare: {', '.join(edited[:5])} changed."
+            )
         output = Folder.at(run.output.path)
         if self._mirror and not run.folder.is_local:
             mirror = Path(self._mirror, run.folder.path.removeprefix(f"{self._run.folder.path}/"))
@@ -162,6 +170,20 @@ class Lane:
     def _say(self, text: str) -> None:
         if self._index == 0:
             print(f"paceline: {text}", flush=True)
+
+
+def _edited_modules(search: RunFolder, folder: str) -> list[str]:
+    """A local run works in the user's folder, and not in its snapshot."""
+    with contextlib.suppress(OSError, IndexError):
+        with zipfile.ZipFile(Path(search.code.path, search.code.names()[-1])) as archive:
+            saved = {e.filename: e.CRC for e in archive.infolist() if e.filename.endswith(".py")}
+        now = {name: Path(folder, name) for name in saved}
+        return [
+            n
+            for n, path in now.items()
+            if path.exists() and zlib.crc32(path.read_bytes()) != saved[n]
+        ]
+    return []
 
 
 def _last_end(run: RunFolder) -> End | None:

@@ -16,8 +16,13 @@ _DUMP = "import json, os, sys; json.dump(dict(os.environ), open(sys.argv[1], 'w'
 _SCRIPT = f"""\
 paceline_dump=("$@"); set --
 trap 'status=$?; set +x; "${{paceline_dump[@]}}"; exit $status' EXIT
+trap 'echo "paceline: {HOOK_FILE} has failed at: $BASH_COMMAND" >&2' ERR
 set -e
-source ./{HOOK_FILE}
+if [[ $(<{HOOK_FILE}) == *$'\\r'* ]]; then  # as Windows saves it
+  source <(tr -d '\\r' <{HOOK_FILE})
+else
+  source ./{HOOK_FILE}
+fi
 """
 
 

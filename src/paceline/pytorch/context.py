@@ -81,6 +81,7 @@ class PyTorchTrialContext(TrialSettings):
         self._profiler: Any = None
         self._tensorboard_logging = enable_tensorboard_logging
         self._tensorboard_writer: Any = None
+        self._epoch_len: int | None = None  # private in Determined too, yet its examples read it
         self._batch: CurrentBatch | None = None
         self._batch_weight = 0.0
         self._has_rows = True

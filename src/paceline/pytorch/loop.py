@@ -14,7 +14,7 @@ from paceline.pytorch.checkpoint.saver import Saver
 from paceline.pytorch.checkpoint.state import TrainingState
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.data.choice import Feeds
-from paceline.pytorch.data.feed import Step
+from paceline.pytorch.data.feed import Position, Step
 from paceline.pytorch.metrics import Metrics, TrainingWindow, to_numpy
 from paceline.pytorch.reporting import Reporter
 from paceline.pytorch.schedule import Schedule, is_due
@@ -81,6 +81,7 @@ class Loop:
         self._feed_states = state.begin(start)
         announce_resumed(context, progress)
 
+        context._epoch_len = self._feed.steps_until(Position(), 1)
         length = self._schedule.max_length
         total: int | None = length.value
         if not isinstance(length, Batch):

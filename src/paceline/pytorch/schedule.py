@@ -5,6 +5,7 @@ from typing import Any
 
 from paceline.core.cluster_info import get_cluster_info
 from paceline.core.current_run import current_run
+from paceline.core.notices import notice_once
 from paceline.errors import InvalidCall, InvalidType, InvalidValue, did_you_mean
 from paceline.pytorch.data.feed import Position
 from paceline.pytorch.metrics import Metrics, scalar
@@ -75,7 +76,12 @@ def make_schedule(
     run = current_run()
     if info := get_cluster_info():
         config = info.trial._config
-        max_length = max_length or _length(config["searcher"].get("max_length"), settings)
+        configured = _length(config["searcher"].get("max_length"), settings)
+        if max_length and configured and repr(max_length) != repr(configured):
+            notice_once(
+                f"the script's max_length, {max_length}, wins over the config's {configured}."
+            )
+        max_length = max_length or configured
         checkpoint_period = checkpoint_period or _period(config["min_checkpoint_period"], settings)
         validation_period = validation_period or _period(config["min_validation_period"], settings)
         if reporting_period is DEFAULT_REPORTING_PERIOD:

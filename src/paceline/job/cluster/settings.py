@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from paceline.job.cluster.pod_patch import check_patch
 from paceline.job.names import IMAGE_NAME
 from paceline.job.quantity import parse_quantity
+from paceline.masking import looks_secret
 
 CLAIM_SCHEME = "claim://"
 
@@ -41,7 +42,7 @@ def _quantity(example: str, least: float) -> BeforeValidator:
 
 
 def _requirement(text: str) -> str:
-    if re.search(r"://[^/\s]*:[^/\s]*@", text):
+    if looks_secret("", text):
         raise ValueError("holds a password, which would be stored. Use --secret PIP_INDEX_URL.")
     if not text.strip() or text.startswith("-"):
         raise ValueError(f"is '{text}'. Give a package, a wheel or a requirements.txt.")
