@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.cli import PACELINE, ROOT, wait_for, write
+from support.manifests import UPSTREAM
 from support.site import IMAGE
 
 import paceline
@@ -14,7 +15,6 @@ from paceline.client.rendering import render
 from paceline.job.options import Options
 from paceline.job.render.targets import TARGETS, as_yaml
 
-UPSTREAM = ROOT.parent / "shared/upstream"
 MANIFEST = """
 apiVersion: v1
 kind: PersistentVolumeClaim

@@ -12,6 +12,7 @@ from paceline.backends.wording import describe_size, log_text
 from paceline.cli.summary import closing_lines
 from paceline.client import Run
 from paceline.client.watching import watch
+from paceline.errors import ClusterError
 from paceline.search.trials import trial_name
 from paceline.states import State
 from paceline.store.logs import LogReader
@@ -24,7 +25,9 @@ class Follower:
         """With `only_watches`, Ctrl-C ends the following, and not the run."""
         self._detach, self._only_watches = detach, only_watches
         self._signals: list[int] = []
-        self._earlier = after._files.logs.sizes() if after and not detach else {}
+        self._earlier: list[str] = []
+        with contextlib.suppress(ClusterError):  # the resume may bring the image that reaches it
+            self._earlier += after._files.logs.names() if after and not detach else ()
 
     def __enter__(self) -> "Follower":
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -64,12 +64,13 @@ def relaunch(
     was = old.home if isinstance(old, ClusterBackend) else None
     if was and was.label == Home(Pointer(None, settings.given())).label:
         old = ClusterBackend(entry.name, was.reached_as(settings), entry)
-    status = old.status()
-    launch = entry.plan().launch
+    launch, status = entry.plan().launch, old.status()
     with claiming.at_rest(entry, status, claiming.TO_RESUME):
         stored = Job.from_json(old.files.read_job())
         if entry.plan().launch != launch:
-            raise InvalidCall(f"another command has just resumed {entry.name}.")
+            raise InvalidCall(
+                f"another command has resumed {entry.name} meanwhile. Look at it first."
+            )
         run_id = stored.cluster.id if stored.cluster else uuid.uuid4().hex
         placement = Placement(run_id, status.created, earlier_seconds=status.wall_seconds)
         composed = revise(stored)
