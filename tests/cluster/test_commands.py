@@ -161,14 +161,18 @@ def test_the_options_reach_a_pod_that_may_not_be_root(cli, site, monkeypatch):
     assert "from-the-laptop" not in json.dumps(jobs)
 
 
-@pytest.mark.parametrize("how", [pytest.param("named", marks=pytest.mark.thorough), "made"])
+@pytest.mark.parametrize(
+    "how",
+    ["made", *(pytest.param(how, marks=pytest.mark.thorough) for how in ("named", "found out"))],
+)
 def test_a_claim_for_one_node_serves_one_node(how, cli, site):
     if how == "named":
         site.claim("disk", "ReadWriteOnce")
         site.profile(store="claim://disk/mine")
     elif os.environ.get("TEST_THROWAWAY"):
         name = site.namespace
-        site.create("StorageClass", name, "storage.k8s.io/v1", provisioner="ebs.csi.aws.com")
+        maker = "ebs.csi.aws.com" if how == "made" else "kubernetes.io/no-provisioner"
+        site.create("StorageClass", name, "storage.k8s.io/v1", provisioner=maker)
         disk = {"hostPath": {"path": f"/var/lib/{name}"}, "accessModes": ["ReadWriteOnce"]}
         node = {"key": "kubernetes.io/hostname", "operator": "In", "values": ["node-1"]}
         disk["nodeAffinity"] = {"required": {"nodeSelectorTerms": [{"matchExpressions": [node]}]}}
@@ -181,7 +185,7 @@ def test_a_claim_for_one_node_serves_one_node(how, cli, site):
     else:
         pytest.skip("it adds a storage class")
     refusal = cli(*trainee("--on k8s --nodes 2"), status=2)
-    assert "ReadWriteOnce" in refusal
+    assert ("ReadWriteMany, the claim" if how == "found out" else "ReadWriteOnce") in refusal
     assert "--store s3://" in refusal
 
     cli(*trainee("--on k8s --detach", mishaps=[["wait", 0, 7]]))

@@ -80,7 +80,8 @@ class Lane:
         first = self._run.trial(trial_name(self._run.name, 1))
         while not self._pod.must_leave and not any(each.end for each in first.attempts.history()):
             pods = first.presences.read(self._plan.launch).values()
-            if any(pod.vitals and pod.vitals.step for pod in pods):
+            has_stepped = any(pod.vitals and pod.vitals.step for pod in pods)
+            if has_stepped or self._run.search.finished_places():
                 return
             time.sleep(_POLL_SECONDS)
 
