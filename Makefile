@@ -5,9 +5,9 @@ SEED ?= 1
 # Not ?=, so that only the command line can name a cluster.
 CONTEXT =
 IMAGE =
-SELECT =
+SELECT = not thorough
 
-.PHONY: setup demo test test-cluster lint chaos bench-operator
+.PHONY: setup demo test test-cluster test-all lint chaos bench-operator
 
 setup: .venv/.ready
 
@@ -21,12 +21,15 @@ demo: setup
 		--config searcher.max_length.epochs=1
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --ignore tests/cluster
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal --ignore tests/cluster -m "$(SELECT)"
 
 # With CONTEXT=NAME IMAGE=NAME it uses that cluster of your kubeconfig, and otherwise starts its own.
 test-cluster: setup
 	tools/testcluster/bed "$(CONTEXT)" "$(IMAGE)" \
 		$(BIN)/python -m pytest tests/cluster --numprocesses 3 --dist loadgroup -m "$(SELECT)"
+
+test-all:
+	$(MAKE) test test-cluster SELECT=
 
 bench-operator: setup
 	tools/testcluster/bed "" "" $(BIN)/python tools/operator/bench.py

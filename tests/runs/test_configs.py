@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import pytest
 from support.cli import write
 
 import paceline
@@ -102,6 +103,7 @@ def test_a_class_entrypoint_gets_the_whole_config_and_can_be_resumed_for_longer(
     assert not [path for path in files if b"very-hush" in path.read_bytes()]
 
 
+@pytest.mark.thorough
 def test_a_script_entrypoint_gets_the_periods_and_the_runs_hyperparameters(cli):
     command = "python3 -m determined.launch.torch_distributed python3 train.py"
     overrides = (f"entrypoint={command}", "hyperparameters.lr=0.25")

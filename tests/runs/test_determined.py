@@ -28,11 +28,13 @@ def test_the_tutorial_by_e_create(launcher, cli):
 @pytest.mark.parametrize(
     ("words", "ranks"), [(["python"], 1), (TORCHRUN, 4)], ids=["python", "torchrun"]
 )
+@pytest.mark.thorough
 def test_the_tutorial_from_a_shell(words, ranks, cli, monkeypatch):
     monkeypatch.chdir(Path(experiment()).parent)
     check_variations(cli("exec", "--", *words, "train.py"), ranks)
 
 
+@pytest.mark.thorough
 def test_the_tutorial_in_a_notebook(cli, monkeypatch):
     monkeypatch.chdir(Path(experiment()).parent)
     cells = [nbformat.v4.new_code_cell(Path("train.py").read_text())]

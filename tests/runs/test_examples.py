@@ -146,6 +146,7 @@ def test_a_terminal_gets_a_bar(launched, cli, monkeypatch):
     ("name", "result"),
     [("master-and-workers", "pvcpy/mnist.pt"), ("elastic", "fashion-data/checkpoints/mnist.pt")],
 )
+@pytest.mark.thorough
 def test_the_example_manifests_train(name, result, cli, few_images):
     mount = f"{ROOT / 'examples'}:/opt/examples"
     output = cli("run", ROOT / f"examples/pytorchjob/{name}.yaml", "--mount", mount)

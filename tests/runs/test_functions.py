@@ -17,10 +17,12 @@ def test_what_a_notebook_defines_runs_and_raises(cli):
     notebooks.check_cells("local")
 
 
+@pytest.mark.thorough
 def test_the_example_notebook_runs(cli):
     notebooks.check_example()
 
 
+@pytest.mark.thorough
 def test_a_script_in_another_folder_submits_a_function_with_its_imports(cli):
     write("project/helper.py", "ANSWER = 42")
     script = """

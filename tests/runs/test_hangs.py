@@ -1,5 +1,6 @@
 """A job that stands still is told from one that is slow."""
 
+import pytest
 from support.cli import write
 from support.runs import outcome, trainee
 
@@ -15,6 +16,7 @@ def test_a_sleeping_and_a_frozen_rank_are_named_and_the_job_restarts(cli, undist
     assert outcome() == undisturbed
 
 
+@pytest.mark.thorough
 def test_a_slow_first_step_and_a_long_validation_are_no_hang(cli):
     mishaps = [("dawdle", 0, 0), ("dawdle", 1, "validation")]
     cli(*trainee("--nproc 2 --hang-timeout 2 --max-restarts 0", mishaps=mishaps))

@@ -18,7 +18,7 @@ CLAIM = {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "kept"
 AT_DATA = {"volumeMounts": [{"name": "v", "mountPath": "/paceline-data"}]}
 
 
-@pytest.fixture(params=["bubblewrap", "rewritten paths"])
+@pytest.fixture(params=["bubblewrap", pytest.param("rewritten paths", marks=pytest.mark.thorough)])
 def both_ways(request, monkeypatch):
     if request.param != "bubblewrap":
         monkeypatch.setenv("PACELINE_NO_BUBBLEWRAP", "1")

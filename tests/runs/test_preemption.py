@@ -73,6 +73,7 @@ def test_a_script_that_exits_cleanly_on_sigterm_has_not_succeeded(cli):
     assert run.stop().state == "Suspended"
 
 
+@pytest.mark.thorough
 def test_a_detached_run_is_stopped_and_resumed_at_another_size_and_for_longer(cli):
     cli(*trainee("--nproc 2 --detach", noisy=False, mishaps=[("wait", 0, 5)]))
     wait_for_mishap("wait-5")
@@ -84,6 +85,7 @@ def test_a_detached_run_is_stopped_and_resumed_at_another_size_and_for_longer(cl
     assert losses == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.thorough
 def test_scale_changes_the_size_of_a_running_job_at_once(cli):
     cli(*trainee("--nodes 1:2 --max-restarts 0 --detach", steps=10**6, save_every=0))
     run = paceline.get_run("t")
@@ -110,6 +112,7 @@ def test_scale_changes_the_size_of_a_running_job_at_once(cli):
     assert steps == list(range(4, steps[-1] + 1, 4))
 
 
+@pytest.mark.thorough
 def test_an_elastic_job_goes_on_without_a_node_and_takes_it_back(cli):
     cli(*trainee("--nodes 1:2 --max-restarts 0 --detach", steps=10**6, save_every=0))
     run = paceline.get_run("t")

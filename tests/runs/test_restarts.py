@@ -80,7 +80,9 @@ def test_a_kill_in_the_middle_of_a_save_loses_only_that_save(cli):
     assert len(list(Path(kept[0]["path"]).parent.iterdir())) == 3
 
 
-@pytest.mark.parametrize("victim", ["command", "controller"])
+@pytest.mark.parametrize(
+    "victim", ["command", pytest.param("controller", marks=pytest.mark.thorough)]
+)
 def test_no_process_outlives_a_killed_launcher_and_resume_works(victim, cli, undisturbed):
     command = cli.start(*trainee("--nproc 3", mishaps=[("sleep", 1, 12)]))
     wait_for_mishap("sleep-12")

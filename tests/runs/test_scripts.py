@@ -93,7 +93,7 @@ def test_secrets_stay_out_of_the_run_folder(cli, monkeypatch):
 
 def test_the_reading_commands(cli):
     cli(*trainee("--nproc 2"))
-    assert cli("ls").split()[6:12] == ["t", "Succeeded", "30/30", "2", "ranks", "0"]
+    assert cli("ls").split()[8:15] == ["t", "1", "Succeeded", "30/30", "2", "ranks", "0"]
     assert "[rank 0] step 4/30: loss" in cli("logs", "t", "-f")
     assert cli("logs", "t", "--rank", 1) == ""
     assert cli("logs", "t", "--tail", 1).startswith("[rank 0] checkpoint of step 30")

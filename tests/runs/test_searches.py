@@ -4,6 +4,7 @@ import contextlib
 import signal
 
 import psutil
+import pytest
 from support.cli import marked_processes, wait_for, write
 from support.experiments import (
     MODEL_DEF,
@@ -71,6 +72,7 @@ def test_a_search_killed_at_any_moment_repeats_no_finished_trial(cli):
     assert {name: starts_of()[name] for name in finished_at} == finished_at
 
 
+@pytest.mark.thorough
 def test_a_grid_of_two_rank_trials_goes_on_past_a_failure_and_tries_it_again_on_resume(cli):
     values = {"type": "categorical", "vals": [1, 2, 3]}
     options = {"data": {"fail_at": 2}, "resources": {"slots_per_trial": 2}, "max_restarts": 0}
@@ -100,6 +102,7 @@ def test_a_search_fails_if_every_trial_does(cli):
     assert "Did you mean 'clock'?" in output
 
 
+@pytest.mark.thorough
 def test_rungs_in_a_time_that_the_trial_reports(cli):
     searcher = {
         "name": "async_halving",

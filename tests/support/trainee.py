@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -49,7 +50,9 @@ def suffer(what, batch_idx):
         os.kill(os.getppid(), signal.SIGTERM)
         wait_for_sigterm()
     elif what == "preempt_group":
-        os.killpg(0, signal.SIGTERM)
+        # From outside, since loader workers rightly obey a signal that their own rank sends.
+        program = f"import os; os.killpg({os.getpgid(0)}, {int(signal.SIGTERM)})"
+        subprocess.run([sys.executable, "-S", "-c", program], start_new_session=True)
     elif what == "wait":
         wait_for_sigterm()
     elif what == "fill_memory":

@@ -21,7 +21,9 @@ def can_fork(plan: Plan) -> bool:
 def up(plan: Plan) -> None:
     if plan.nproc * plan.most_pods > 1 or plan.search:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
+    gc.disable()  # it would search these imports for garbage again and again, and find little
     importlib.import_module("paceline.launch.agent")
     if can_fork(plan) and plan.program.kind != "command":
         importlib.import_module("torch._dynamo")  # the first optimizer would pull it in
     gc.freeze()  # a collection in a rank would otherwise copy the pages that all of them share
+    gc.enable()
