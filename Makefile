@@ -7,7 +7,7 @@ CONTEXT =
 IMAGE =
 SELECT = not thorough
 
-.PHONY: setup demo test test-cluster test-all lint chaos bench-operator
+.PHONY: setup demo test test-services test-cluster test-all lint chaos bench-operator bench-staging
 
 setup: .venv/.ready
 
@@ -21,7 +21,11 @@ demo: setup
 		--config searcher.max_length.epochs=1
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal --ignore tests/cluster -m "$(SELECT)"
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal -m "$(SELECT)" \
+		--ignore tests/cluster --ignore tests/services
+
+test-services: setup
+	tools/services $(BIN)/python -m pytest tests/services --numprocesses 2 -m "$(SELECT)"
 
 # With CONTEXT=NAME IMAGE=NAME it uses that cluster of your kubeconfig, and otherwise starts its own.
 test-cluster: setup
@@ -29,10 +33,13 @@ test-cluster: setup
 		$(BIN)/python -m pytest tests/cluster --numprocesses 3 --dist loadgroup -m "$(SELECT)"
 
 test-all:
-	$(MAKE) test test-cluster SELECT=
+	$(MAKE) test test-services test-cluster SELECT=
 
 bench-operator: setup
 	tools/testcluster/bed "" "" $(BIN)/python tools/operator/bench.py
+
+bench-staging: setup
+	tools/services --s3-only $(BIN)/python tools/bench/staging.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from paceline import core, errors, pytorch, util
+    from paceline import core, data, errors, models, pytorch, util
     from paceline.client import Run, get_run, submit
     from paceline.core.cluster_info import get_cluster_info
     from paceline.errors import InvalidHP
@@ -20,17 +20,19 @@ __all__ = [
     "Run",
     "__version__",
     "core",
+    "data",
     "errors",
     "get_cluster_info",
     "get_run",
     "import_from_path",
+    "models",
     "pytorch",
     "submit",
     "util",
 ]
 
 # Exports are lazy: the command line must not pay for torch, nor a pod for pydantic.
-_SUBMODULES = ("core", "errors", "pytorch", "util")
+_SUBMODULES = ("core", "data", "errors", "models", "pytorch", "util")
 _HOMES = {
     "InvalidHP": "errors",
     "Run": "client",

@@ -33,6 +33,15 @@ class CheckpointNotFound(UsageError):
     """No whole checkpoint answers to the given id or path."""
 
 
+class NotFound(UsageError, LookupError):
+    """No dataset, model or file answers to the given name or URL."""
+
+
+class SourceChanged(PacelineError):
+    def __init__(self, file: str) -> None:
+        super().__init__(f"{file} has changed while it was being copied. Try again.")
+
+
 class FormatError(UsageError):
     """A stored file is not in a format that this release reads."""
 

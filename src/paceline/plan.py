@@ -12,6 +12,7 @@ POD_INDEX_VARIABLE = "PACELINE_POD_INDEX"
 POD_ADDRESS_VARIABLE = "PACELINE_POD_ADDRESS"
 SCRATCH_VARIABLE = "PACELINE_SCRATCH"
 OUTPUT_VARIABLE = "PACELINE_OUTPUT"
+DATA_VARIABLE = "PACELINE_DATA"
 ECHO_VARIABLE = "PACELINE_ECHO"
 MIRROR_VARIABLE = "PACELINE_MIRROR"
 
@@ -113,6 +114,23 @@ class Shipped:
 
 
 @dataclass(frozen=True)
+class DataWish:
+    """One `--data`."""
+
+    source: str
+    path: str
+    launch: int
+    """In which it was given."""
+    index: int
+    digest: str | None = None
+    """Of a named dataset, whose number may be another in another store."""
+
+    @property
+    def is_named(self) -> bool:
+        return "/" not in self.source
+
+
+@dataclass(frozen=True)
 class Plan:
     program: Program
     workdir: str
@@ -141,6 +159,10 @@ class Plan:
     has_hook: bool = False
     warm_start: str | None = None
     """The id of the checkpoint that the first step starts from."""
+    data: list[DataWish] = field(default_factory=list)
+
+    def reads_from(self, scheme: str) -> bool:
+        return any(wish.source.startswith(f"{scheme}://") for wish in self.data)
 
     @property
     def pod_count(self) -> int:

@@ -14,6 +14,7 @@ import psutil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from paceline import Run
+from paceline.backends.local.backend import LocalBackend
 from paceline.store.presence import PodState, Presence
 from paceline.store.runs import Store
 
@@ -28,7 +29,7 @@ class RunEnded(Exception):
 class Victim:
     def __init__(self, home: Path, name: str, nodes: int, steps: int) -> None:
         self.files = Store(home).run(name)
-        self.run = Run(self.files)
+        self.run = Run(LocalBackend(self.files))
         self._home, self._mark = home, uuid.uuid4().hex
         self.log = home / f"{name}.log"
         size = ["--nodes", str(nodes), "--nproc", str(3 // nodes)]

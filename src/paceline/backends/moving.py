@@ -3,20 +3,21 @@
 import dataclasses
 import socket
 
+from paceline.backends.datasets import with_versions
 from paceline.backends.kubernetes import cleanup, default_claim
 from paceline.backends.kubernetes.backend import ClusterBackend
 from paceline.backends.kubernetes.home import Home
 from paceline.backends.local import claiming
 from paceline.backends.local.backend import CONTROLLER_LOG
 from paceline.backends.status import RunStatus
-from paceline.backends.telling import tell
 from paceline.errors import InvalidValue, PacelineError, store_errors
-from paceline.job.job import Job
+from paceline.job.job import Composed, Job
 from paceline.records import to_json
 from paceline.store.copying import copy_folder
 from paceline.store.events import make_events_from_metrics
 from paceline.store.pointer import FormerHomes, Pointer
-from paceline.store.runs import RunFolder
+from paceline.store.runs import RunFolder, Store
+from paceline.words import tell
 
 
 def copy_run(source: RunFolder, target: RunFolder) -> None:
@@ -51,6 +52,7 @@ def move_here(backend: ClusterBackend, entry: RunFolder, status: RunStatus) -> N
         cleanup.delete_objects(home.cluster, job.cluster.id)
         if home.pointer.store:
             tell(f"moving {entry.name} to {entry.folder}.")
+            with_versions(Composed(job), Store.holding(entry), home.store)
             copy_run(source, entry)
             make_events_from_metrics(entry)
         _set_former_homes(entry, [*_others(entry, home), home.pointer])
@@ -67,9 +69,7 @@ def remove_former_homes(entry: RunFolder) -> None:
         try:
             with store_errors():
                 copy = home.store.run(entry.name)
-                is_gone = home.settings.claim and default_claim.delete_if_single(
-                    home.cluster, home.settings
-                )
+                is_gone = default_claim.delete_if_single(home)
                 if not is_gone and copy.pointer.read():
                     copy.remove()
         except PacelineError as error:

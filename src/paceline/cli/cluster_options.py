@@ -33,8 +33,24 @@ _OPTIONS: dict[str, tuple[Any, str, str, str]] = {
 }
 
 
-def with_cluster_options(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` gets them as its `**cluster`."""
+_OF_A_STORE = {
+    "on": (_One, "--on", "local|k8s", "Whose store: this machine's, or the cluster's."),
+    "store": (_One, "--store", "URL", "A folder, claim://NAME or s3://BUCKET/FOLDER."),
+    **{name: _OPTIONS[name] for name in ("profile", "kube_context", "namespace", "image")},
+}
+_Command = Callable[..., None]
+
+
+def with_cluster_options(command: _Command) -> _Command:
+    return _with_options(command, _OPTIONS)
+
+
+def with_store_options(command: _Command) -> _Command:
+    return _with_options(command, _OF_A_STORE)
+
+
+def _with_options(command: _Command, options: dict[str, tuple[Any, str, str, str]]) -> _Command:
+    """`command` gets those that are given as its `**` argument."""
     signature = inspect.signature(command)
     own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     added = [
@@ -44,7 +60,7 @@ def with_cluster_options(command: Callable[..., None]) -> Callable[..., None]:
             default=None,
             annotation=Annotated[kind, Option(*flags.split(), metavar=value, help=words)],
         )
-        for name, (kind, flags, value, words) in _OPTIONS.items()
+        for name, (kind, flags, value, words) in options.items()
     ]
 
     @functools.wraps(command)
@@ -53,7 +69,7 @@ def with_cluster_options(command: Callable[..., None]) -> Callable[..., None]:
             **{
                 key: value
                 for key, value in given.items()
-                if value is not None or key not in _OPTIONS
+                if value is not None or key not in options
             }
         )
 

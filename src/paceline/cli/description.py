@@ -1,7 +1,6 @@
 """Everything that `describe` tells of a run."""
 
 import shlex
-import time
 from typing import Any
 
 from paceline.backends.status import RunStatus
@@ -35,6 +34,7 @@ def as_json(run: Run, status: RunStatus) -> dict[str, Any]:
         "seed": None if status.is_manifest else plan.seed,
         "hparams": plan.experiment.hparams if plan.experiment and not plan.search else None,
         "ranking": searches.trials_json(run, status) if plan.search else None,
+        "data": [to_json(used) for used in files.search_run().data.of(plan)],
         "max_restarts": plan.max_restarts,
         "hang_timeout": plan.hang_timeout,
         "checkpoint": _chosen(checkpoints, "best" if plan.search else "latest"),
@@ -102,8 +102,11 @@ def as_text(run: Run, status: RunStatus) -> str:
         and f"{checkpoint['trial']}, step {checkpoint['step']}: {checkpoint['path']}",
         "Target": shlex.join([facts["target"], *arguments]),
         "Hyperparameters": ", ".join(f"{k}={v}" for k, v in (facts["hparams"] or {}).items()),
+        "Data": "; ".join(
+            f"{d['source']} ({d['digest'][:12]}) at {d['path']}" for d in facts["data"]
+        ),
         "Seed": None if status.is_manifest else str(plan.seed),
-        "Created": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(status.created)),
+        "Created": text.moment(status.created),
         "Cluster": status.cluster,
         "Folder": run.path,
     }

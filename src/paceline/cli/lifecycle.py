@@ -37,16 +37,17 @@ def run(
     ] = None,
     spawn: Annotated[bool, Option("--spawn", help="Start each rank as a fresh Python.")] = False,
     include: p.Includes = None,
+    data: p.Data = None,
     paused: p.Paused = False,
     on: p.On = None,
     store: p.StoreUrl = None,
     **cluster: Any,
 ) -> None:
     """Start a run and follow it. A script's own arguments go after --."""
-    from paceline.backends.telling import tell
     from paceline.cli.follow import Follower
     from paceline.client import submit
     from paceline.client.lookup import is_remote
+    from paceline.words import tell
 
     _refuse_strays(call, [target, context or "", *call.args])
     with Follower(detach) as follower:
@@ -69,6 +70,7 @@ def run(
             keep_checkpoints=keep_checkpoints,
             spawn=spawn,
             include=include or (),
+            data=data or (),
             paused=paused,
             on=on,
             store=store,
@@ -106,6 +108,7 @@ def resume(
     mount: p.Mounts = None,
     entrypoint: p.Entrypoint = None,
     hang_timeout: p.HangTimeout = None,
+    data: p.Data = None,
     on: p.On = None,
     store: p.StoreUrl = None,
     **cluster: Any,
@@ -131,6 +134,7 @@ def resume(
             mounts=mount or (),
             entrypoint=entrypoint,
             hang_timeout=hang_timeout,
+            data=data or (),
             on=on,
             store=destination,
             detach=detach,

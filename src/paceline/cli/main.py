@@ -7,7 +7,16 @@ import sys
 import typer
 
 import paceline
-from paceline.cli import determined, files, lifecycle, operator, reading, tensorboard
+from paceline.cli import (
+    datasets,
+    determined,
+    files,
+    lifecycle,
+    models,
+    operator,
+    reading,
+    tensorboard,
+)
 from paceline.errors import PacelineError, UsageError, store_errors
 
 app = typer.Typer(
@@ -43,6 +52,8 @@ for group, names in (
 ):
     for name in names:
         app.add_typer(group, name=name, hidden=name != names[0])
+app.add_typer(datasets.app, name="data")
+app.add_typer(models.app, name="models")
 app.add_typer(operator.app, name="operator")
 app.command("exec", context_settings={"allow_interspersed_args": False})(lifecycle.exec_)
 

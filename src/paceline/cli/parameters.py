@@ -57,6 +57,17 @@ Tail = Annotated[int | None, Option(metavar="N", min=0, help="Start N lines back
 Includes = Annotated[
     list[str] | None, Option("--include", "-i", metavar="PATH", help="Add it to the code.")
 ]
+Data = Annotated[
+    list[str] | None,
+    Option(
+        "--data", metavar="SOURCE:/PATH", help="Stage a dataset or a URL there before training."
+    ),
+]
+CatalogName = Annotated[str | None, Argument(metavar="[NAME]", help="Only this one.")]
+Reference = Annotated[
+    str, Argument(metavar="NAME[:VERSION]", help="A number or an alias. [default: the latest]")
+]
+Every = Annotated[bool, Option("--all", help="Every version of NAME.")]
 Paused = Annotated[bool, Option("--paused", help="Make the run, but leave it Suspended.")]
 Detach = Annotated[
     bool, Option("--detach", "-d", help="Return at once. The run outlives the terminal.")

@@ -2,7 +2,6 @@
 
 import collections
 import sys
-import time
 from typing import Annotated
 
 import typer
@@ -13,6 +12,7 @@ from paceline.cli import text
 from paceline.errors import InvalidValue, PacelineError, Unreachable
 from paceline.records import to_json
 from paceline.states import State
+from paceline.words import byte_size
 
 
 def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
@@ -28,7 +28,7 @@ def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     rows = [
         (
             *(s.name, s.number or None, s.state, describe_step(s), describe_size(s), s.restarts),
-            *(text.duration(time.time() - s.created), s.cluster or "local"),
+            *(text.age(s.created), s.cluster or "local"),
         )
         for s in statuses
     ]
@@ -127,7 +127,7 @@ def checkpoints(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = 
         return
     rows: list[tuple[object, ...]] = [
         (
-            *(each["step"], each["id"], f"{each['size'] / 2**20:.1f} MiB"),
+            *(each["step"], each["id"], byte_size(each["size"])),
             " ".join(tag for tag in ("latest", "best") if each[tag]) or None,
             describe_metrics(each["validation"] or {}) or None,
         )

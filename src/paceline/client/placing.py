@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.backends.telling import tell
 from paceline.errors import InvalidType, InvalidValue, did_you_mean
 from paceline.job.cluster import of_config
 from paceline.job.cluster.of_composed import sized
@@ -15,6 +14,7 @@ from paceline.job.cluster.settings import Settings
 from paceline.job.experiment_schema import stored_config
 from paceline.job.job import Composed
 from paceline.job.options import Options
+from paceline.words import tell
 
 _BACKENDS = ("local", "k8s")
 _KEYWORDS = {"kube_context" if key == "context" else key: key for key in Settings.model_fields}

@@ -160,6 +160,7 @@ class Run:
         mounts: Sequence[str] = (),
         entrypoint: str | None = None,
         hang_timeout: float | None = None,
+        data: Sequence[str] = (),
         on: str | None = None,
         store: str | None = None,
         profile: str | None = None,
@@ -183,6 +184,7 @@ class Run:
             secrets=secrets,
             mounts=mounts,
             entrypoint=entrypoint,
+            data=data,
         )
         self._backend = resume(self._backend, options, on, store, profile, cluster, detach)
         self.name = self._files.name

@@ -40,6 +40,7 @@ def submit(
     keep_checkpoints: int | None = None,
     spawn: bool = False,
     include: Sequence[PathLike] = (),
+    data: Sequence[str] = (),
     paused: bool = False,
     on: str | None = None,
     store: PathLike | None = None,
@@ -77,6 +78,7 @@ def submit(
         mounts=mounts,
         entrypoint=entrypoint,
         includes=[os.fspath(path) for path in include],
+        data=data,
         paused=paused,
         has_gpus=bool(settings.gpus) if is_sent else None,
     )

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from paceline.backends.telling import tell
 from paceline.client.run import Run
 from paceline.errors import PacelineError, store_errors
 from paceline.lifeline import signal_me_when_parent_dies
@@ -16,6 +15,7 @@ from paceline.store.copying import copy_folder
 from paceline.store.events import EventsFromMetrics
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
+from paceline.words import tell
 
 _REFRESH_SECONDS = 10.0
 

@@ -2,15 +2,15 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from paceline.backends.local import claiming
 from paceline.backends.local.backend import LocalBackend
-from paceline.backends.telling import tell
 from paceline.backends.trial import TrialBackend
 from paceline.client import lookup
-from paceline.errors import CheckpointNotFound, PacelineError
+from paceline.errors import CheckpointNotFound, PacelineError, UsageError
 from paceline.job.job import Composed, Job
 from paceline.job.names import dns_safe
 from paceline.records import to_json
@@ -18,6 +18,7 @@ from paceline.store.checkpoints import find_damage, manifest_of
 from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder, Store
+from paceline.words import tell
 
 
 def find_checkpoint(wanted: str, local: Store) -> Folder:
@@ -31,6 +32,24 @@ def find_checkpoint(wanted: str, local: Store) -> Folder:
     raise CheckpointNotFound(
         f"no run has a checkpoint '{wanted}'. `paceline checkpoints RUN` lists those of one."
     )
+
+
+def run_or_checkpoint(
+    wanted: str, other: Callable[[], Store], store: str | None
+) -> tuple[RunFolder, str | None]:
+    """A run and, if `wanted` is the id of a checkpoint, that. `other` may hold a teammate's run."""
+    local = lookup.local_store(None if lookup.is_remote(store) else store)
+    if re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", wanted):
+        folder = find_checkpoint(wanted, local)
+        return RunFolder(Folder(folder.fs, folder.path.rsplit("/", 2)[0])), wanted
+    for home in dict.fromkeys((local.folder.path, Store.location(None))):
+        try:
+            return lookup.get_run(wanted, store=home)._files, None
+        except UsageError as error:
+            unknown = error
+    if (registry := other()).folder.is_local or not registry.run(wanted).exists():
+        raise unknown
+    return registry.run(wanted), None
 
 
 def with_warm_start(composed: Composed, local: Store) -> Composed:

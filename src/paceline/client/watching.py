@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from paceline.backends.protocol import Backend
 from paceline.backends.status import RunStatus
-from paceline.backends.telling import tell
 from paceline.errors import Unreachable, store_errors
 from paceline.store.logs import LogLine, LogReader
+from paceline.words import tell
 
 _LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.05, 0.5
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from paceline.errors import InvalidValue, UsageError, did_you_mean
+from paceline.job.data_wishes import data_wishes
 from paceline.job.from_config import compose_config, revise_config
 from paceline.job.from_function import compose_function
 from paceline.job.from_manifest import compose_manifest, revise_manifest
@@ -65,6 +66,14 @@ def _finished(composed: Composed, options: Options) -> Composed:
     if job.manifest is None and (options.mounts or options.entrypoint):
         raise InvalidValue("--mount and --entrypoint stand in for a manifest's image. Remove them.")
     job.check_size()
+    if options.data and job.manifest:
+        raise InvalidValue(
+            "a manifest keeps its own pods, so it takes no --data. Fill its claim by `paceline "
+            "data pull URI claim://NAME/FOLDER`, or give the files by --mount."
+        )
+    if options.data:
+        wishes = data_wishes(options.data, job.plan.launch)
+        job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, data=wishes))
     given = {**job.source.env, **{name: str(value) for name, value in options.env.items()}}
     for name in (*given, *options.secrets):
         if not name or set(name) & set("=,\0"):

@@ -29,6 +29,7 @@ class Options:
     mounts: Sequence[str] = ()
     entrypoint: str | None = None
     includes: Sequence[str] = ()
+    data: Sequence[str] = ()
     paused: bool = False
     has_gpus: bool | None = None
     """Where it will run. None is this machine."""

@@ -17,10 +17,14 @@ def main() -> int:
     plan = run.plan()
     try:
         startup_hook.run_once(plan)
+        pod = Pod()
+        if plan.data:
+            from paceline.launch.staging import stage
+
+            stage(run, plan)
     except UsageError as error:
         run.trouble.write(PodTrouble(plan.launch, mask(str(error)), is_final=True))
         return EXIT_FAILED
-    pod = Pod()
     return (Lane(run, pod) if plan.search else Launcher(run, pod.index, pod)).serve()
 
 

@@ -9,11 +9,13 @@ from paceline.errors import UsageError, did_you_mean
 from paceline.plan import Plan
 from paceline.records import from_json
 from paceline.store.attempts import Attempts, PodReport, PodTrouble
+from paceline.store.catalog import Catalog
 from paceline.store.checkpoints import Checkpoints
 from paceline.store.folder import Document, Folder, Format
 from paceline.store.pointer import FormerHomes, Pointer
 from paceline.store.presence import PodState, Presences
 from paceline.store.searches import SearchFiles
+from paceline.store.used_data import UsedDatasets
 
 HOME_VARIABLE = "PACELINE_HOME"
 _JOB_FILE, _POINTER_FILE = "job.json", "pointer.json"
@@ -39,6 +41,7 @@ class RunFolder:
         self.call = folder / "call"
         self.warm_start = folder / "warm-start"
         self.search = SearchFiles(folder / "search")
+        self.data = UsedDatasets(folder / "data")
         self.logs = folder / "logs"
         self.metrics = folder / "metrics"
         self.tensorboard = folder / "tensorboard"
@@ -112,6 +115,10 @@ class Store:
         """Those of a `fit` outside any run: under plain python, torchrun or a notebook."""
         self.claims = self.folder / "claims"
         """The volumes of manifests that outlive their jobs, by namespace and name."""
+        self.datasets = Catalog(self.folder / "datasets", "dataset", "data")
+        self.models = Catalog(self.folder / "models", "model", "models")
+        self.staged = self.folder / "staged"
+        """Copies of datasets that local runs share."""
         self._runs = self.folder / "runs"
 
     @staticmethod

@@ -13,7 +13,7 @@ from fsspec import AbstractFileSystem
 from paceline.store.s3_client import S3Client
 from paceline.store.s3_signing import Credentials
 
-_PART_BYTES = 32 * 2**20
+_PART_BYTES = 16 * 2**20
 _MOST_PARTS = 10_000
 
 
@@ -35,8 +35,12 @@ class S3FileSystem(AbstractFileSystem):  # type: ignore[misc]
         return entries if detail else [entry["name"] for entry in entries]
 
     def find(self, path: str, detail: bool = False, **_: Any) -> Any:
-        entries = {entry["name"]: entry for entry in self._list(path, {})}
+        entries = {entry["name"]: entry for entry in self.objects(path)}
         return entries if detail else list(entries)
+
+    def objects(self, path: str) -> Iterator[dict[str, Any]]:
+        """All below `path`, page by page."""
+        return self._list(path, {})
 
     def info(self, path: str, **_: Any) -> dict[str, Any]:
         try:
@@ -106,8 +110,8 @@ class S3FileSystem(AbstractFileSystem):  # type: ignore[misc]
             page = ElementTree.fromstring(self.client.request("GET", bucket, query).body)
             for item in page.iterfind("{*}Contents"):
                 if not (name := _text(item, "Key")).endswith("/"):  # a marker of a folder
-                    size = int(_text(item, "Size"))
-                    yield {"name": f"{bucket}/{name}", "size": size, "type": "file"}
+                    size, etag = int(_text(item, "Size")), _text(item, "ETag").strip('"')
+                    yield {"name": f"{bucket}/{name}", "size": size, "type": "file", "etag": etag}
             for item in page.iterfind("{*}CommonPrefixes"):
                 name = _text(item, "Prefix").rstrip("/")
                 yield {"name": f"{bucket}/{name}", "size": 0, "type": "directory"}

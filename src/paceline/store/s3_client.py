@@ -24,6 +24,7 @@ from paceline.store.s3_signing import Credentials, signed_headers, target_of
 ENDPOINT_VARIABLE, REGION_VARIABLE = "AWS_ENDPOINT_URL", "AWS_REGION"
 KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
+ANONYMOUS = Credentials("", "")
 _RETRY_DELAYS = (0.0, 0.2, 1.0, 2.0, 4.0)
 _TIMEOUT_SECONDS = 20.0
 _WORTH_RETRYING = (409, 429, 500, 502, 503, 504)
@@ -80,6 +81,10 @@ class S3Client:
         self.region = region or configured_region() or "us-east-1"
         self._own = threading.local()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without its connections, for a loader worker that is spawned."""
+        return S3Client, (self.endpoint, self.region, self._credentials)
+
     def request(
         self,
         method: str,
@@ -91,7 +96,8 @@ class S3Client:
         """`path` is the bucket and the key. Raises the OSError that a local file would."""
         credentials, trouble = self._credentials or find_credentials(), ""
         for delay in _RETRY_DELAYS:
-            time.sleep(delay)
+            if delay:
+                time.sleep(delay)
             try:
                 reply = self._send(method, path, query or {}, body, headers or {}, credentials)
             except (OSError, http.client.HTTPException) as error:
@@ -123,6 +129,7 @@ class S3Client:
             host, place = f"{bucket}.{host}", f"/{key}"
         target = target_of(place, query)
         signed = signed_headers(method, host, target, body, credentials, self.region, time.time())
+        signed = {} if credentials == ANONYMOUS else signed
         connection = self._connection(url.scheme, host)
         connection.request(method, target, body, {**headers, **signed})
         response = connection.getresponse()

@@ -14,6 +14,7 @@ from pathspec import GitIgnoreSpec
 
 from paceline.errors import UsageError
 from paceline.store.folder import Folder
+from paceline.store.used_data import INCOMPLETE, RECEIPT
 
 MAX_BYTES = 128 * 2**20
 MAX_FILES = 50_000
@@ -95,7 +96,7 @@ def _walk(
             continue
         if path.is_file() and not _holds_kubernetes_secret(path):
             yield path
-        elif path.is_dir() and not path.is_symlink() and not _is_environment(path):
+        elif path.is_dir() and not path.is_symlink() and not _is_no_code(path):
             yield from _walk(root, path, gitignores, detignore, leave_out)
 
 
@@ -115,8 +116,10 @@ def _holds_kubernetes_secret(path: Path) -> bool:
     )
 
 
-def _is_environment(folder: Path) -> bool:
-    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+def _is_no_code(folder: Path) -> bool:
+    """An environment, or a copy of a dataset or a model."""
+    signs = ("pyvenv.cfg", "conda-meta", RECEIPT, INCOMPLETE)
+    return any((folder / sign).exists() for sign in signs)
 
 
 def _is_ignored(path: Path, rules: _Rules) -> bool:

@@ -18,7 +18,6 @@ from paceline.backends.local import claiming, lock
 from paceline.backends.local.backend import stored_status
 from paceline.backends.local.shell import run_in
 from paceline.backends.status import RunStatus
-from paceline.backends.telling import tell
 from paceline.errors import InvalidCall, InvalidValue, UsageError
 from paceline.job.cluster.launch import labels_of
 from paceline.job.conditions import is_finished
@@ -30,6 +29,7 @@ from paceline.states import State
 from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
+from paceline.words import tell
 
 
 class ClusterBackend:
@@ -117,7 +117,7 @@ class ClusterBackend:
         job = self._remembered()[0]
         assert job.cluster is not None
         self._end_pods(job)
-        if not default_claim.delete_if_single(self.home.cluster, self.home.settings):
+        if not default_claim.delete_if_single(self.home):
             stored = self.files.job.read()
             if stored is None or (stored.get("cluster") or {}).get("id") == job.cluster.id:
                 self.files.remove()

@@ -6,12 +6,13 @@ import uuid
 
 from paceline.backends.kubernetes.api import Cluster, Json, Refused
 from paceline.backends.kubernetes.helper import Helper, HelperFailed, serves_one_node
+from paceline.backends.kubernetes.home import Home
 from paceline.backends.kubernetes.objects import name_of
-from paceline.backends.telling import tell
 from paceline.errors import InvalidValue
 from paceline.job.cluster.helper_job import OWN_CLAIM_LABEL
 from paceline.job.cluster.settings import CLAIM_SCHEME, Settings
 from paceline.job.job import Job
+from paceline.words import tell
 
 SHARED, SINGLE = "shared", "single"
 
@@ -32,10 +33,8 @@ def with_store(cluster: Cluster, settings: Settings, job: Job) -> Settings:
     """Where none is named: one claim that all runs share or, failing that, one for this run."""
     nodes = job.plan.most_pods
     if settings.store is None:
-        shared = settings.updated(store=CLAIM_SCHEME + shared_claim_name(settings))
-        is_there = cluster.get(_KIND, shared_claim_name(settings)) is not None
-        if is_there or (obstacle := _make_shared(cluster, shared)) is None:
-            settings = shared
+        if (obstacle := obstacle_to_sharing(cluster, settings)) is None:
+            settings = with_shared_store(settings)
         elif nodes > 1:
             raise InvalidValue(
                 f"{nodes} nodes need a store that all can mount, but {obstacle}. {_OTHER_STORES}"
@@ -46,6 +45,17 @@ def with_store(cluster: Cluster, settings: Settings, job: Job) -> Settings:
             _make(cluster, settings, SINGLE)
     check_serves(cluster, settings, nodes)
     return settings
+
+
+def with_shared_store(settings: Settings) -> Settings:
+    return settings.updated(store=CLAIM_SCHEME + shared_claim_name(settings))
+
+
+def obstacle_to_sharing(cluster: Cluster, settings: Settings) -> str | None:
+    """None if the claim that all runs share is there, or has now been made."""
+    if cluster.get(_KIND, shared_claim_name(settings)) is not None:
+        return None
+    return _make_shared(cluster, with_shared_store(settings))
 
 
 def check_serves(cluster: Cluster, settings: Settings, nodes: int) -> None:
@@ -71,11 +81,16 @@ def claim_for(settings: Settings, use: str) -> Json:
     return {"apiVersion": "v1", "kind": _KIND, "metadata": metadata, "spec": spec}
 
 
-def delete_if_single(cluster: Cluster, settings: Settings) -> bool:
+def delete_if_single(home: Home) -> bool:
     """Whether the store was a claim made for one run, which is now gone."""
+    cluster, settings = home.cluster, home.settings
     claim = settings.claim and cluster.get(_KIND, settings.claim[0])
     if not claim or claim["metadata"].get("labels", {}).get(OWN_CLAIM_LABEL) != SINGLE:
         return False
+    with contextlib.suppress(HelperFailed):  # then no pod can have written to it either
+        if home.store.models.versions():
+            tell(f"{settings.store} stays, since it holds models. Reach them by --store.")
+            return False
     Helper(cluster, settings).release()
     cluster.delete(_KIND, name_of(claim))
     return True

@@ -1,11 +1,13 @@
 """The objects of a launch. Building them is apart from sending them, so `render` shows the same."""
 
+import contextlib
 import dataclasses
 import ipaddress
+import os
 from urllib.parse import urlsplit
 
 from paceline.backends.kubernetes.payload import payload
-from paceline.errors import InvalidValue
+from paceline.errors import InvalidValue, UsageError
 from paceline.job.cluster.launch import Launch
 from paceline.job.cluster.of_composed import launch_of_composed, shipped
 from paceline.job.cluster.of_manifest import launch_of_manifest
@@ -42,17 +44,27 @@ def launch_of(
 def _for_the_store(
     composed: Composed, settings: Settings, pointer: Pointer
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """The pods' variables, and their secret ones."""
+    """The pods' variables for the store and the data, and their secret ones."""
     variables, secrets = {}, dict(composed.secret_variables)
-    if (settings.store or "").startswith("s3://"):
+    plan, is_bucket = composed.job.plan, (settings.store or "").startswith("s3://")
+    if plan.reads_from("hf"):
+        variables = {name: os.environ[name] for name in os.environ.keys() & {"HF_ENDPOINT"}}
+        if settings.forward_credentials and os.environ.get("HF_TOKEN"):
+            secrets.setdefault("HF_TOKEN", os.environ["HF_TOKEN"])
+    if is_bucket or plan.reads_from("s3"):
         named = {
-            s3_client.ENDPOINT_VARIABLE: pointer.endpoint,
-            s3_client.REGION_VARIABLE: pointer.region,
+            s3_client.ENDPOINT_VARIABLE: pointer.endpoint
+            if is_bucket
+            else s3_client.configured_endpoint(),
+            s3_client.REGION_VARIABLE: pointer.region
+            if is_bucket
+            else s3_client.configured_region(),
         }
-        variables = {name: value for name, value in named.items() if value}
+        variables |= {name: value for name, value in named.items() if value}
         _check_endpoint({**variables, **composed.job.source.env}.get(s3_client.ENDPOINT_VARIABLE))
         if settings.forward_credentials and s3_client.KEY_VARIABLES[0] not in secrets:
-            secrets |= _store_credentials()
+            with contextlib.suppress(*[] if is_bucket else [UsageError]):  # data may be public
+                secrets |= _store_credentials()
     return variables, secrets
 
 
@@ -70,6 +82,6 @@ def _check_endpoint(endpoint: str | None) -> None:
         is_this_machine = host == "localhost"
     if is_this_machine:
         raise InvalidValue(
-            f"pods cannot reach the store at {endpoint}, which is this machine. Give its address "
+            f"pods cannot reach S3 at {endpoint}, which is this machine. Give its address "
             f"in the cluster by --env {s3_client.ENDPOINT_VARIABLE}=URL."
         )

@@ -13,13 +13,13 @@ from paceline.backends.kubernetes.objects import name_of
 from paceline.backends.kubernetes.problems import how_it_ended
 from paceline.backends.kubernetes.sighting import look
 from paceline.backends.status import Problem
-from paceline.backends.telling import tell
 from paceline.errors import ClusterError, Unreachable
 from paceline.job.cluster.helper_job import HELPER_LABEL, helper_job
 from paceline.job.cluster.launch import ID_LABEL, RUN_LABEL
 from paceline.job.cluster.settings import Settings
 from paceline.job.kubeflow import main_container
 from paceline.plan import CLAIM_FOLDER
+from paceline.words import tell
 
 HELPERS_SETTINGS = ("image", "helper_image", "registry", "pull_secret", "user")
 

@@ -6,12 +6,12 @@ from paceline.backends.kubernetes.api import Cluster, Json, Refused, selector
 from paceline.backends.kubernetes.objects import name_of
 from paceline.backends.kubernetes.problems import OPERATOR_SECONDS
 from paceline.backends.kubernetes.sighting import look
-from paceline.backends.telling import tell
 from paceline.errors import InvalidValue
 from paceline.job.cluster.launch import Launch, templates_of
 from paceline.job.cluster.settings import Settings
 from paceline.job.conditions import holds, is_finished
 from paceline.states import State
+from paceline.words import tell
 
 _POLL_SECONDS = 0.5
 

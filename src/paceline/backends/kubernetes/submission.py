@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable
 
 from paceline.backends.code import code_files, first_snapshot, save_code, snapshot_if_changed
+from paceline.backends.datasets import with_versions
 from paceline.backends.kubernetes import cleanup, default_claim, sending
 from paceline.backends.kubernetes.api import Cluster
 from paceline.backends.kubernetes.backend import ClusterBackend
@@ -18,13 +19,13 @@ from paceline.backends.local import claiming
 from paceline.backends.moving import move_to_cluster
 from paceline.backends.protocol import Backend
 from paceline.backends.status import RunStatus, as_launched
-from paceline.backends.telling import tell
 from paceline.errors import ClusterError, InvalidCall, InvalidValue, PacelineError
 from paceline.job.cluster.settings import Settings
 from paceline.job.job import Composed, Job, Placement
 from paceline.records import to_json
 from paceline.store.pointer import Pointer
 from paceline.store.runs import RunFolder, Store
+from paceline.words import tell
 
 _UNPRIVILEGED_USER = 1000
 
@@ -44,6 +45,7 @@ def create(
         return sending.is_name_free(home.cluster, name, kind) and not store.run(name).exists()
 
     try:
+        composed = with_versions(composed, store, local)
         with claiming.new_run(local, composed.job.name, exact_name, is_free) as (entry, _):
             plan = dataclasses.replace(
                 composed.job.plan, number=local.claim_run_number(composed.job.plan)
@@ -52,7 +54,7 @@ def create(
             _create_in(store.run(entry.name), entry, home, composed, code)
     except BaseException:
         with contextlib.suppress(PacelineError):
-            default_claim.delete_if_single(home.cluster, home.settings)
+            default_claim.delete_if_single(home)
         raise
     return ClusterBackend(entry.name, home, entry)
 
@@ -76,6 +78,9 @@ def relaunch(
         composed = revise(stored)
         files = code_files(placed(composed, settings, placement).job, Store.holding(entry))
         composed, home = _admit(composed, settings, placement, was.pointer if was else None)
+        if home.pointer.store:
+            before = was.store if was and not was.has_store_of(home) else Store.holding(entry)
+            composed = with_versions(composed, home.store, before)
         if was:
             cleanup.delete_objects(was.cluster, run_id)
         assert composed.job.cluster is not None

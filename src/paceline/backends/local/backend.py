@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 
 from paceline.backends.local import claiming, lock
 from paceline.backends.status import RunStatus, as_launched, as_lost
-from paceline.backends.telling import tell
 from paceline.errors import UsageError
 from paceline.lifeline import LIFELINE_VARIABLE
 from paceline.records import from_json, to_json
 from paceline.store.folder import DamagedFile
 from paceline.store.runs import RunFolder, Store
+from paceline.words import tell
 
 if TYPE_CHECKING:
     from paceline.job.job import Composed, Job
@@ -42,6 +42,7 @@ class LocalBackend:
         from paceline.backends.code import first_snapshot, save_code
         from paceline.backends.local.config_host import keys_without_effect
 
+        composed = _with_data(composed, store)
         notes, code = _notes(composed, store), first_snapshot(composed.job, store)
         if composed.job.plan.experiment and (
             keys := keys_without_effect(composed.job.plan, store.folder.path)
@@ -70,7 +71,7 @@ class LocalBackend:
 
         run, status, store = self.files, self.status(), Store.holding(self.files)
         with claiming.at_rest(run, status, claiming.TO_RESUME) as held:
-            composed = revise(Job.from_json(run.read_job()))
+            composed = _with_data(revise(Job.from_json(run.read_job())), store)
             job, notes = composed.job, _notes(composed, store)
             try:
                 notes += snapshot_if_changed(run, job, code_files(job, store))
@@ -126,6 +127,17 @@ def stored_status(run: RunFolder) -> RunStatus:
             return from_json(RunStatus, stored)
     run.read_job()
     return RunStatus(run.name, Path(run.folder.path).stat().st_mtime)
+
+
+def _with_data(composed: "Composed", store: Store) -> "Composed":
+    if not composed.job.plan.data:
+        return composed
+    from paceline.backends.datasets import with_versions
+    from paceline.backends.local.data_places import data_bindings
+
+    composed = with_versions(composed, store)
+    data_bindings(composed.job.plan, store)
+    return composed
 
 
 def _notes(composed: "Composed", store: Store) -> list[str]:

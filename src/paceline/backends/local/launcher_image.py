@@ -7,6 +7,7 @@ from pathlib import Path
 from paceline.alias import path_with_this_python, python_path_with_alias
 from paceline.backends.local.config_host import bindings, make_mount_points, own_gpus
 from paceline.backends.local.container import Command
+from paceline.backends.local.data_places import data_bindings
 from paceline.backends.local.standin import python_env, sandbox
 from paceline.backends.local.variables import Sources
 from paceline.job.job import Job
@@ -48,7 +49,11 @@ class LauncherImage:
             variables["PATH"] = os.pathsep.join([str(scratch / "env/bin"), variables["PATH"]])
             python = str(scratch / "env/bin/python")
         words = [python, *container.command[1:]]
-        if bound := bindings(self._plan, Store.holding(self._run).folder.path)[0]:
+        store = Store.holding(self._run)
+        if bound := [
+            *bindings(self._plan, store.folder.path)[0],
+            *data_bindings(self._plan, store),
+        ]:
             make_mount_points(bound, self._workdir)
             words = [*sandbox.wrapper(bound, pod.name, (), str(scratch), scratch), *words]
         # In the scratch folder, no file of the user's shadows a module of the launcher's.

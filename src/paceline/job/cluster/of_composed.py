@@ -17,6 +17,7 @@ from paceline.job.cluster.launch import (
     queued,
     secret_entry,
 )
+from paceline.job.cluster.of_data import packages_for_data, with_room_for_data
 from paceline.job.cluster.pod_patch import patched
 from paceline.job.cluster.settings import Settings
 from paceline.job.cluster.template import with_settings
@@ -58,7 +59,9 @@ def shipped(job: Job, settings: Settings) -> Job:
         path = (workdir / entry).resolve()
         if not Path(entry).is_absolute() and not (path.is_file() and path.is_relative_to(code)):
             raise InvalidValue(f"--pip {entry} is no file in {code}, which is sent. Put it there.")
-    layout = Shipped(in_pod(code), in_pod(workdir), target, settings.pip)
+    layout = Shipped(
+        in_pod(code), in_pod(workdir), target, [*settings.pip, *packages_for_data(job.plan)]
+    )
     search = job.plan.search and dataclasses.replace(
         job.plan.search, lanes=job.plan.search.most_at_once
     )
@@ -115,7 +118,7 @@ def launch_of_composed(
         template = patched(template, patch)
     if plan.search and not _resources(settings):  # so that the scheduler knows how many lanes fit
         template = patched({"spec": {"containers": [_asking_for(plan.nproc)]}}, template)
-    worker["template"] = with_settings(template, settings, MAIN_CONTAINER)
+    worker["template"] = with_room_for_data(with_settings(template, settings, MAIN_CONTAINER), plan)
     spec["runPolicy"]["ttlSecondsAfterFinished"] = KEPT_SECONDS
     if plan.min_nodes < plan.max_nodes:  # a pod that was never scheduled must not hold up the end
         spec["elasticPolicy"] = {"minReplicas": plan.min_nodes, "maxReplicas": plan.max_nodes}

@@ -1,18 +1,17 @@
 """The files of a checkpoint, ours and Determined's."""
 
-import importlib
 import io
 import json
 import pickle
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from paceline import __version__
 from paceline.errors import CheckpointNotFound, FormatError
 from paceline.store.folder import Folder
+from paceline.tensor_files import plain_data_allowed
 
 STATE_FILE = "state_dict.pth"
 RANKS_FILE = "ranks.pth"
@@ -26,7 +25,6 @@ _OLDER_KEYS = {
     "lr_scheduler": "lr_schedulers_state_dict",
 }
 _DDP_PREFIX = "module."
-_NUMPY_2 = int(np.__version__.partition(".")[0]) >= 2
 
 
 def write_files(
@@ -69,17 +67,9 @@ def state_file(checkpoint: Folder) -> str:
 
 
 def load_tensors(data: bytes, where: str, **options: Any) -> dict[str, Any]:
-    """With `weights_only`, unless told otherwise. Determined's files hold NumPy arrays."""
-    core = importlib.import_module(
-        "numpy._core.multiarray" if _NUMPY_2 else "numpy.core.multiarray"
-    )
-    allowed: list[Any] = [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLefd"}]
-    for module in ("numpy._core.multiarray", "numpy.core.multiarray"):
-        allowed += [
-            (getattr(core, name), f"{module}.{name}") for name in ("_reconstruct", "scalar")
-        ]
+    """With `weights_only`, unless told otherwise."""
     try:
-        with torch.serialization.safe_globals(allowed):
+        with plain_data_allowed():
             options = {"map_location": "cpu", "weights_only": True, **options}
             state: dict[str, Any] = torch.load(io.BytesIO(data), **options)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:

@@ -1,0 +1,169 @@
+"""`paceline models`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from paceline.cli import parameters as p
+from paceline.cli import text
+from paceline.cli.cluster_options import with_store_options
+from paceline.errors import InvalidValue
+from paceline.records import to_json
+from paceline.words import byte_size
+
+if TYPE_CHECKING:
+    from paceline.store.catalog import Catalog, Version
+
+app = typer.Typer(help="The model registry.", no_args_is_help=True)
+
+
+@app.command()
+@with_store_options
+def register(
+    name: Annotated[str, Argument(metavar="NAME")],
+    source: Annotated[
+        str,
+        Option("--from", metavar="RUN_OR_FILE", help="Also a checkpoint's id, a folder or a URL."),
+    ],
+    alias: Annotated[str | None, Option(metavar="NAME", help="Point this alias to it.")] = None,
+    metric: Annotated[list[str] | None, Option(metavar="K=V", help="Record a metric.")] = None,
+    file: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Add a file, or those of a folder.")
+    ] = None,
+    **where: Any,
+) -> None:
+    """Store weights as the next version of NAME: of a run, its best checkpoint, else its latest."""
+    from paceline import models
+
+    metrics = dict(map(_metric, metric or ()))
+    version = models.register(name, source, metrics=metrics, files=file or (), alias=alias, **where)
+    if version is None:
+        raise InvalidValue("RANK is set and is not 0, so nothing is registered. Unset it.")
+    print(f"registered {version} from {_origin(version)}")
+
+
+@app.command()
+@with_store_options
+def ls(name: p.CatalogName = None, as_json: p.AsJson = False, **where: Any) -> None:
+    """List the versions of the models."""
+    from paceline.store.metrics import describe as in_words
+    from paceline.whereabouts import store_at
+
+    models = store_at(where).models
+    versions = models.versions(name and models.find(name).name)
+    aliases = {each: models.aliases(each) for each in {version.name for version in versions}}
+    named = [[a for a, n in aliases[v.name].items() if n == v.number] for v in versions]
+    if as_json:
+        text.print_json(
+            [{**to_json(v), "aliases": a} for v, a in zip(versions, named, strict=True)]
+        )
+        return
+    rows = [
+        (
+            *(v.name, v.number, ",".join(own) or None, v.about.get("run"), byte_size(v.size)),
+            *(text.age(v.time), in_words(v.about.get("metrics", {})) or None),
+        )
+        for v, own in zip(versions, named, strict=True)
+    ]
+    print(text.table([("NAME", "VERSION", "ALIASES", "RUN", "SIZE", "AGE", "METRICS"), *rows]))
+
+
+@app.command()
+@with_store_options
+def describe(reference: p.Reference, as_json: p.AsJson = False, **where: Any) -> None:
+    """Show a version's metrics, hyperparameters, code, data and files."""
+    from paceline.store.metrics import describe as in_words
+    from paceline.whereabouts import store_at
+
+    version = (models := store_at(where).models).find(reference)
+    facts, about = _facts(models, version), version.about
+    if as_json:
+        text.print_json(facts)
+        return
+    rows = {
+        "Model": str(version),
+        "Aliases": ", ".join(facts["aliases"]),
+        "From": _origin(version),
+        "Metrics": in_words(about.get("metrics", {})),
+        "Hyperparameters": ", ".join(f"{k}={v}" for k, v in about.get("hparams", {}).items()),
+        "Code": about.get("code"),
+        "Data": "; ".join(f"{each['source']} ({each['digest']})" for each in about.get("data", ())),
+        "Registered": text.moment(version.time),
+        "Files": ", ".join(f"{f['path']} ({byte_size(f['size'])})" for f in facts["contents"][:8]),
+        "Folder": facts["path"],
+    }
+    print(text.table([(f"{label}:", value) for label, value in rows.items() if value]))
+
+
+@app.command()
+@with_store_options
+def alias(
+    reference: p.Reference,
+    name: Annotated[str, Argument(metavar="ALIAS", help="Such as production.")],
+    remove: Annotated[bool, Option("--remove", help="Drop the alias instead.")] = False,
+    **where: Any,
+) -> None:
+    """Point NAME:ALIAS to a version."""
+    from paceline import models
+
+    version = models.alias(reference, name, remove=remove, **where)
+    print(f"{version.name}:{name} is {'gone' if remove else version}")
+
+
+@app.command()
+@with_store_options
+def pull(
+    reference: p.Reference, folder: Annotated[str, Argument(metavar="DIR")], **where: Any
+) -> None:
+    """Copy a version's files, verified."""
+    from paceline import models
+
+    print(f"{folder} holds {models.pull(reference, folder, **where)}")
+
+
+@app.command()
+@with_store_options
+def rm(reference: p.Reference, every: p.Every = False, **where: Any) -> None:
+    """Delete a version, with its aliases. Its number is never used again."""
+    from paceline import models
+
+    for version in models.rm(reference, every=every, **where):
+        print(f"removed {version}")
+
+
+@app.command()
+@with_store_options
+def export(
+    reference: p.Reference,
+    to: Annotated[str | None, Option(metavar="URL", help="[default: $MLFLOW_TRACKING_URI]")] = None,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="Its name there.")] = None,
+    **where: Any,
+) -> None:
+    """Send a version to an MLflow server, with its metrics and aliases."""
+    from paceline import models
+
+    print(models.export(reference, to, name=name, **where))
+
+
+def _facts(models: "Catalog", version: "Version") -> dict[str, Any]:
+    return {
+        **to_json(version),
+        "aliases": [a for a, n in models.aliases(version.name).items() if n == version.number],
+        "path": str(models.content(version.name, version.folder)),
+        "contents": [to_json(file) for file in models.files(version)],
+    }
+
+
+def _origin(version: "Version") -> str:
+    about = version.about
+    step = f"step {about['step']}" if "step" in about else None
+    return ", ".join(filter(None, (about.get("run"), about.get("source"), step))) or "memory"
+
+
+def _metric(entry: str) -> tuple[str, float]:
+    try:
+        name, value = entry.rsplit("=", 1)
+        return name, float(value)
+    except ValueError:
+        raise InvalidValue(f"--metric {entry} is no NAME=NUMBER, as accuracy=0.9 is.") from None

@@ -1,0 +1,59 @@
+"""Datasets: named, immutable versions in the store, and verified copies from anywhere.
+
+`where` takes `store`, `on`, `profile`, `kube_context` and `namespace`, as `submit` does.
+"""
+
+import os
+from typing import Any
+
+from paceline.errors import store_errors
+from paceline.store.catalog import Version
+from paceline.transfer import pulling, pushing
+from paceline.transfer.reading import DataFile, files_of
+from paceline.whereabouts import source_in, store_at
+from paceline.words import tell
+
+__all__ = ["DataFile", "Version", "files", "ls", "pull", "push", "rm"]
+
+
+def push(name: str, source: str | os.PathLike[str], **where: Any) -> Version:
+    """Store a folder, a file or a URL as the next version, unless the latest has these files."""
+    with store_errors():
+        datasets = store_at(where, to_write=True).datasets
+        version, is_new = pushing.push(datasets, datasets.checked(name), source_in(source, where))
+    if not is_new:
+        tell(f"{version} already has these files.")
+    return version
+
+
+def pull(source: str | os.PathLike[str], folder: str | os.PathLike[str], **where: Any) -> None:
+    """Copy a dataset, a URL or a path into `folder`, which may be `claim://NAME/FOLDER`."""
+    with store_errors():
+        if str(folder).startswith("claim://"):
+            from paceline.client.stores import pull_into_claim
+
+            pull_into_claim(str(source), str(folder), where)
+        else:
+            tell(f"{pulling.pull(source_in(source, where), folder)}.")
+
+
+def files(source: str | os.PathLike[str], **where: Any) -> list[DataFile]:
+    """To read where they are, sorted by name. Such reads are not checked against checksums."""
+    with store_errors():
+        return files_of(source_in(source, where))
+
+
+def ls(name: str | None = None, **where: Any) -> list[Version]:
+    with store_errors():
+        datasets = store_at(where).datasets
+        return datasets.versions(name and datasets.find(name).name)
+
+
+def rm(reference: str, *, every: bool = False, **where: Any) -> list[Version]:
+    """Remove NAME:VERSION. A NAME with several versions needs `every`."""
+    with store_errors():
+        store = store_at(where)
+        removed = store.datasets.remove(reference, every=every)
+        for version in removed:
+            pulling.remove_unless_in_use(store.staged / version.digest[:16])
+        return removed

@@ -1,0 +1,54 @@
+"""Put the datasets of `--data` in place as a pod starts: once for each file system."""
+
+import os
+from pathlib import Path
+from typing import IO
+
+from paceline.errors import InvalidValue, NotFound, PacelineError, UsageError, store_errors
+from paceline.plan import DATA_VARIABLE, DataWish, Plan
+from paceline.store.runs import RunFolder, Store
+from paceline.store.used_data import UsedData
+from paceline.transfer.destination import Destination
+from paceline.transfer.from_folder import StoredSource
+from paceline.transfer.locating import source_of_uri
+from paceline.transfer.pulling import pull
+from paceline.transfer.source import Source
+from paceline.words import tell
+
+_in_use: list[IO[bytes]] = []
+
+
+def stage(run: RunFolder, plan: Plan) -> None:
+    for index, wish in enumerate(plan.data):
+        target = Destination(Path(plan.as_run_here().workdir, wish.path))
+        try:
+            with store_errors():
+                _stage(run, wish, target)
+        except PacelineError as error:
+            raise UsageError(f"--data {wish.source} could not be staged: {error}") from None
+        _in_use.append(target.use())
+        if index == 0:
+            os.environ[DATA_VARIABLE] = str(target.path)
+
+
+def _stage(run: RunFolder, wish: DataWish, target: Destination) -> None:
+    record = run.data.record(wish)
+    if (used := record.read()) and target.holds(used.digest):
+        return  # without asking the source, which may have changed or gone
+    source = _source(run, wish)
+    record.create(UsedData(wish.source, wish.path, source.digest, len(source.entries), source.size))
+    if (used := record.read()) and used.digest != source.digest:
+        raise InvalidValue(
+            "it has changed since the run first used it. Restore it or, to train on the new "
+            f"files, give --data again to `paceline resume {run.name}`."
+        )
+    tell(str(pull(source, target.path)))
+
+
+def _source(run: RunFolder, wish: DataWish) -> Source:
+    if wish.digest is None:
+        return source_of_uri(wish.source)
+    datasets = Store.holding(run).datasets
+    if version := datasets.with_digest(wish.source.partition(":")[0], wish.digest):
+        return StoredSource(datasets, version)
+    raise NotFound(f"it has been removed from {datasets.folder}. Push those files again.")

@@ -1,0 +1,153 @@
+"""The model registry: immutable versions of safetensors weights, with their lineage.
+
+`where` takes `store`, `on`, `profile`, `kube_context` and `namespace`, as `submit` does.
+"""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import InvalidValue, UsageError, store_errors
+from paceline.store.catalog import Catalog, Version
+from paceline.store.runs import Store
+from paceline.transfer import pulling
+from paceline.transfer.from_folder import StoredSource
+from paceline.transfer.pushing import push_anew
+from paceline.util import jsonable
+from paceline.whereabouts import own_run, source_in, store_at
+
+__all__ = ["Version", "alias", "describe", "export", "ls", "pull", "register", "rm"]
+
+_ABOUT_FILE = "lineage.json"
+
+
+def register(
+    name: str,
+    source: Any = None,
+    *,
+    metrics: Mapping[str, Any] | None = None,
+    hparams: Mapping[str, Any] | None = None,
+    files: Sequence[str | os.PathLike[str]] = (),
+    alias: str | None = None,
+    **where: Any,
+) -> Version | None:
+    """Store the next version of `name`.
+
+    `source` is a module, a state dict, a Run, or the name of a run, a checkpoint's id, a path or a
+    URL. Inside a job it defaults to the job's own run, every rank makes the call, and only rank 0
+    gets the version. `files`, such as a config.json, are stored beside the weights.
+    """
+    from paceline.registry import weights
+
+    is_named = source is None or isinstance(source, str | os.PathLike) or hasattr(source, "_files")
+    if os.environ.get("RANK", "0") != "0":
+        if not is_named and weights.is_sharded(source):
+            weights.write_models(None, [weights.weights_of(source, "the source")])
+        return None
+    with store_errors(), tempfile.TemporaryDirectory(prefix="paceline-") as between:
+        models, folder = store_at(where, to_write=True).models, Path(between)
+        models.checked(name)
+        if alias is not None:
+            Catalog.checked_alias(alias)
+        about = _from_named(source, folder, where) if is_named else _from_memory(source, folder)
+        for key, given in (("metrics", metrics), ("hparams", hparams)):
+            about[key] = {**about.get(key, {}), **jsonable(given or {})}
+        (folder / _ABOUT_FILE).write_text(json.dumps(about, indent=1) + "\n")
+        _add_files(files, folder)
+        version = push_anew(models, name, folder, about)
+        if alias is not None:
+            models.set_alias(version, alias)
+        return version
+
+
+def ls(name: str | None = None, **where: Any) -> list[Version]:
+    with store_errors():
+        models = store_at(where).models
+        return models.versions(name and models.find(name).name)
+
+
+def describe(reference: str, **where: Any) -> Version:
+    """Of NAME, NAME:VERSION or NAME:ALIAS. Its `about` has the metrics and the lineage."""
+    with store_errors():
+        return store_at(where).models.find(reference)
+
+
+def alias(reference: str, alias: str, *, remove: bool = False, **where: Any) -> Version:
+    """Point NAME:ALIAS to a version, or with `remove`, to none."""
+    with store_errors():
+        version = (models := store_at(where).models).find(reference)
+        models.drop_alias(version.name, alias) if remove else models.set_alias(version, alias)
+        return version
+
+
+def pull(reference: str, folder: str | os.PathLike[str], **where: Any) -> Version:
+    """Copy a version's files, verified. The weights are `model.safetensors`."""
+    with store_errors():
+        version = (models := store_at(where).models).find(reference)
+        pulling.pull(StoredSource(models, version), folder)
+        return version
+
+
+def rm(reference: str, *, every: bool = False, **where: Any) -> list[Version]:
+    """Remove NAME:VERSION and its aliases. A NAME with several versions needs `every`."""
+    with store_errors():
+        return store_at(where).models.remove(reference, every=every)
+
+
+def export(reference: str, to: str | None = None, *, name: str | None = None, **where: Any) -> str:
+    """Send a version to the MLflow server `to`, and return its URI there."""
+    from paceline.client.mlflow_export import export as to_mlflow
+
+    with store_errors():
+        version = (models := store_at(where).models).find(reference)
+        return to_mlflow(models, version, to, name or version.name)
+
+
+def _from_memory(source: Any, folder: Path) -> dict[str, Any]:
+    from paceline.registry import lineage, weights
+
+    weights.write_models(folder, [weights.weights_of(source, "the source")])
+    return lineage.of_run(run) if (run := own_run()) else {}
+
+
+def _from_named(source: Any, folder: Path, where: Mapping[str, Any]) -> dict[str, Any]:
+    from paceline.registry import origins
+
+    job, text = own_run(), source if isinstance(source, str) else None
+    if given := job if source is None else getattr(source, "_files", None):
+        return origins.from_run(given, folder)
+    if source is None:
+        raise InvalidValue("say what to register: a run, a checkpoint's id, a file or a module.")
+    if text is None or "/" in text or os.path.isfile(text):  # noqa: PTH113
+        return origins.from_source(
+            source_in(source if text is None else _as_uri(text), where), folder
+        )
+    try:
+        if job:
+            return origins.from_run(Store.holding(job.search_run()).find(text), folder)
+        from paceline.client.trials import run_or_checkpoint
+
+        run, checkpoint = run_or_checkpoint(text, lambda: store_at(where), where.get("store"))
+    except UsageError:
+        if not os.path.isdir(text):  # noqa: PTH112
+            raise
+        return origins.from_source(source_in(Path(text), where), folder)
+    return origins.from_run(run, folder, checkpoint)
+
+
+def _as_uri(text: str) -> str:
+    return text if "/" in text else f"./{text}"
+
+
+def _add_files(files: Sequence[str | os.PathLike[str]], folder: Path) -> None:
+    for path in map(Path, [files] if isinstance(files, str) else files):
+        if not path.exists():
+            raise InvalidValue(f"there is no {path} to add. Check the path.")
+        for file in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:
+            if (folder / file.name).exists():
+                raise InvalidValue(f"the model already has a {file.name}. Leave out {file}.")
+            shutil.copyfile(file, folder / file.name)

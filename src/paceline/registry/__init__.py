@@ -1,0 +1,1 @@
+"""Turn weights from anywhere into a version of a model: safetensors, and where they came from."""

@@ -1,0 +1,54 @@
+"""Write a safetensors file one tensor at a time.
+
+The library wants all tensors in memory at once, which sharded weights may not fit, and a stock
+image lacks it. Tests read these files back with it.
+"""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from paceline.errors import InvalidType
+
+_CODES = {
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    load: Callable[[], torch.Tensor]
+
+
+def write_safetensors(path: Path | None, tensors: Mapping[str, LazyTensor]) -> None:
+    """Without a path the tensors are only loaded, as the other ranks of a collective must."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # aligned
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        dtype, shape = tensors[name].dtype, tensors[name].shape
+        if (code := _CODES.get(str(dtype).removeprefix("torch."))) is None:
+            raise InvalidType(f"'{name}' is of {dtype}, which safetensors lacks. Convert it first.")
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with (path or Path("/dev/null")).open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            tensor = tensors[name].load().detach().to_dense().cpu().resolve_conj()
+            if tensor.numel():
+                file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)

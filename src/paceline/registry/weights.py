@@ -1,0 +1,107 @@
+"""The weights in a module, a state dict or a file, under the keys of the bare model."""
+
+import functools
+import pickle
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paceline.errors import FormatError, InvalidType, InvalidValue
+from paceline.registry.safetensors_file import LazyTensor, write_safetensors
+from paceline.tensor_files import plain_data_allowed
+from paceline.words import tell
+
+WEIGHTS_FILE = "model.safetensors"
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model")
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+Weights = dict[str, LazyTensor]
+
+
+def write_models(folder: Path | None, models: list[Weights]) -> None:
+    for index, weights in enumerate(models):
+        name = f"model-{index + 1}.safetensors" if index else WEIGHTS_FILE
+        write_safetensors(folder and folder / name, weights)
+
+
+def weights_of(holder: Any, where: str) -> Weights:
+    """Tied weights come under each of their keys, so that a strict `load_state_dict` passes."""
+    state = holder.state_dict() if isinstance(holder, torch.nn.Module) else holder
+    if not isinstance(state, Mapping):
+        raise InvalidType(f"{where} is a {type(state).__name__}. Give a module or its state_dict.")
+    if inner := next((state[k] for k in _USUAL_KEYS if isinstance(state.get(k), Mapping)), None):
+        state = inner
+    tensors = {str(k): value for k, value in state.items() if isinstance(value, torch.Tensor)}
+    if not tensors:
+        raise InvalidValue(
+            f"{where} has no tensors, at its top or under {', '.join(_USUAL_KEYS)}. Save "
+            "model.state_dict()."
+        )
+    if left_out := [str(key) for key in state if str(key) not in tensors]:
+        tell(f"left out, since safetensors holds only tensors: {', '.join(left_out[:8])}.")
+    lazy = {
+        key: LazyTensor(value.dtype, tuple(value.shape), functools.partial(_whole, value))
+        for key, value in tensors.items()
+    }
+    return with_own_keys(lazy, _is_wrapped(holder, lazy))
+
+
+def with_own_keys(weights: Weights, is_wrapped: bool = False) -> Weights:
+    bare = {_WRAPPERS.sub("", key): value for key, value in weights.items()}
+    return {k.removeprefix("module."): v for k, v in bare.items()} if is_wrapped else bare
+
+
+def is_sharded(holder: Any) -> bool:
+    state = holder.state_dict() if isinstance(holder, torch.nn.Module) else holder
+    return isinstance(state, Mapping) and any(hasattr(v, "full_tensor") for v in state.values())
+
+
+def convert_file(file: Path, folder: Path, where: str) -> None:
+    """A file of `torch.save`, a trial's among them, or one that is safetensors already."""
+    if file.suffix == ".safetensors":
+        check_safetensors(file, where)
+        shutil.copyfile(file, folder / WEIGHTS_FILE)
+        return
+    state = _load(file, where)
+    of_a_trial = state.get("models_state_dict") if isinstance(state, Mapping) else None
+    write_models(folder, [weights_of(each, where) for each in of_a_trial or [state]])
+
+
+def check_safetensors(file: Path, where: str) -> None:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(file, "pt"):
+            pass
+    except SafetensorError as error:
+        raise FormatError(f"{where} is damaged ({error}). Save it again.") from None
+
+
+def _load(file: Path, where: str) -> Any:
+    with file.open("rb") as content:
+        is_zip = content.read(2) == b"PK"
+    try:
+        with plain_data_allowed():
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=is_zip)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError):
+        raise FormatError(
+            f"{where} is damaged, or holds objects that would run code as they are loaded. Save "
+            "model.state_dict() with torch.save or safetensors."
+        ) from None
+
+
+def _is_wrapped(holder: Any, weights: Weights) -> bool:
+    """In DDP. Of a state dict, only the keys can tell."""
+    if isinstance(holder, torch.nn.Module):
+        wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+        return isinstance(getattr(holder, "_orig_mod", holder), wrappers)
+    return all(_WRAPPERS.sub("", key).startswith("module.") for key in weights)
+
+
+def _whole(tensor: Any) -> torch.Tensor:
+    whole: torch.Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return whole

@@ -1,0 +1,1 @@
+"""Copy sets of files from anywhere: in parallel, resumable and verified."""

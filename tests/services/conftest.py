@@ -1,0 +1,39 @@
+import os
+import uuid
+
+import pytest
+from support.servers import free_port, program
+from support.site import KEY_ID, SECRET_KEY, s3_client
+
+
+def installed(variable):
+    return os.environ.get(variable) or pytest.skip("`make test-services` runs this")
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    port, folder = free_port(), tmp_path_factory.mktemp("minio")
+    words = [installed("TEST_MINIO"), "server", "--address", f"127.0.0.1:{port}", folder]
+    own = {"ROOT_USER": KEY_ID, "ROOT_PASSWORD": SECRET_KEY, "UPDATE": "off", "BROWSER": "off"}
+    with program(words, port, **{f"MINIO_{name}": value for name, value in own.items()}) as url:
+        yield url
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    """The name of a new one, on a real S3 server that the usual variables point to."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY_ID)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
+    s3_client(minio).create_bucket(Bucket=(name := f"b-{uuid.uuid4().hex[:8]}"))
+    return name
+
+
+@pytest.fixture
+def mlflow_server(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    words = [installed("TEST_MLFLOW"), "server", "--workers", 1, "--port", port := free_port()]
+    words += ["--backend-store-uri", f"sqlite:///{tmp_path}/db"]
+    words += ["--artifacts-destination", tmp_path / "artifacts"]
+    with program(words, port, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false") as url:
+        yield url
