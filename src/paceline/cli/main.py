@@ -16,6 +16,7 @@ from paceline.cli import (
     operator,
     reading,
     tensorboard,
+    ui,
 )
 from paceline.errors import PacelineError, UsageError, store_errors
 
@@ -45,6 +46,7 @@ for command_that_acts in (
 app.command()(files.check)
 app.command()(files.render)
 app.command()(tensorboard.tensorboard)
+app.command()(ui.ui)
 for group, names in (
     (determined.experiment, ("e", "experiment")),
     (determined.trial, ("t", "trial")),
