@@ -1,75 +1,16 @@
 """Everything that `describe` tells of a run."""
 
 import shlex
-from typing import Any
 
 from paceline.backends.status import RunStatus
 from paceline.backends.wording import describe_size, describe_step
 from paceline.cli import searches, summary, text
 from paceline.client import Run
-from paceline.records import to_json
+from paceline.client.facts import run_json
 from paceline.states import State
-from paceline.store.attempts import Attempt
 from paceline.store.metrics import describe
-from paceline.store.presence import PodState
-from paceline.store.retention import best_first
 
 _ATTEMPTS_SHOWN = 10
-
-
-def as_json(run: Run, status: RunStatus) -> dict[str, Any]:
-    files = run._files
-    plan, checkpoints = files.plan(), checkpoints_json(run)
-    presences = files.presences.read(plan.launch).values() if status.state.is_active else ()
-    launchers = {
-        each.member.name: {"pid": each.pid, "ranks": each.rank_pids or {}}
-        for each in presences
-        if each.state is not PodState.GONE
-    }
-    return {
-        **summary.status_json(status),
-        "path": run.path,
-        "target": files.read_job()["source"]["target"],
-        "workdir": plan.workdir,
-        "seed": None if status.is_manifest else plan.seed,
-        "hparams": plan.experiment.hparams if plan.experiment and not plan.search else None,
-        "ranking": searches.trials_json(run, status) if plan.search else None,
-        "data": [to_json(used) for used in files.search_run().data.of(plan)],
-        "max_restarts": plan.max_restarts,
-        "hang_timeout": plan.hang_timeout,
-        "checkpoint": _chosen(checkpoints, "best" if plan.search else "latest"),
-        "pods": [{**to_json(pod), **launchers.get(pod.name, {})} for pod in status.pods]
-        or [{"name": name, **facts} for name, facts in launchers.items()],
-        "attempts": [_attempt_json(attempt) for attempt in files.attempts.history()],
-    }
-
-
-def _chosen(checkpoints: list[dict[str, Any]], mark: str) -> dict[str, Any] | None:
-    return next((each for each in checkpoints if each[mark]), None)
-
-
-def checkpoints_json(run: Run) -> list[dict[str, Any]]:
-    """Of a search, those of every trial, with only the best of all marked so."""
-    if trials := run.trials():
-        best = best_first([each for trial in trials for each in trial.checkpoints()])[:1]
-        return [
-            {**each, "trial": trial.name, "best": each["id"] in [one.id for one in best]}
-            for trial in trials
-            for each in checkpoints_json(trial)
-        ]
-    manifests = run.checkpoints()
-    best = best_first(manifests)[:1]
-    return [
-        {
-            **{key: getattr(manifest, key) for key in ("id", "step", "time", "size", "reason")},
-            "path": f"{run.path}/checkpoints/{manifest.id}",
-            "validation": manifest.validation,
-            "machine": manifest.machine,
-            "latest": manifest is manifests[-1],
-            "best": manifest in best,
-        }
-        for manifest in manifests
-    ]
 
 
 def in_brief(status: RunStatus) -> str:
@@ -79,7 +20,7 @@ def in_brief(status: RunStatus) -> str:
 
 
 def as_text(run: Run, status: RunStatus) -> str:
-    plan, facts = run._files.plan(), as_json(run, status)
+    plan, facts = run._files.plan(), run_json(run, status)
     checkpoint, goodput = facts["checkpoint"], status.goodput
     validations = [report for report in run.metrics() if report.group == "validation"]
     arguments = [] if plan.experiment else plan.program.args
@@ -146,16 +87,3 @@ def as_text(run: Run, status: RunStatus) -> str:
         label = "Cause" if is_final else "Latest failure"
         parts.append(f"{label}: " + "\n".join(summary.cause_lines(status.cause, all_stacks=True)))
     return "\n\n".join(parts)
-
-
-def _attempt_json(attempt: Attempt) -> dict[str, Any]:
-    end = to_json(attempt.end) if attempt.end else {}
-    return {
-        "number": attempt.start.number,
-        "ranks": attempt.start.world_size,
-        "started": attempt.start.time,
-        "ended": end.get("time"),
-        "outcome": end["outcome"].value if end else None,
-        "step": end.get("step"),
-        "cause": (end.get("cause") or {}).get("message"),
-    }

@@ -79,8 +79,9 @@ def list_(
 def list_trials(name: _Id, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """The trials, best first."""
     from paceline.cli import searches, text
+    from paceline.client.facts import trials_json
 
-    trials = searches.trials_json(_get(name, store))
+    trials = trials_json(_get(name, store))
     text.print_json(trials) if as_json else print(searches.table_of(trials))
 
 
@@ -110,10 +111,10 @@ def download(
     store: p.StoreUrl = None,
 ) -> None:
     """Copy the best checkpoints, each into a folder named by its id."""
-    from paceline.cli import searches
+    from paceline.client.facts import standings
 
     run = _get(name, store)
-    saved = [(each.run, each.checkpoint) for each in searches.standings(run) if each.checkpoint]
+    saved = [(each.run, each.checkpoint) for each in standings(run) if each.checkpoint]
     if not saved:
         raise InvalidCall(f"{run.name} has no checkpoint yet.")
     for files, best in saved[:top_n]:

@@ -18,12 +18,12 @@ from paceline.words import byte_size
 def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """List the runs, oldest first."""
     from paceline.backends.wording import describe_size, describe_step
-    from paceline.cli import summary
     from paceline.client import list_runs
+    from paceline.client.facts import status_json
 
     statuses = list_runs(store, on_error=lambda error: print(f"paceline: {error}", file=sys.stderr))
     if as_json:
-        text.print_json([summary.status_json(status) for status in statuses])
+        text.print_json([status_json(status) for status in statuses])
         return
     rows = [
         (
@@ -39,17 +39,18 @@ def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
 
 def describe(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """Show a run's state, its goodput and the cause of its latest failure."""
-    from paceline.cli import description, summary
+    from paceline.cli import description
     from paceline.client import get_run
+    from paceline.client.facts import run_json, status_json
 
     run = get_run(name, store=store)
     status = run.status()
     try:
-        facts = description.as_json(run, status) if as_json else description.as_text(run, status)
+        facts = run_json(run, status) if as_json else description.as_text(run, status)
     except Unreachable:
         if not status.is_waiting_for_pods:
             raise
-        facts = summary.status_json(status) if as_json else description.in_brief(status)
+        facts = status_json(status) if as_json else description.in_brief(status)
     text.print_json(facts) if as_json else print(facts)
 
 
@@ -116,12 +117,12 @@ def metrics(
 
 def checkpoints(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """List a run's checkpoints, oldest first."""
-    from paceline.cli import description
     from paceline.client import get_run
+    from paceline.client.facts import checkpoints_json
     from paceline.store.metrics import describe as describe_metrics
 
     run = get_run(name, store=store)
-    listed = description.checkpoints_json(run)
+    listed = checkpoints_json(run)
     if as_json:
         text.print_json(listed)
         return
@@ -154,13 +155,14 @@ def wait(
     """Wait until a run ends or is suspended. Exits 0 only if it succeeded."""
     from paceline.cli import summary
     from paceline.client import get_run
+    from paceline.client.facts import status_json
 
     try:
         status = get_run(name, store=store).wait(timeout)
     except TimeoutError as error:
         raise PacelineError(str(error)) from None
     if as_json:
-        text.print_json(summary.status_json(status))
+        text.print_json(status_json(status))
     else:
         print("\n".join(summary.closing_lines(status)))
     raise typer.Exit(0 if status.state is State.SUCCEEDED else 1)

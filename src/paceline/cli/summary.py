@@ -1,19 +1,13 @@
 """Statuses and causes, as text."""
 
 import textwrap
-from typing import Any
 
 from paceline.backends.status import RunStatus
 from paceline.backends.wording import describe_step
 from paceline.cli.text import duration
-from paceline.records import to_json
 from paceline.states import State
 from paceline.store.attempts import Cause
 from paceline.words import counted
-
-
-def status_json(status: RunStatus) -> dict[str, Any]:
-    return {**to_json(status), "goodput": status.goodput}
 
 
 def cause_lines(cause: Cause, *, all_stacks: bool = False) -> list[str]:
