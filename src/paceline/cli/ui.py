@@ -18,5 +18,5 @@ def ui(
     from paceline.ui.server import listen
 
     with listen(port, store) as server, contextlib.suppress(KeyboardInterrupt):
-        print(f"The dashboard is at {server.url}", flush=True)
+        print(f"The dashboard is at {server.address}", flush=True)
         server.serve_forever()

@@ -1,0 +1,154 @@
+// One chart. A line is a bucket's mean, and the band around it reaches to the bucket's extremes.
+
+import { fill, h, svg } from "./dom.js";
+import { count, value } from "./format.js";
+import { swatch } from "./parts.js";
+import { extent, linear, logarithmic, tickLabel } from "./scales.js";
+
+export const FRAME = { height: 216, left: 52, right: 16, top: 20, bottom: 26 };
+const FLOOR = FRAME.height - FRAME.bottom;
+const FEW_POINTS = 40;
+
+export function axes(x, y, width) {
+  return [
+    y.ticks.map((tick) => [
+      svg("line.grid", { x1: FRAME.left, x2: width - FRAME.right, y1: y(tick), y2: y(tick) }),
+      svg("text.tick", { x: FRAME.left - 8, y: y(tick) + 4, "text-anchor": "end" }, tickLabel(tick)),
+    ]),
+    x.ticks.map((tick) => svg("text.tick", { x: x(tick), y: FLOOR + 17, "text-anchor": "middle" }, tickLabel(tick))),
+  ];
+}
+
+/** Calls `draw` with the width that the element has, now and whenever it changes. */
+export function onWidth(element, draw) {
+  let width = 0;
+  new ResizeObserver(([entry]) => {
+    if (entry.contentRect.width && entry.contentRect.width !== width) draw((width = entry.contentRect.width));
+  }).observe(element);
+}
+
+export class Chart {
+  #plot = svg("svg", { height: FRAME.height, role: "img" });
+  #cursor = svg("g");
+  #tip = h("div.tip", { hidden: true });
+  #last = h("span.last");
+  #width = 0;
+  #data;
+  #x;
+  #y;
+  #dragStart = null;
+  #pointer = null;
+
+  constructor(name, group, onZoom) {
+    const area = h("div.plot", this.#plot, this.#tip);
+    this.element = h("section.card.chart", h("h2", name, h("span.dim", group), this.#last), area);
+    this.#plot.setAttribute("aria-label", `${group} ${name} by step`);
+    onWidth(area, (width) => {
+      this.#width = width;
+      this.#draw();
+    });
+    const at = (event) => event.clientX - area.getBoundingClientRect().left;
+    area.onpointermove = (event) => this.#point(at(event));
+    area.onpointerleave = () => this.#point((this.#dragStart = null));
+    area.onpointerdown = (event) => (this.#dragStart = at(event));
+    area.ondblclick = () => onZoom(null);
+    area.onpointerup = (event) => {
+      const [from, to] = extent([this.#dragStart ?? at(event), at(event)]);
+      this.#dragStart = null;
+      if (to - from > 8) onZoom({ first: Math.floor(this.#x.invert(from)), last: Math.ceil(this.#x.invert(to)) });
+    };
+  }
+
+  /** `lines` are curves with a label and a colour, `marks` the restarts, and `steps` the x range. */
+  show(data) {
+    this.#data = data;
+    this.#last.textContent = data.lines.length === 1 ? value(data.lines[0].last) : "";
+    this.#draw();
+  }
+
+  #draw() {
+    if (!this.#width || !this.#data) return;
+    const { lines, marks, steps, isLog } = this.#data;
+    const values = lines.flatMap((line) => [...line.low, ...line.mean, ...line.high]).filter((v) => v != null);
+    const positive = values.filter((v) => v > 0);
+    const [kind, shown] = isLog && positive.length ? [logarithmic, positive] : [linear, values];
+    const across = { ticks: this.#width / 90, whole: true };
+    const x = (this.#x = linear(steps, [FRAME.left, this.#width - FRAME.right], across));
+    const y = (this.#y = kind(extent(shown), [FLOOR, FRAME.top], { ticks: 4, pad: 0.05 }));
+    const inside = marks.filter(({ step }) => step >= steps[0] && step <= steps[1]);
+    fill(
+      this.#plot,
+      axes(x, y, this.#width),
+      lines.map((line) => curve(line, x, y)).reverse(),
+      markers(inside, x, this.#width),
+      this.#cursor,
+    );
+    this.#point(this.#pointer);
+  }
+
+  #point(pixel) {
+    this.#pointer = pixel;
+    const lines = this.#data?.lines.filter((line) => line.steps.length) ?? [];
+    this.#tip.hidden = pixel == null || !lines.length || !this.#x;
+    if (this.#tip.hidden) return void fill(this.#cursor);
+    const [x, y] = [this.#x, this.#y];
+    const distance = (step) => Math.abs(x(step) - pixel);
+    const nearest = lines.map((line) => {
+      const i = line.steps.reduce((best, step, j) => (distance(step) < distance(line.steps[best]) ? j : best), 0);
+      return { line, i };
+    });
+    const [from, to] = extent([this.#dragStart ?? pixel, pixel]);
+    fill(
+      this.#cursor,
+      svg("rect.cursor", { x: from, width: Math.max(to - from, 1), y: FRAME.top, height: FLOOR - FRAME.top }),
+      nearest.map(({ line, i }) =>
+        line.mean[i] == null ? null : svg(`circle.dot.c${line.colour}`, { cx: x(line.steps[i]), cy: y(line.mean[i]), r: 4 }),
+      ),
+    );
+    const near = this.#data.marks.filter((mark) => distance(mark.step) < 6);
+    fill(this.#tip, nearest.map(reading), near.slice(0, 3).map((mark) => h("div.why", mark.detail)));
+    const isLeft = pixel < this.#width / 2;
+    Object.assign(this.#tip.style, { left: isLeft ? "" : `${FRAME.left}px`, right: isLeft ? "8px" : "" });
+  }
+}
+
+function reading({ line, i }) {
+  const isBucket = line.first[i] < line.steps[i];
+  const where = isBucket ? `steps ${count(line.first[i])}–${count(line.steps[i])}` : `step ${count(line.steps[i])}`;
+  const range = isBucket && line.mean[i] != null ? `${value(line.low[i])} to ${value(line.high[i])}, ` : "";
+  const mean = line.mean[i] == null ? "not finite" : value(line.mean[i]);
+  return h("div", swatch(line.colour), line.label, h("strong", mean), h("span.dim", range, where));
+}
+
+function curve(line, x, y) {
+  const stretches = [[]]; // a bucket without a finite value leaves a gap
+  line.mean.forEach((mean, i) => (mean == null ? stretches.push([]) : stretches.at(-1).push(i)));
+  const middle = (i) => x((line.first[i] + line.steps[i]) / 2);
+  const through = (values, indexes) => indexes.map((i) => `${middle(i).toFixed(1)},${y(values[i]).toFixed(1)}`);
+  const drawn = stretches.filter((each) => each.length);
+  const band = drawn.map((each) => `M${through(line.high, each)} ${through(line.low, each).reverse()}Z`);
+  const dotted = drawn.filter((each) => each.length === 1 || line.steps.length <= FEW_POINTS).flat();
+  return svg(
+    `g.c${line.colour}`,
+    line.points > line.steps.length && svg("path.band", { d: band.join("") }),
+    svg("path.line", { d: drawn.map((each) => `M${through(line.mean, each)}`).join("") }),
+    dotted.map((i) => svg("circle.dot", { cx: middle(i), cy: y(line.mean[i]), r: 3 })),
+    line.not_finite.length > 0 &&
+      svg("path.not-finite", { d: line.not_finite.map((step) => `M${x(step)},${FLOOR}v-7`).join("") }),
+  );
+}
+
+function markers(marks, x, width) {
+  let taken = -Infinity;
+  return marks.map((mark) => {
+    const at = x(mark.step);
+    const label = Math.min(Math.max(at, FRAME.left + 24), width - 36);
+    const hasRoom = label - taken > 64;
+    if (hasRoom) taken = label;
+    return svg(
+      mark.colour == null ? "g.mark" : `g.mark.c${mark.colour}`,
+      svg("line", { x1: at, x2: at, y1: FRAME.top - 4, y2: FLOOR }),
+      hasRoom && svg("text", { x: label, y: FRAME.top - 9, "text-anchor": "middle" }, mark.label),
+    );
+  });
+}

@@ -1,0 +1,83 @@
+// The models: each version, with the data, code, run and checkpoint that it came from.
+
+import { ask, poll } from "./api.js";
+import { h, update } from "./dom.js";
+import { age, bytes, count, counted, moment } from "./format.js";
+import { empty, notice, pairs, runLink, tag, terms } from "./parts.js";
+
+export function showModels(root, _query, signal) {
+  let models = null;
+  const [notices, list] = [h("div.stack"), h("div.stack")];
+  const filter = h("input", { type: "search", placeholder: "Filter by name, alias or run", "aria-label": "Filter models" });
+  root.append(h("h1", "Models"), notices, h("div.toolbar", filter), list);
+
+  function draw() {
+    if (!models) return;
+    const word = filter.value.toLowerCase();
+    const fitting = models.filter((each) => [each.name, each.about.run, ...each.aliases].join(" ").toLowerCase().includes(word));
+    update(list, [fitting, models.length], () => {
+      const byName = new Map();
+      for (const each of fitting.toSorted((a, b) => b.time - a.time)) {
+        const key = `${each.name} ${each.store}`;
+        byName.set(key, [...(byName.get(key) ?? []), each]);
+      }
+      if (byName.size) return [...byName.values()].map(model);
+      if (models.length) return h("section.card", empty("No model fits", "Clear the filter."));
+      return h("section.card", empty("No models yet", "Register one with `paceline models register NAME --from RUN`."));
+    });
+  }
+
+  filter.oninput = draw;
+  poll(signal, async () => {
+    const answer = await ask("models", {}, signal);
+    models = answer.models;
+    update(notices, [answer.notices, answer.waiting], () => [
+      answer.notices.map(notice),
+      answer.waiting.map((store) => h("p.dim", `Reading the models in ${store}…`)),
+    ]);
+    draw();
+    return answer.waiting.length ? 500 : null; // more would keep a claim's helper pod alive
+  });
+  return "Models";
+}
+
+function model(versions) {
+  const { name, store } = versions[0];
+  return h("section.card", h("h2", name, h("span.dim", `${counted(versions.length, "version")} · ${store ?? "local"}`)), versions.map(version));
+}
+
+function version(each, i) {
+  const { about } = each;
+  const reference = `${each.name}:${each.number}`;
+  const store = each.store ? ` --store ${each.store.split(" in ")[0]}` : "";
+  const when = h("span.dim.end", { title: moment(each.time) }, `${bytes(each.size)} · ${age(each.time)}`);
+  return h(
+    "details.version",
+    { open: i === 0 },
+    h("summary", h("strong", `v${each.number}`), each.aliases.map(tag), pairs(about.metrics), when),
+    lineage(each, reference),
+    terms([
+      ["Hyperparameters", pairs(about.hparams)],
+      ["Arguments", about.args?.join(" ")],
+      ["Seed", about.seed],
+      ["Get it", h("code", `paceline models pull ${reference} DIR${store}`)],
+    ]),
+  );
+}
+
+function lineage({ about, digest, has_run, files }, reference) {
+  const node = (kind, title, detail) => h("div.node", h("span.dim", kind), h("strong", title), detail && h("span.dim", detail));
+  const short = (text) => h("span.id", { title: text }, text);
+  const inputs = [
+    ...(about.data ?? []).map((data) => node("Data", data.source, short(data.digest))),
+    ...(about.code ? [node("Code", short(about.code))] : []),
+  ];
+  const stages = [
+    inputs.length > 0 && inputs,
+    about.run && node("Run", has_run ? runLink(about.run) : about.run, !has_run && "not among this store's runs"),
+    about.checkpoint && node("Checkpoint", about.step == null ? "saved" : `step ${count(about.step)}`, short(about.checkpoint)),
+    !about.checkpoint && about.source && node("Source", about.source),
+    node("Model", reference, [counted(files, "file"), " · ", short(digest)]),
+  ];
+  return h("div.lineage", stages.filter(Boolean).map((stage) => h("div.stage", stage)));
+}

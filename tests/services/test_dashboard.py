@@ -1,0 +1,207 @@
+"""The dashboard in a real Chromium. `pytest -s -k quickly` prints the times in its manual."""
+
+import math
+import os
+import re
+import shutil
+import signal
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support.cli import wait_for
+from ui import stores
+from ui.stores import add_attempt, add_model, made_run, set_status, training
+
+from paceline.backends.local import lock
+from paceline.states import State
+from paceline.store.attempts import Cause
+from paceline.store.logs import LogWriter
+from paceline.store.metrics import MetricsWriter
+
+QUIET = "--disable-background-networking --disable-component-update --disable-sync --no-first-run"
+MARKUP = "<img src=x onerror=alert(1)>&amp;\"'#?"
+SECONDS_ON_A_BUSY_MACHINE = 6
+
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or pytest.skip("there is no chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET.split())
+
+
+@pytest.fixture
+def page(browser):
+    """The test fails on any exception in the page, breach of its policy, or foreign request."""
+    page, faults = browser.new_page(viewport={"width": 1360, "height": 900}), []
+    page.on("pageerror", faults.append)
+    page.on("dialog", faults.append)
+    page.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or faults.append(r.url))
+    page.on("console", lambda m: "Failed to load resource" in m.text or faults.append(m.text))
+    yield page
+    page.close()
+    assert faults == []
+
+
+@pytest.fixture
+def visit(page):
+    with stores.dashboard() as server:
+        yield lambda view: page.goto(f"{server.address}#/{view}")
+
+
+def test_the_list_is_filtered_sorted_and_kept_in_the_address(page, visit):
+    visit("runs")
+    expect(page.locator(".empty")).to_contain_text("paceline run train.py")
+    made_run("alpha", created=1)
+    made_run("beta", created=2, state=State.FAILED, cause=Cause("signal", "out of memory"))
+    names = page.locator("a.name")
+    expect(names).to_have_text(["beta", "alpha"])
+    page.get_by_role("button", name="Created").click()
+    expect(names).to_have_text(["alpha", "beta"])
+    page.get_by_label("Filter runs").fill("MEMORY")
+    page.reload()
+    expect(names).to_have_text(["beta"])
+    page.get_by_role("button", name="Succeeded").click()
+    expect(page.locator(".empty")).to_contain_text("No run fits")
+
+
+def test_names_logs_metrics_and_causes_stay_text(page, visit):
+    run = made_run(MARKUP, state=State.FAILED, cause=Cause("exception", MARKUP, traceback=MARKUP))
+    LogWriter(run.logs, "worker-0", 0, 1).write([f"\x1b[31m<script>alert(1)</script>{MARKUP}"])
+    MetricsWriter(run.metrics, 0, 0).write(training(2, [1.0, 2.0], MARKUP))
+    add_model("net", run=MARKUP, hparams={MARKUP: MARKUP})
+    visit("runs")
+    page.get_by_role("link", name=MARKUP).click()
+    for place in ("h1", ".cause .message", ".cause pre"):
+        expect(page.locator(place)).to_have_text(MARKUP)
+    expect(page.locator(".chart h2")).to_contain_text(MARKUP)
+    expect(page.locator(".entry .text")).to_have_text(f"<script>alert(1)</script>{MARKUP}")
+    expect(page.locator("main img, main script")).to_have_count(0)
+    visit("models")
+    expect(page.locator(".node a")).to_have_text(MARKUP)
+    expect(page.locator("main img")).to_have_count(0)
+
+
+def test_a_live_run_shows_its_restart_and_its_end_without_a_reload(page, visit):
+    run = made_run("train", state=State.RUNNING, step=4, total_steps=6)
+    held, log = lock.acquire(run), LogWriter(run.logs, "worker-0", 0, 1)
+    first = MetricsWriter(run.metrics, 0, 0)
+    first.write(training(2, [4.0, 3.0]))
+    first.write(training(4, [2.5, 2.25]))
+    log.write(["before"])
+    visit("run?name=train")
+    expect(page.locator(".title .badge")).to_have_text("Running")
+    expect(page.locator(".last")).to_have_text("2.25")
+
+    add_attempt(run, 1, "failed", 4, "rank 1 was killed")
+    MetricsWriter(run.metrics, 0, 1).write(training(6, [2.5, 2.25, 1.5, 0.75]))
+    log.write(["after"])
+    add_attempt(run, 2, "succeeded", 6)
+    set_status(run, step=6, restarts=1, wall_seconds=20, train_seconds=15)
+    os.close(held)
+    expect(page.locator(".title .badge")).to_have_text("Succeeded")
+    expect(page.locator(".mark text")).to_have_text("restart")
+    expect(page.locator(".chart .dot")).to_have_count(6)
+    expect(page.locator(".entry .text")).to_have_text(["before", "after"])
+    expect(page.locator(".tile", has_text="Goodput")).to_contain_text("75%")
+    expect(page.locator(".card", has_text="Pod").locator("tbody tr")).to_have_count(2)
+
+
+def test_odd_values_are_drawn_on_either_scale(page, visit):
+    writer = MetricsWriter(made_run("odd").metrics, 0, 0)
+    odd = [[1, math.nan, math.inf], [math.nan] * 3, [0.0] * 3, [1.7e308, -1.7e308, 5e-324]]
+    for number, values in enumerate(odd):
+        writer.write(training(3, values, f"m{number}"))
+    visit("run?name=odd")
+    expect(page.locator(".not-finite")).to_have_count(2)
+    page.get_by_label("Log scale").check()
+    expect(page.locator(".last")).to_have_text(["Infinity", "NaN", "0", "4.94e-324"])
+    assert "NaN" not in "".join(svg.inner_html() for svg in page.locator(".plot svg").all())
+
+
+def test_runs_and_trials_are_compared(page, visit):
+    stores.copy_recorded()
+    visit("runs")
+    for name in ("line", "halving"):
+        page.get_by_label(f"Compare {name}").check()
+    page.get_by_role("link", name="Compare 2 runs").click()
+    expect(page.locator("a.name")).to_have_text(["line", re.compile(r"halving\.\d")])
+    lines = page.locator(".chart", has_text="training").first.locator(".line")
+    expect(lines).to_have_count(2)
+
+    visit("run?name=halving")
+    expect(page.locator(".scatter").first.locator(".dot")).to_have_count(2)
+    expect(lines).to_have_count(2)
+    page.get_by_label("Draw halving.1").uncheck()
+    expect(lines).to_have_count(1)
+
+
+def test_a_model_leads_back_to_its_run(page, visit):
+    stores.copy_recorded()
+    data = [{"source": "digits:2", "digest": "d" * 64}]
+    add_model("net", "production", run="line", checkpoint="c", step=3, code="e" * 64, data=data)
+    visit("models")
+    stages = ["digits:2", "e" * 64, "line", "step 3", "net:1"]
+    expect(page.locator(".node strong")).to_have_text(stages)
+    expect(page.locator(".tag")).to_have_text("production")
+    page.get_by_role("link", name="line", exact=True).click()
+    expect(page.locator(".card", has_text="Checkpoints")).to_contain_text("latest")
+
+
+def test_errors_say_what_to_do_in_light_and_dark(page, visit):
+    made_run("train")
+    visit("run?name=trian")
+    expect(page.locator(".notice")).to_contain_text("Did you mean 'train'?")
+    for scheme, colour in (("light", "rgb(245, 246, 249)"), ("dark", "rgb(13, 16, 23)")):
+        page.emulate_media(color_scheme=scheme)
+        expect(page.locator("html")).to_have_css("background-color", colour)
+
+
+@pytest.fixture
+def seconds_to_paint(page, cli):
+    """From navigation to the frame after the content appears, with a server just started."""
+    commands = []
+
+    def measure(view, selector):
+        commands.append(command := cli.start("ui", "--port", 0))
+        address = wait_for(lambda: re.search(r"http://\S+(?=\n)", command.output))[0]
+        page.add_init_script(
+            f"""window.painted = new Promise((resolve) => {{
+                const look = () => requestAnimationFrame(document.querySelector({selector!r})
+                    ? () => resolve(performance.now() / 1000) : look);
+                look();
+            }})"""
+        )
+        page.goto(f"{address}#/{view}")
+        cold = page.evaluate("painted")
+        page.reload()
+        print(f"\n{view}: {cold:.2f} s at first, {page.evaluate('painted'):.2f} s again")
+        return cold
+
+    yield measure
+    for command in commands:
+        command.process.send_signal(signal.SIGTERM)
+        command.process.wait()
+
+
+def test_a_thousand_runs_are_painted_quickly(page, seconds_to_paint):
+    stores.many_runs(1000)
+    assert seconds_to_paint("runs", "a.name") < SECONDS_ON_A_BUSY_MACHINE
+    expect(page.get_by_role("button", name="All")).to_contain_text("1,000")
+    page.get_by_label("Filter runs").fill("run-123")
+    expect(page.locator("a.name")).to_have_text(["run-123"])
+
+
+def test_a_million_points_are_painted_quickly_with_their_spike(page, seconds_to_paint):
+    stores.long_run("long", 10**6)
+    assert seconds_to_paint("run?name=long", "path.line") < SECONDS_ON_A_BUSY_MACHINE
+    expect(page.locator(".tick", has_text=re.compile("^[45]0$")).last).to_be_visible()
+    box = page.locator(".plot").bounding_box()
+    page.mouse.move(box["x"] + 100, box["y"] + 100)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 300, box["y"] + 100)
+    page.mouse.up()
+    expect(page.locator(".tick", has_text="0.5")).to_be_visible()  # the spike is outside now
+    expect(page.locator(".tip")).to_contain_text("steps")
