@@ -47,7 +47,8 @@ def main() -> None:
         sampler.set_epoch(epoch)
         for images, labels in DataLoader(training, batch_size=64, sampler=sampler):
             optimizer.zero_grad()
-            nn.functional.nll_loss(model(images.to(device)), labels.to(device)).backward()
+            loss = nn.functional.nll_loss(model(images.to(device)), labels.to(device))
+            loss.backward()
             optimizer.step()
         correct = torch.zeros((), dtype=torch.int64, device=device)
         with torch.no_grad():
@@ -58,6 +59,7 @@ def main() -> None:
         if rank == 0:
             print(f"epoch {epoch + 1}: accuracy {accuracy:.4f}")
         if writer:
+            writer.add_scalar("loss", loss.item(), epoch + 1)
             writer.add_scalar("accuracy", accuracy, epoch + 1)
             writer.flush()
     if options.save and rank == 0:

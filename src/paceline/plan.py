@@ -22,6 +22,7 @@ ENTER_SCRIPT = f"{WORK_FOLDER}/enter.sh"
 """Gives a shell the environment and the folder of the ranks."""
 HOOK_FILE, NO_HOOK_VARIABLE = "startup-hook.sh", "PACELINE_NO_HOOK"
 STORAGE_KEY_VARIABLES = ("PACELINE_STORAGE_ACCESS_KEY", "PACELINE_STORAGE_SECRET_KEY")
+NOTEBOOK_FILE, NOTEBOOK_PORT = "notebook.json", 8888
 CALL_MODULE = "paceline.calls"
 
 # How a pod of a composed job exits.

@@ -73,16 +73,21 @@ def no_operator(site, shared_folder):
 
 
 @pytest.fixture
-def operator(cli, site, shared_folder):
-    """Our Deployment, for this test's namespace."""
+def room_for_operators(site, shared_folder):
     if not os.environ.get("TEST_THROWAWAY"):
         pytest.skip("it installs a CRD")
     with (shared_folder / "crd.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
-        site.install_operator(cli)
-        site.profile(form=None)
         yield
-        site.remove_operator()
+
+
+@pytest.fixture
+def operator(cli, site, room_for_operators):
+    """Our Deployment, for this test's namespace."""
+    site.install_operator(cli)
+    site.profile(form=None)
+    yield
+    site.remove_operator()
 
 
 @pytest.fixture(scope="session")

@@ -48,6 +48,7 @@ def test_a_master_and_three_workers_with_kubectl(site):
     until(lambda: not site.items("pytorchjobs,pvc,services") and not pods_of(site, name))
 
 
+@pytest.mark.thorough
 def test_an_elastic_job_under_torchrun_trains(site):
     site.kubectl("apply", "-f", EXAMPLES / "elastic.yaml")
     status = until_state(site, "fashion-elastic", "Succeeded")

@@ -33,10 +33,12 @@ _OPTIONS: dict[str, tuple[Any, str, str, str]] = {
 }
 
 
+_OF_A_NAMESPACE = {name: _OPTIONS[name] for name in ("profile", "kube_context", "namespace")}
 _OF_A_STORE = {
     "on": (_One, "--on", "local|k8s", "Whose store: this machine's, or the cluster's."),
     "store": (_One, "--store", "URL", "A folder, claim://NAME or s3://BUCKET/FOLDER."),
-    **{name: _OPTIONS[name] for name in ("profile", "kube_context", "namespace", "image")},
+    **_OF_A_NAMESPACE,
+    "image": (_One, "--image", "IMAGE", "For the pod through which a claim is reached."),
 }
 _Command = Callable[..., None]
 
@@ -47,6 +49,10 @@ def with_cluster_options(command: _Command) -> _Command:
 
 def with_store_options(command: _Command) -> _Command:
     return _with_options(command, _OF_A_STORE)
+
+
+def with_namespace_options(command: _Command) -> _Command:
+    return _with_options(command, _OF_A_NAMESPACE)
 
 
 def _with_options(command: _Command, options: dict[str, tuple[Any, str, str, str]]) -> _Command:

@@ -13,7 +13,9 @@ from paceline.cli import (
     files,
     lifecycle,
     models,
+    notebooks,
     operator,
+    projects,
     reading,
     tensorboard,
     ui,
@@ -56,6 +58,8 @@ for group, names in (
         app.add_typer(group, name=name, hidden=name != names[0])
 app.add_typer(datasets.app, name="data")
 app.add_typer(models.app, name="models")
+app.add_typer(notebooks.app, name="notebook")
+app.add_typer(projects.app, name="project")
 app.add_typer(operator.app, name="operator")
 app.command("exec", context_settings={"allow_interspersed_args": False})(lifecycle.exec_)
 

@@ -5,9 +5,10 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from paceline.cli import parameters as p
+
 app = typer.Typer(help="An optional operator for Kubeflow's PyTorchJobs.", no_args_is_help=True)
 
-_Context = Annotated[str | None, Option("--context", metavar="C", help="The kubeconfig's context.")]
 _Namespace = Annotated[
     str | None,
     Option(
@@ -33,7 +34,7 @@ def install(
     pull_secret: Annotated[str | None, Option(metavar="SECRET", help="For the image.")] = None,
     replicas: Annotated[int, Option(metavar="N", min=1, max=9, help="One leads.")] = 1,
     only_print: Annotated[bool, Option("--print", help="Print the objects instead.")] = False,
-    context: _Context = None,
+    context: p.KubeContext = None,
 ) -> None:
     """Install or upgrade the CRD, the operator and its rights."""
     from paceline.backends.kubernetes.api import Cluster
@@ -51,7 +52,9 @@ def install(
 
 
 @app.command()
-def uninstall(watch: _Watch = None, namespace: _Namespace = None, context: _Context = None) -> None:
+def uninstall(
+    watch: _Watch = None, namespace: _Namespace = None, context: p.KubeContext = None
+) -> None:
     """Remove the operator. Jobs and their pods stay."""
     from paceline.backends.kubernetes.api import Cluster
     from paceline.operator import installing
@@ -66,7 +69,7 @@ def run(
     watch: _Watch = None,
     namespace: _Namespace = None,
     gang_scheduler: _Gang = None,
-    context: _Context = None,
+    context: p.KubeContext = None,
 ) -> None:
     """Run the operator here, as you, until Ctrl-C. The cluster needs the CRD."""
     from paceline.backends.kubernetes.api import Cluster

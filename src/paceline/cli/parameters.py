@@ -68,6 +68,9 @@ Reference = Annotated[
     str, Argument(metavar="NAME[:VERSION]", help="A number or an alias. [default: the latest]")
 ]
 Every = Annotated[bool, Option("--all", help="Every version of NAME.")]
+KubeContext = Annotated[
+    str | None, Option("--context", metavar="C", help="The kubeconfig's context.")
+]
 Paused = Annotated[bool, Option("--paused", help="Make the run, but leave it Suspended.")]
 Detach = Annotated[
     bool, Option("--detach", "-d", help="Return at once. The run outlives the terminal.")

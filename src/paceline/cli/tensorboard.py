@@ -1,23 +1,46 @@
 """`paceline tensorboard`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from paceline.cli import parameters as p
+from paceline.cli.cluster_options import with_store_options
+from paceline.words import tell
+
+if TYPE_CHECKING:
+    from paceline.store.folder import Folder
 
 
+@with_store_options
 def tensorboard(
-    names: Annotated[list[str], Argument(metavar="RUN...", help="Runs or searches, anywhere.")],
+    names: Annotated[
+        list[str],
+        Argument(metavar="RUN...", help="Runs or searches anywhere, or claim://NAME/FOLDER."),
+    ],
     port: Annotated[
         int | None, Option(metavar="N", min=0, max=65535, help="[default: 6006]")
     ] = None,
-    store: p.StoreUrl = None,
+    **where: Any,
 ) -> None:
-    """Serve TensorBoard on these runs, on this machine only, until Ctrl-C."""
+    """Serve TensorBoard on these runs or folders, on this machine only, until Ctrl-C."""
     from paceline.client import get_run
     from paceline.client.tensorboard import serve
 
     wanted = names[1:] if names[0] == "start" and names[1:] else names  # as Determined has it
-    raise typer.Exit(serve([get_run(name, store=store) for name in wanted], port))
+    shown = [
+        _folder(name, where) if "/" in name else get_run(name, store=where.get("store"))
+        for name in wanted
+    ]
+    raise typer.Exit(serve(shown, port))
+
+
+def _folder(url: str, where: dict[str, Any]) -> "Folder":
+    from paceline.client.stores import claim_folder
+    from paceline.client.tensorboard import events_in
+    from paceline.store.folder import Folder
+
+    folder = claim_folder(url, where) if url.startswith("claim://") else Folder.at(url)
+    if not events_in(folder):
+        tell(f"{folder} has no events yet. If none are to come, check its spelling.")
+    return folder

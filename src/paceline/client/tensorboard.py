@@ -1,4 +1,4 @@
-"""The real TensorBoard, on a folder that gathers the events of some runs."""
+"""The real TensorBoard, on a folder that gathers the events of some runs and folders."""
 
 import contextlib
 import signal
@@ -11,16 +11,16 @@ from pathlib import Path
 from paceline.client.run import Run
 from paceline.errors import PacelineError, store_errors
 from paceline.lifeline import signal_me_when_parent_dies
-from paceline.store.copying import copy_folder
 from paceline.store.events import EventsFromMetrics
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
+from paceline.transfer.source import is_inside
 from paceline.words import tell
 
 _REFRESH_SECONDS = 10.0
 
 
-def serve(runs: Sequence[Run], port: int | None) -> int:
+def serve(runs: Sequence[Run | Folder], port: int | None) -> int:
     """TensorBoard's exit status, or 0 after Ctrl-C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="paceline-") as folder:
@@ -48,8 +48,9 @@ def serve(runs: Sequence[Run], port: int | None) -> int:
 
 
 class _Gathered:
-    def __init__(self, root: Path, runs: Sequence[Run]) -> None:
-        self._root, self._runs = root, runs
+    def __init__(self, root: Path, shown: Sequence[Run | Folder]) -> None:
+        self._root, self._runs = root, [each for each in shown if isinstance(each, Run)]
+        self._folders = [each for each in shown if isinstance(each, Folder)]
         self._made: dict[str, EventsFromMetrics] = {}
 
     def refresh(self) -> None:
@@ -58,6 +59,8 @@ class _Gathered:
                 each for run in self._runs for each in (run._files, *run._files.trials())
             ):
                 self._gather(files, self._root / files.name)
+            for folder in self._folders:
+                _follow(folder, self._root / folder.path.strip("/"))
 
     def _gather(self, files: RunFolder, place: Path) -> None:
         if files.folder.is_local and not files.plan().shipped:
@@ -66,4 +69,21 @@ class _Gathered:
             return
         self._made.setdefault(files.name, EventsFromMetrics(files.metrics, place)).catch_up()
         for name in (name for name in files.tensorboard.names() if name.startswith("rank-")):
-            copy_folder(files.tensorboard / name, Folder.at(place / name))
+            _follow(files.tensorboard / name, place / name)
+
+
+def events_in(folder: Folder) -> dict[str, int]:
+    """With their sizes, and the profiler's traces."""
+    sizes = folder.tree()
+    return {n: sizes[n] for n in sizes if ("tfevents" in n or ".trace." in n) and is_inside(n)}
+
+
+def _follow(folder: Folder, place: Path) -> None:
+    """Such files only grow, so only what is new is read."""
+    for name, size in events_in(folder).items():
+        (copy := place / name).parent.mkdir(parents=True, exist_ok=True)
+        with copy.open("ab") as file:
+            if size < file.tell():
+                file.seek(file.truncate(0))
+            if size > file.tell():
+                file.write(folder.read(name, file.tell()) or b"")

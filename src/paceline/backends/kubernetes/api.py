@@ -28,6 +28,7 @@ _VERSIONS = {
     "Lease": "coordination.k8s.io/v1",
     "PyTorchJob": "kubeflow.org/v1",
     "SelfSubjectAccessReview": "authorization.k8s.io/v1",
+    "SelfSubjectReview": "authentication.k8s.io/v1",
     "StorageClass": "storage.k8s.io/v1",
 }
 _CONNECT_SECONDS, _READ_SECONDS = 5.0, 30.0

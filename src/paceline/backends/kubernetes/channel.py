@@ -3,13 +3,14 @@
 import contextlib
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from paceline.backends.kubernetes.api import Cluster
 
 STDIN, STDOUT, STDERR, _STATUS, RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 
-_PROTOCOLS = "v5.channel.k8s.io,v4.channel.k8s.io"
+_PROTOCOLS = {"exec": "v5.channel.k8s.io,v4.channel.k8s.io", "portforward": "v4.channel.k8s.io"}
 _FRAME_BYTES = 2**18
 
 
@@ -27,7 +28,6 @@ class Channel:
         patience: float | None = None,
     ) -> None:
         import websocket
-        from kubernetes.stream.ws_client import create_websocket
 
         self._errors = (websocket.WebSocketException, OSError)
         self._sending = threading.Lock()
@@ -35,19 +35,7 @@ class Channel:
         self.failure = ""
         query = {"container": container, "command": command, "stdin": "true", "stdout": "true"}
         query["tty" if tty else "stderr"] = "true"
-        url = cluster.url(f"{cluster.path('Pod', pod)}/exec", query).replace("http", "ws", 1)
-        headers = {**cluster.credentials(), "sec-websocket-protocol": _PROTOCOLS}
-        try:
-            self._socket = create_websocket(cluster.login.configuration, url, headers)
-        except websocket.WebSocketBadStatusException as error:
-            if error.status_code not in (401, 403):  # such as a pod that has just ended
-                raise ConnectionError(
-                    f"pod {pod} answers with status {error.status_code}"
-                ) from None
-            body = getattr(error, "resp_body", None) or b""
-            raise cluster.error_for(error.status_code, body, f"run a command in {pod}") from None
-        except self._errors as error:
-            raise ConnectionError(str(error)) from None
+        self._socket = open_websocket(cluster, pod, "exec", query, f"run a command in {pod}")
         self._socket.settimeout(patience)
 
     def send(self, stream: int, data: bytes) -> None:
@@ -87,3 +75,22 @@ class Channel:
         if code is None and status.get("status") != "Success":
             code, self.failure = 126, status.get("message", "")
         self.exit_code = code or 0
+
+
+def open_websocket(
+    cluster: Cluster, pod: str, part: str, query: Mapping[str, Any], doing: str
+) -> Any:
+    import websocket
+    from kubernetes.stream.ws_client import create_websocket
+
+    url = cluster.url(f"{cluster.path('Pod', pod)}/{part}", query).replace("http", "ws", 1)
+    headers = {**cluster.credentials(), "sec-websocket-protocol": _PROTOCOLS[part]}
+    try:
+        return create_websocket(cluster.login.configuration, url, headers)
+    except websocket.WebSocketBadStatusException as error:
+        if error.status_code not in (401, 403):  # such as a pod that has just ended
+            raise ConnectionError(f"pod {pod} answers with status {error.status_code}") from None
+        body = getattr(error, "resp_body", None) or b""
+        raise cluster.error_for(error.status_code, body, doing) from None
+    except (websocket.WebSocketException, OSError) as error:
+        raise ConnectionError(str(error)) from None

@@ -51,6 +51,11 @@ def with_shared_store(settings: Settings) -> Settings:
     return settings.updated(store=CLAIM_SCHEME + shared_claim_name(settings))
 
 
+def project_store(settings: Settings) -> Settings:
+    """Under the name that is looked for where no class is given, whatever its class."""
+    return settings.updated(store=CLAIM_SCHEME + shared_claim_name(Settings()))
+
+
 def obstacle_to_sharing(cluster: Cluster, settings: Settings) -> str | None:
     """None if the claim that all runs share is there, or has now been made."""
     if cluster.get(_KIND, shared_claim_name(settings)) is not None:
@@ -96,10 +101,16 @@ def delete_if_single(home: Home) -> bool:
     return True
 
 
-def _make_shared(cluster: Cluster, settings: Settings) -> str | None:
-    """What keeps it from being made."""
+def class_that_cannot_share(cluster: Cluster, settings: Settings) -> str | None:
     if (found := _storage_class(cluster, settings)) and _ONE_NODE_ONLY.search(found["provisioner"]):
         return f"the storage class {name_of(found)} makes disks, which are ReadWriteOnce only"
+    return None
+
+
+def _make_shared(cluster: Cluster, settings: Settings) -> str | None:
+    """What keeps it from being made."""
+    if obstacle := class_that_cannot_share(cluster, settings):
+        return obstacle
     try:
         _make(cluster, settings, SHARED)
     except HelperFailed as failure:

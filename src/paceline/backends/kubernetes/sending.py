@@ -57,15 +57,20 @@ def send(cluster: Cluster, launch: Launch, settings: Settings) -> bool:
         cluster.create(each)
     for described in launch.jobs:
         job = cluster.create(described)
-        owner = {**{key: job[key] for key in ("apiVersion", "kind")}, "name": name_of(job)}
-        references = {"ownerReferences": [{**owner, "uid": job["metadata"]["uid"]}]}
-        for each in launch.owned:
-            cluster.patch(each["kind"], name_of(each), {"metadata": references})
+        own_by(cluster, job, launch.owned)
         if settings.form == "auto" and not _is_taken_up(cluster, job):
             return False
         if described is not launch.jobs[-1] and not _wait_for_success(cluster, job):
             break
     return True
+
+
+def own_by(cluster: Cluster, job: Json, owned: list[Json]) -> None:
+    """So that they go when it does."""
+    owner = {**{key: job[key] for key in ("apiVersion", "kind")}, "name": name_of(job)}
+    references = {"ownerReferences": [{**owner, "uid": job["metadata"]["uid"]}]}
+    for each in owned:
+        cluster.patch(each["kind"], name_of(each), {"metadata": references})
 
 
 def _is_taken_up(cluster: Cluster, job: Json) -> bool:

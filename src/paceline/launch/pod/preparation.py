@@ -4,15 +4,14 @@ import importlib.metadata
 import os
 import re
 import shlex
-import site
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
 from paceline import plan as names
 from paceline.alias import path_with_this_python, python_path_with_alias
 from paceline.errors import UsageError
+from paceline.launch.pod import packages
 from paceline.masking import SECRETS_VARIABLE, looks_secret
 from paceline.plan import Shipped
 from paceline.store.runs import RunFolder
@@ -71,7 +70,7 @@ def set_environment(run: RunFolder, shipped: Shipped, library: Path) -> None:
     }:
         Path(variables[name]).mkdir(parents=True, exist_ok=True)
     if shipped.pip:
-        paths.insert(1, sysconfig.get_path("purelib", "posix_prefix", {"base": str(_PACKAGES)}))
+        paths.insert(1, packages.modules_in(_PACKAGES))
         variables["PATH"] += f"{os.pathsep}{_PACKAGES / 'bin'}"
     variables["PYTHONPATH"] = python_path_with_alias({"PYTHONPATH": os.pathsep.join(paths)})
     exports = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
@@ -89,16 +88,7 @@ def mask_what_looks_secret() -> None:
 
 
 def pip_command(shipped: Shipped) -> list[str]:
-    """It leaves the image's own packages alone, so it needs no root."""
-    place = ["--user"] if site.ENABLE_USER_SITE else ["--prefix", str(_PACKAGES)]
-    words = [word for entry in shipped.pip for word in _pip_words(entry)]
-    settings = [f"PYTHONUSERBASE={_PACKAGES}", "PIP_BREAK_SYSTEM_PACKAGES=1"]
-    quiet = ["--disable-pip-version-check", "--no-warn-script-location", "--no-cache-dir"]
-    return ["env", *settings, sys.executable, "-m", "pip", "install", *quiet, *place, *words]
-
-
-def _pip_words(entry: str) -> list[str]:
-    return ["--requirement", entry] if entry.endswith(".txt") else [entry]
+    return packages.pip_command(shipped.pip, _PACKAGES)
 
 
 def check_packages() -> None:

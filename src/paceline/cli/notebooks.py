@@ -1,0 +1,107 @@
+"""`paceline notebook`."""
+
+import contextlib
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from paceline.cli import parameters as p
+from paceline.cli import text
+from paceline.cli.cluster_options import with_cluster_options, with_namespace_options
+from paceline.errors import InvalidValue
+
+if TYPE_CHECKING:
+    from paceline.backends.kubernetes.api import Cluster
+    from paceline.job.cluster.settings import Settings
+
+app = typer.Typer(help="JupyterLab in a pod.", no_args_is_help=True)
+
+_Name = Annotated[str | None, Argument(metavar="[NAME]", help="[default: your user's name]")]
+
+
+@app.command()
+@with_cluster_options
+def start(
+    name: _Name = None, secret: p.Secrets = None, store: p.StoreUrl = None, **cluster: Any
+) -> None:
+    """Start a notebook, and wait until it answers."""
+    from paceline.workspace import notebooks
+
+    place, settings = _place({**cluster, "secrets": secret}, store)
+    notebooks.start(place, name := _checked(name), settings)
+    print(
+        f"the notebook {name} is ready in {place.namespace}. Next: paceline notebook connect {name}"
+    )
+
+
+@app.command()
+@with_namespace_options
+def connect(
+    name: _Name = None,
+    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="[default: any]")] = 0,
+    **cluster: Any,
+) -> None:
+    """Print a notebook's address on this machine, and forward to it until Ctrl-C."""
+    from paceline.backends.kubernetes.forwarding import Forwarder
+    from paceline.backends.kubernetes.objects import name_of
+    from paceline.plan import NOTEBOOK_PORT
+    from paceline.workspace import notebooks
+
+    place, own = _place(cluster)[0], _checked(name)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        Forwarder(
+            place, lambda: name_of(notebooks.ready_pod(place, own)), NOTEBOOK_PORT, port
+        ) as way,
+    ):
+        token = notebooks.token_of(place, own)
+        print(f"http://127.0.0.1:{way.server_address[1]}/lab?token={token}", flush=True)
+        way.serve_forever()
+
+
+@app.command()
+@with_namespace_options
+def stop(name: _Name = None, **cluster: Any) -> None:
+    """Delete a notebook's pod. Its files, and the jobs that it has sent, stay."""
+    from paceline.workspace import notebooks
+
+    notebooks.stop(_place(cluster)[0], name := _checked(name))
+    print(f"stopped {name}")
+
+
+@app.command()
+@with_namespace_options
+def ls(as_json: p.AsJson = False, **cluster: Any) -> None:
+    """List the notebooks of a namespace."""
+    from paceline.records import to_json
+    from paceline.workspace import notebooks
+
+    found = notebooks.listed(_place(cluster)[0])
+    if as_json:
+        text.print_json([to_json(each) for each in found])
+        return
+    rows = [
+        (n.name, "yes" if n.is_ready else "no", text.age(n.created), n.image, n.owner)
+        for n in found
+    ]
+    print(text.table([("NAME", "READY", "AGE", "IMAGE", "OWNER"), *rows]))
+
+
+def _place(given: dict[str, Any], store: str | None = None) -> "tuple[Cluster, Settings]":
+    from paceline.backends.kubernetes.api import Cluster
+    from paceline.client.placing import settings_for
+
+    own = {key: value for key, value in given.items() if key != "profile"}
+    settings = settings_for("k8s", store, given.get("profile"), own)
+    return Cluster(settings.context, settings.namespace), settings
+
+
+def _checked(name: str | None) -> str:
+    import getpass
+
+    from paceline.job.names import dns_safe
+
+    if name is not None and dns_safe(name) != name:
+        raise InvalidValue(f"'{name}' cannot name a notebook. Try {dns_safe(name)}.")
+    return name or dns_safe(getpass.getuser())

@@ -1,0 +1,1 @@
+"""A place to work on a cluster: projects, their members, and notebooks."""

@@ -1,0 +1,103 @@
+"""The members of a project. Each is a role binding, for a login and for an account of that name."""
+
+import base64
+from dataclasses import dataclass
+from pathlib import Path
+
+from paceline.backends.kubernetes.api import Cluster, Json
+from paceline.backends.kubernetes.objects import name_of
+from paceline.errors import InvalidValue, NotFound, did_you_mean
+from paceline.workspace import notebooks
+from paceline.workspace.roles import MEMBER_LABEL, RBAC, ROLES, binding, object_name
+
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 600, 366 * 86400
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    is_group: bool
+    role: str
+
+
+def members_of(project: Cluster) -> list[Member]:
+    firsts = (
+        (each["subjects"][0], each["roleRef"]["name"].removeprefix("paceline-"))
+        for each in project.find("RoleBinding", MEMBER_LABEL)
+        if each.get("subjects")
+    )
+    return [Member(subject["name"], subject["kind"] == "Group", role) for subject, role in firsts]
+
+
+def add(project: Cluster, member: Member) -> None:
+    """Again, it changes the role."""
+    if member.role not in ROLES:
+        raise InvalidValue(f"--role is '{member.role}'. Give {' or '.join(ROLES)}.")
+    name, labels = object_name(member.name, member.is_group), {MEMBER_LABEL: "true"}
+    kind = "Group" if member.is_group else "User"
+    subjects: list[Json] = [{"apiGroup": RBAC, "kind": kind, "name": member.name}]
+    if not member.is_group:
+        account = {"apiVersion": "v1", "kind": "ServiceAccount"}
+        project.apply({**account, "metadata": {"name": name, "labels": labels}})
+        subjects.append({"kind": "ServiceAccount", "name": name})
+    wanted = binding(name, member.role, subjects, labels)
+    if (before := project.get("RoleBinding", name)) and before["roleRef"] != wanted["roleRef"]:
+        project.delete("RoleBinding", name)  # its role cannot be changed
+    project.apply(wanted)
+
+
+def remove(project: Cluster, member: str, is_group: bool) -> list[str]:
+    """Returns the notebooks of theirs that were stopped, which hold the project's rights."""
+    name = _binding_of(project, member, is_group)
+    project.delete("RoleBinding", name)
+    project.delete("ServiceAccount", name)  # so that no old kubeconfig works if they come back
+    # An editor can make a token that never expires, for any account here.
+    for secret in project.find("Secret", fields="type=kubernetes.io/service-account-token"):
+        project.delete("Secret", name_of(secret))
+    logins = (member, f"system:serviceaccount:{project.namespace}:{name}")
+    theirs = [each.name for each in notebooks.listed(project) if each.owner in logins]
+    for notebook in theirs:
+        notebooks.stop(project, notebook)
+    return theirs
+
+
+def kubeconfig(project: Cluster, member: str, hours: float) -> tuple[Json, str]:
+    """With when it expires, which a cluster may make sooner than was asked."""
+    if not _SHORTEST_SECONDS <= hours * 3600 <= _LONGEST_SECONDS:
+        raise InvalidValue(f"--hours is {hours:g}. Give from 0.17, ten minutes, up to 8784.")
+    account = _binding_of(project, member, is_group=False)
+    wish = {"kind": "TokenRequest", "spec": {"expirationSeconds": int(hours * 3600)}}
+    path = f"{project.path('ServiceAccount', account)}/token"
+    token = project.json("POST", path, f"issue a token for {member}", {}, wish)["status"]
+    own, name = project.login.configuration, project.namespace
+    server: Json = {"server": own.host}
+    if not own.verify_ssl:
+        server["insecure-skip-tls-verify"] = True
+    elif own.ssl_ca_cert:
+        authority = Path(own.ssl_ca_cert).read_bytes()
+        server["certificate-authority-data"] = base64.b64encode(authority).decode()
+    if getattr(own, "tls_server_name", None):
+        server["tls-server-name"] = own.tls_server_name
+    context = {"cluster": name, "user": f"{account}@{name}", "namespace": name}
+    config = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": name,
+        "contexts": [{"name": name, "context": context}],
+        "clusters": [{"name": name, "cluster": server}],
+        "users": [{"name": context["user"], "user": {"token": token["token"]}}],
+    }
+    return config, token["expirationTimestamp"]
+
+
+def _binding_of(project: Cluster, member: str, is_group: bool) -> str:
+    if project.get("RoleBinding", name := object_name(member, is_group)):
+        return name
+    others = members_of(project)
+    hint = did_you_mean(member, (each.name for each in others if each.is_group == is_group))
+    if any(each.name == member for each in others):
+        hint = " That is a user." if is_group else " That is a group."
+    raise NotFound(
+        f"{project.namespace} has no {'group' if is_group else 'member'} '{member}'.{hint} "
+        "`paceline project ls` lists the members."
+    )

@@ -1,0 +1,157 @@
+"""Start, find and stop notebooks."""
+
+import base64
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+
+from paceline.backends.kubernetes import default_claim, objects
+from paceline.backends.kubernetes.api import Cluster, Json, Refused
+from paceline.backends.kubernetes.objects import name_of
+from paceline.backends.kubernetes.problems import how_it_ended
+from paceline.backends.kubernetes.sending import own_by, refusal_of_pods
+from paceline.backends.kubernetes.sighting import Sighting, look
+from paceline.errors import ClusterError, InvalidValue, NotFound, PacelineError, did_you_mean
+from paceline.job.cluster.launch import Launch
+from paceline.job.cluster.settings import Settings
+from paceline.words import tell
+from paceline.workspace import notebook_objects as own
+from paceline.workspace.roles import NOTEBOOK_ACCOUNT
+
+_POLL_SECONDS = 0.5
+_SECONDS_BEFORE_A_WORD = 15.0
+_HOPELESS = ("image", "start")
+
+
+@dataclass(frozen=True)
+class Notebook:
+    name: str
+    owner: str
+    image: str
+    created: float
+    is_ready: bool
+
+
+def start(cluster: Cluster, name: str, settings: Settings) -> None:
+    """Returns when it answers. One that cannot start is removed again."""
+    if before := cluster.get("Job", own.object_name(name)):
+        if not any(map(before.get("status", {}).get, ("completionTime", "failed"))):
+            raise InvalidValue(
+                f"the notebook {name} is there already. Connect to it, stop it, or name another."
+            )
+        stop(cluster, name)  # it was shut down from its own menu
+    if missing := [variable for variable in settings.secrets if variable not in os.environ]:
+        raise InvalidValue(f"the secret {missing[0]} is not set. Run `export {missing[0]}=...`.")
+    settings = _with_account(cluster, settings)
+    variables = {variable: os.environ[variable] for variable in settings.secrets}
+    *owned, job = own.notebook_objects(
+        name, settings, _own_claim(cluster, settings), _login_name(cluster), variables
+    )
+    if refusal := refusal_of_pods(cluster, Launch([job], [])):
+        raise refusal
+    try:
+        for each in owned:
+            cluster.delete(each["kind"], name_of(each))
+            cluster.create(each)
+        own_by(cluster, cluster.create(job), owned)
+        ready_pod(cluster, name)
+    except PacelineError:
+        with contextlib.suppress(PacelineError):
+            _delete(cluster, name)
+        raise
+
+
+def ready_pod(cluster: Cluster, name: str) -> Json:
+    began, told = time.monotonic(), set[str]()
+    while True:
+        seen = _look(cluster, name)
+        if ready := next(filter(_is_ready, seen.pods), None):
+            return ready
+        if seen.job and seen.job.get("status", {}).get("completionTime"):
+            raise ClusterError(f"the notebook {name} has been shut down. Start it again.")
+        live = (pod for pod in seen.pods if objects.is_live(pod) and not objects.is_leaving(pod))
+        if ending := next(filter(None, map(how_it_ended, live)), None):
+            raise ClusterError(f"the notebook {name} has failed: {ending}")
+        if hopeless := next((each for each in seen.problems if each.kind in _HOPELESS), None):
+            raise ClusterError(str(hopeless))
+        notes = {problem.remedy: str(problem) for problem in seen.problems}
+        if not notes and time.monotonic() - began > _SECONDS_BEFORE_A_WORD:
+            notes[""] = f"waiting for {name} to pull its image, and to install what that lacks."
+        tell(*(note for key, note in notes.items() if key not in told))
+        told |= notes.keys()
+        time.sleep(_POLL_SECONDS)
+
+
+def token_of(cluster: Cluster, name: str) -> str:
+    if (secret := cluster.get("Secret", own.object_name(name))) is None:
+        raise ClusterError(
+            f"the Secret of the notebook {name} is gone. Stop it and start it again."
+        )
+    return base64.b64decode(secret["data"][own.TOKEN_KEY]).decode()
+
+
+def stop(cluster: Cluster, name: str) -> None:
+    """Returns when its pod has gone. The files in its claims stay."""
+    _look(cluster, name)
+    _delete(cluster, name)
+    deadline = time.monotonic() + 60
+    while cluster.find("Pod", f"{own.NOTEBOOK_LABEL}={name}") and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+def listed(cluster: Cluster) -> list[Notebook]:
+    return [
+        Notebook(
+            job["metadata"]["labels"][own.NOTEBOOK_LABEL],
+            job["metadata"].get("annotations", {}).get(own.OWNER_ANNOTATION, ""),
+            job["spec"]["template"]["spec"]["containers"][0]["image"],
+            objects.created_at(job),
+            bool(job.get("status", {}).get("ready")),
+        )
+        for job in cluster.find("Job", own.NOTEBOOK_LABEL)
+    ]
+
+
+def _look(cluster: Cluster, name: str) -> Sighting:
+    if (seen := look(cluster, f"{own.NOTEBOOK_LABEL}={name}")).job is None:
+        guess = did_you_mean(name, (each.name for each in listed(cluster)))
+        raise NotFound(
+            f"{cluster.namespace} has no notebook '{name}'.{guess} See `paceline notebook ls`."
+        )
+    return seen
+
+
+def _delete(cluster: Cluster, name: str) -> None:
+    for kind in ("Job", "Secret", "ConfigMap"):
+        cluster.delete(kind, own.object_name(name))
+
+
+def _is_ready(pod: Json) -> bool:
+    return bool(objects.main_status(pod).get("ready")) and not objects.is_leaving(pod)
+
+
+def _with_account(cluster: Cluster, settings: Settings) -> Settings:
+    if settings.service_account:
+        return settings
+    with contextlib.suppress(Refused):
+        if cluster.get("ServiceAccount", NOTEBOOK_ACCOUNT):
+            return settings.updated(service_account=NOTEBOOK_ACCOUNT)
+    tell(f"{cluster.namespace} is no project, so to submit jobs it needs a --service-account.")
+    return settings
+
+
+def _own_claim(cluster: Cluster, settings: Settings) -> str | None:
+    if settings.claim:
+        return settings.claim[0]
+    if (obstacle := default_claim.obstacle_to_sharing(cluster, settings)) is None:
+        return default_claim.shared_claim_name(settings)
+    if all(claim.endswith(":ro") for claim in settings.claims):
+        raise InvalidValue(f"a notebook needs a claim for its files, but {obstacle}. Give --claim.")
+    return None
+
+
+def _login_name(cluster: Cluster) -> str:
+    with contextlib.suppress(Refused):
+        return str(cluster.create({"kind": "SelfSubjectReview"})["status"]["userInfo"]["username"])
+    return ""
