@@ -7,7 +7,7 @@ CONTEXT =
 IMAGE =
 SELECT = not thorough
 
-.PHONY: setup demo test test-services test-cluster test-all lint chaos bench-operator bench-staging
+.PHONY: setup demo test test-services test-cluster test-all lint chaos bench bench-memory bench-operator bench-staging
 
 setup: .venv/.ready
 
@@ -37,6 +37,12 @@ test-all:
 
 bench-operator: setup
 	tools/testcluster/bed "" "" $(BIN)/python tools/operator/bench.py
+
+bench: setup
+	$(BIN)/python tools/bench/run.py $(ONLY)
+
+bench-memory: setup
+	$(BIN)/python tools/bench/memory.py
 
 bench-staging: setup
 	tools/services --s3-only $(BIN)/python tools/bench/staging.py

@@ -22,7 +22,7 @@ def push(name: str, source: str | os.PathLike[str], **where: Any) -> Version:
         datasets = store_at(where, to_write=True).datasets
         version, is_new = pushing.push(datasets, datasets.checked(name), source_in(source, where))
     if not is_new:
-        tell(f"{version} already has these files.")
+        tell(f"{version} already has these files, and any damaged ones are mended.")
     return version
 
 
@@ -50,7 +50,7 @@ def ls(name: str | None = None, **where: Any) -> list[Version]:
 
 
 def rm(reference: str, *, every: bool = False, **where: Any) -> list[Version]:
-    """Remove NAME:VERSION. A NAME with several versions needs `every`."""
+    """Remove NAME:VERSION. With `every`, all of NAME."""
     with store_errors():
         store = store_at(where)
         removed = store.datasets.remove(reference, every=every)

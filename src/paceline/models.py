@@ -5,6 +5,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -21,8 +22,6 @@ from paceline.util import jsonable
 from paceline.whereabouts import own_run, source_in, store_at
 
 __all__ = ["Version", "alias", "describe", "export", "ls", "pull", "register", "rm"]
-
-_ABOUT_FILE = "lineage.json"
 
 
 def register(
@@ -42,6 +41,7 @@ def register(
     gets the version. `files`, such as a config.json, are stored beside the weights.
     """
     from paceline.registry import weights
+    from paceline.registry.lineage import LINEAGE_FILE
 
     is_named = source is None or isinstance(source, str | os.PathLike) or hasattr(source, "_files")
     if os.environ.get("RANK", "0") != "0":
@@ -56,7 +56,7 @@ def register(
         about = _from_named(source, folder, where) if is_named else _from_memory(source, folder)
         for key, given in (("metrics", metrics), ("hparams", hparams)):
             about[key] = {**about.get(key, {}), **jsonable(given or {})}
-        (folder / _ABOUT_FILE).write_text(json.dumps(about, indent=1) + "\n")
+        (folder / LINEAGE_FILE).write_text(json.dumps(about, indent=1) + "\n")
         _add_files(files, folder)
         version = push_anew(models, name, folder, about)
         if alias is not None:
@@ -93,7 +93,7 @@ def pull(reference: str, folder: str | os.PathLike[str], **where: Any) -> Versio
 
 
 def rm(reference: str, *, every: bool = False, **where: Any) -> list[Version]:
-    """Remove NAME:VERSION and its aliases. A NAME with several versions needs `every`."""
+    """Remove NAME:VERSION and its aliases. With `every`, all of NAME."""
     with store_errors():
         return store_at(where).models.remove(reference, every=every)
 
@@ -133,7 +133,7 @@ def _from_named(source: Any, folder: Path, where: Mapping[str, Any]) -> dict[str
 
         run, checkpoint = run_or_checkpoint(text, lambda: store_at(where), where.get("store"))
     except UsageError:
-        if not os.path.isdir(text):  # noqa: PTH112
+        if not os.path.isdir(text) and not re.search(r"\.[a-z]{2,}$", text):  # noqa: PTH112
             raise
         return origins.from_source(source_in(Path(text), where), folder)
     return origins.from_run(run, folder, checkpoint)

@@ -125,6 +125,7 @@ def test_a_member_goes_from_s3_to_a_registered_model(cli, site, project, s3, roo
     assert other not in [each["name"] for each in cli.json("project", "ls")]
 
 
+@pytest.mark.thorough
 def test_logins_get_the_rights_of_their_role(cli, site, project):
     def may(*words, group="none"):
         asked = ["--context", CONTEXT, "-n", f"p-{project}", "--as", "bo", "--as-group", group]

@@ -65,6 +65,22 @@ def test_a_pull_mends_its_own_files_and_leaves_others():
     assert tree("theirs") == {"mine": b"keep"}
 
 
+def test_a_dropped_file_that_was_edited_is_kept():
+    data.push("d", make_tree("v1", {"a": b"1", "b": b"1", "c": b"1"}))
+    data.pull("d", "out")
+    data.push("d", make_tree("v2", {"a": b"1"}))
+    data.pull("d", make_tree("out", {"b": b"mine"}))
+    assert tree("out") == {"a": b"1", "b": b"mine"}
+    with pytest.raises(UsageError, match="destination is a URL"):
+        data.pull("d", "s3://bucket/up")
+
+
+def test_what_a_cut_off_push_has_left_can_be_removed():
+    left = make_tree(Store().datasets.content("d", "1-abc").path, {"a": b"1"})
+    assert data.rm("d", every=True) == []
+    assert not left.exists()
+
+
 def test_a_copy_in_use_is_not_replaced():
     for content in (b"1", b"2"):
         data.push("d", make_tree("src", {"a": content}))

@@ -84,7 +84,9 @@ def test_aliases_follow_and_numbers_are_never_used_again():
     models.rm("m:production")
     with pytest.raises(NotFound, match="Give one of 1, old, latest"):
         models.describe("m:production")
-    models.rm("m")
+    with pytest.raises(UsageError, match="as in m:1"):
+        models.rm("m")
+    models.rm("m", every=True)
     assert models.register("m", tied()).number == 3
 
 
@@ -109,4 +111,5 @@ def test_a_model_is_the_best_checkpoint_and_outlives_its_run(cli):
     assert about == json.loads(Path("m-1/lineage.json").read_text())
     assert about["metrics"].items() <= best["validation"].items()
     assert about["metrics"] and about["hparams"] and len(about["code"]) == 64
+    assert models.register("again", "m-1").about["code"] == about["code"]
     assert "halving.2" in cli("models", "ls")

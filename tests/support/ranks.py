@@ -10,7 +10,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["torch._dynamo", "support.toy", "support.scenarios"])
+_FORKS.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "support.scenarios"]
+)
 
 
 def on_ranks(size, function, *args, nodes=1, **kwargs):

@@ -227,3 +227,11 @@ def draws_without_a_seed():
         trial = RecordsDraws(context)
         pytorch.Trainer(trial, context).fit(max_length=pytorch.Batch(1))
     return trial.draws
+
+
+def store_in_parts(name):
+    with core.init() as context:
+        rank = context.distributed.rank
+        with context.checkpoint.store_path({f"rank {rank}": 1}, shard=True) as (folder, stored):
+            (folder / name.format(rank)).write_text(str(rank))
+        return stored, context.checkpoint.get_metadata(stored)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,9 +10,13 @@ from pathlib import Path
 import pytest
 from botocore.session import Session
 
+from paceline.backends.kubernetes.api import Cluster
+from paceline.backends.kubernetes.forwarding import Forwarder
 from support.cli import wait_for
+from support.servers import serving
 
 CONTEXT, IMAGE = os.environ.get("TEST_CONTEXT"), os.environ.get("TEST_IMAGE")
+_AS_ADMIN = dict(os.environ)
 OPERATOR_IMAGE = "paceline-operator:1"
 KEY_ID, SECRET_KEY = "dummy-key-id", "dummy/secret+key"
 throwaway_only = pytest.mark.skipif(
@@ -29,7 +32,9 @@ class Site:
         return ["kubectl", "--context", CONTEXT, "-n", self.namespace, *map(str, words)]
 
     def kubectl(self, *words, input=None):
-        done = subprocess.run(self.command(*words), input=input, capture_output=True, text=True)
+        done = subprocess.run(
+            self.command(*words), input=input, capture_output=True, text=True, env=_AS_ADMIN
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout
 
@@ -72,24 +77,10 @@ class Site:
         self.kubectl("expose", "pod", "s3", "--port=9000")
         self.kubectl("wait", "pod/s3", "--for=condition=Ready", "--timeout=120s")
         wait_for(lambda: "API:" in self.kubectl("logs", "s3"))
-        with self.forwarded("pod/s3", 9000) as port:
-            endpoint = f"http://127.0.0.1:{port}"
-            s3_client(endpoint).create_bucket(Bucket="runs")
-            yield endpoint
-
-    @contextlib.contextmanager
-    def forwarded(self, target, port):
-        log = Path(os.environ["PACELINE_HOME"]).with_name(f"forward-{port}.log")
-        with log.open("w") as output:
-            words = self.command("port-forward", target, f":{port}")
-            process = subprocess.Popen(
-                words, stdout=output, stderr=output, env={**os.environ, "TEST_MARK": ""}
-            )
-        try:
-            yield wait_for(lambda: re.search(r"127\.0\.0\.1:([0-9]+)", log.read_text()))[1]
-        finally:
-            process.kill()
-            process.wait()
+        # Not kubectl's port-forward, which ends when the server resets one connection.
+        with serving(Forwarder(Cluster(CONTEXT, self.namespace), lambda: "s3", 9000, 0)) as way:
+            s3_client(way.url).create_bucket(Bucket="runs")
+            yield way.url
 
 
 def s3_client(endpoint):

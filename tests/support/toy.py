@@ -127,15 +127,20 @@ def train(kind=Toy, *, batch=5, window=1, seed=3, fit=None, signal_at=None, keep
             pytorch.Trainer(trial, context).fit(**{"max_length": Batch(12), **(fit or {})})
         except SystemExit as exit_request:
             assert (exit_request.code, signal_at is None) == (143, False)
-    model = getattr(trial.model, "module", trial.model)
     return Result(
-        {name: value.numpy().copy() for name, value in model.state_dict().items()},
+        weights_of(trial.model),
         trial.steps,
         trial.record.training,
         trial.record.validation,
         {manifest.step: manifest.id for manifest in Store().loose_checkpoints.published()},
         {name: getattr(trial, name) for name in keep},
     )
+
+
+def weights_of(model):
+    state = getattr(model, "module", model).state_dict()
+    whole = {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in state.items()}
+    return {name: value.cpu().numpy().copy() for name, value in whole.items()}
 
 
 def _signal_during(trial, step):

@@ -20,9 +20,8 @@ from pathlib import Path
 
 import psutil
 from faults import FAULTS
-from victim import PATIENCE_SECONDS, RunEnded, Victim
+from victim import PATIENCE_SECONDS, SUBJECTS, RunEnded, Victim
 
-STEPS = 600
 MOST_FAULTS_IN_A_RUN = 12
 
 Fault = Callable[[Victim, random.Random], None]
@@ -62,8 +61,8 @@ def finish(victim: Victim) -> tuple[dict, list[str]]:
 
 
 @contextlib.contextmanager
-def started(home: Path, name: str, nodes: int) -> Iterator[Victim]:
-    victim = Victim(home, name, nodes, STEPS)
+def started(home: Path, name: str, nodes: int, subject: str) -> Iterator[Victim]:
+    victim = Victim(home, name, nodes, subject)
     try:
         yield victim
     finally:
@@ -72,42 +71,54 @@ def started(home: Path, name: str, nodes: int) -> Iterator[Victim]:
                 os.kill(pid, signal.SIGKILL)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=120)
-    parser.add_argument("--seed", type=int, default=1)
-    options = parser.parse_args()
-    dice, began = random.Random(options.seed), time.monotonic()
-    queue = collections.deque(itertools.islice(shuffled_forever(dice), options.faults))
-    home = Path(tempfile.mkdtemp(prefix="paceline-chaos-"))
-    with started(home, "undisturbed", nodes=1) as victim:
+def withstands(
+    home: Path, subject: str, faults: int, dice: random.Random, sizes: Iterator[int]
+) -> collections.Counter[str] | None:
+    """The faults that struck, unless a run has gone wrong."""
+    queue = collections.deque(itertools.islice(shuffled_forever(dice), faults))
+    with started(home, f"{subject}-undisturbed", 1, subject) as victim:
         expected, problems = finish(victim)
     if problems or len(expected["bits"]) != 3 or not expected["events"]:
         print(f"the undisturbed run went wrong: {problems}. See {victim.log}.")
-        return 1
+        return None
+
     tally: collections.Counter[str] = collections.Counter()
-    for number, nodes in enumerate(itertools.cycle((3, 1)), start=1):
-        with started(home, f"run-{number}", nodes) as victim:
+    for number in itertools.takewhile(lambda _: queue, itertools.count(1)):
+        with started(home, f"{subject}-{number}", nodes := next(sizes), subject) as victim:
             struck = torment(victim, queue, dice)
             outcome, problems = finish(victim)
         tally.update(struck)
         problems += [f"its {part} differ" for part in expected if outcome[part] != expected[part]]
         verdict = "; ".join(problems) or "identical"
-        print(
-            f"run {number}: {nodes} x {3 // nodes} ranks, {len(struck)} faults: {verdict}",
-            flush=True,
-        )
+        size = f"{nodes} x {3 // nodes} ranks"
+        print(f"{subject} {number}: {size}, {len(struck)} faults: {verdict}", flush=True)
         if problems:
             print(f"faults: {', '.join(struck)}\nSee {victim.log}.")
+            return None
+    return tally
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=120, help="over all subjects")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
+    options = parser.parse_args()
+    dice, sizes, began = random.Random(options.seed), itertools.cycle((1, 3)), time.monotonic()
+    home = Path(tempfile.mkdtemp(prefix="paceline-chaos-"))
+
+    tally: collections.Counter[str] = collections.Counter()
+    for subject in options.subjects:
+        share = -(-options.faults // len(options.subjects))
+        if (struck := withstands(home, subject, share, dice, sizes)) is None:
             return 1
-        if not queue:
-            break
+        tally += struck
     for name, count in sorted(tally.items()):
         print(f"{count:4}  {name.replace('_', ' ')}")
     print(
-        f"{tally.total()} faults in {number} runs, seed {options.seed}, "
-        f"{time.monotonic() - began:.0f} s: every run has the bits, metrics and TensorBoard events "
-        "of the undisturbed one, and no process is left over."
+        f"{tally.total()} faults, seed {options.seed}, {time.monotonic() - began:.0f} s: every run "
+        "has the bits, metrics and TensorBoard events of the undisturbed one, and no process is "
+        "left over."
     )
     shutil.rmtree(home)
     return 0

@@ -28,6 +28,20 @@ class NoisyPoints(torch.utils.data.Dataset):
         return point + 0.1 * noise, point[:4].argmax()
 
 
+def build_network() -> nn.Module:
+    block = nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.3))
+    return nn.Sequential(block, nn.Linear(64, 4))
+
+
+def write_bits(rank: int, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """Of a sharded tensor, this rank's part."""
+    moments = [tensor for state in optimizer.state.values() for tensor in state.values()]
+    tensors = [*model.state_dict().values(), *moments, torch.rand(4)]
+    parts = (tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors)
+    digest = hashlib.sha256(b"".join(part.numpy().tobytes() for part in parts))
+    Path(os.environ["PACELINE_OUTPUT"], f"rank-{rank}.txt").write_text(digest.hexdigest())
+
+
 class Ballast(pytorch.PyTorchCallback):
     """Makes a save last long enough to be hit, and counts validations across resumes."""
 
@@ -46,10 +60,9 @@ class Ballast(pytorch.PyTorchCallback):
 
 
 class ChaosTrial(pytorch.PyTorchTrial):
-    def __init__(self, context: pytorch.PyTorchTrialContext) -> None:
+    def __init__(self, context: pytorch.PyTorchTrialContext, is_sharded: bool) -> None:
         self.context = context
-        layers = nn.Linear(16, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.3), nn.Linear(64, 4)
-        self.model = context.wrap_model(nn.Sequential(*layers))
+        self.model = context.wrap_model(build_network(), shard=is_sharded)
         self.optimizer = context.wrap_optimizer(torch.optim.AdamW(self.model.parameters(), 0.01))
         context.wrap_lr_scheduler(
             torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.999),
@@ -79,21 +92,17 @@ class ChaosTrial(pytorch.PyTorchTrial):
         return {"accuracy": (self.model(batch[0]).argmax(1) == batch[1]).double().mean()}
 
 
-def main(steps: int) -> None:
+def main(steps: int, is_sharded: bool) -> None:
     with pytorch.init(hparams={"global_batch_size": 20}, aggregation_frequency=3) as context:
-        trial = ChaosTrial(context)
+        trial = ChaosTrial(context, is_sharded)
         pytorch.Trainer(trial, context).fit(
             max_length=pytorch.Batch(steps),
             checkpoint_period=pytorch.Batch(40),
             validation_period=pytorch.Epoch(1),
             reporting_period=pytorch.Batch(25),
         )
-        moments = [t for state in trial.optimizer.state.values() for t in state.values()]
-        tensors = [*trial.model.state_dict().values(), *moments, torch.rand(4)]
-        digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors))
-        result = Path(os.environ["PACELINE_OUTPUT"], f"rank-{context.distributed.rank}.txt")
-        result.write_text(digest.hexdigest())
+        write_bits(context.distributed.rank, trial.model, trial.optimizer)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), "--shard" in sys.argv)

@@ -1,4 +1,4 @@
-"""One `paceline run` of the chaos trial, and the ways to look at it."""
+"""One `paceline run` of a chaos script, and the ways to look at it."""
 
 import contextlib
 import os
@@ -18,7 +18,12 @@ from paceline.backends.local.backend import LocalBackend
 from paceline.store.presence import PodState, Presence
 from paceline.store.runs import Store
 
-TRIAL = Path(__file__).with_name("trial.py")
+# By name: the script, and its arguments, of which the first is the number of steps.
+SUBJECTS = {
+    "trial": ("trial.py", "600"),
+    "own-loop": ("own_loop.py", "600"),
+    "sharded": ("trial.py", "250", "--shard"),
+}
 PATIENCE_SECONDS = 180
 
 
@@ -27,16 +32,16 @@ class RunEnded(Exception):
 
 
 class Victim:
-    def __init__(self, home: Path, name: str, nodes: int, steps: int) -> None:
+    def __init__(self, home: Path, name: str, nodes: int, subject: str) -> None:
         self.files = Store(home).run(name)
         self.run = Run(LocalBackend(self.files))
         self._home, self._mark = home, uuid.uuid4().hex
         self.log = home / f"{name}.log"
         size = ["--nodes", str(nodes), "--nproc", str(3 // nodes)]
         limits = ["--max-restarts", "1000", "--hang-timeout", "3"]
-        self._start(
-            "run", str(TRIAL), "--name", name, "--seed", "7", *size, *limits, "--", str(steps)
-        )
+        script, *arguments = SUBJECTS[subject]
+        own = [str(Path(__file__).with_name(script)), "--name", name, "--seed", "7"]
+        self._start("run", *own, *size, *limits, "--", *arguments)
         self.wait_for(self.files.exists)
 
     def resume(self) -> None:

@@ -22,6 +22,8 @@ def chosen_store(where: Mapping[str, Any], *, to_write: bool) -> Store:
     """A `store` that is named wins. Else it is this machine's or, on k8s, the profile's."""
     given, settings = where.get("store"), _settings(where)
     if not is_remote(given) and (given or settings.on == "local"):
+        if given and not to_write and not Path(local_store(given).folder.path).is_dir():
+            raise InvalidValue(f"there is no store at {given}. Check the path.")
         return local_store(given)
     if settings.store and not settings.claim:
         return Store(settings.store)

@@ -1,26 +1,24 @@
 """The chief's writer of checkpoints: one at a time, in the background, then retention."""
 
+import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from paceline.core.current_run import CurrentRun
 from paceline.errors import CheckpointError
 from paceline.pulse import own_pulse
-from paceline.store.checkpoints import Manifest, manifest_of
+from paceline.store.checkpoints import Checkpoints, Manifest, manifest_of
 from paceline.store.retention import expendable
-from paceline.store.runs import Store
 
 TIMER = "timer"
 _TIMER_SAVES_KEPT_OUTSIDE_A_RUN = 2
 
 
 class CheckpointWriter:
-    def __init__(self, run: CurrentRun | None) -> None:
-        self._run = run
-        self.checkpoints = run.files.checkpoints if run else Store().loose_checkpoints
+    def __init__(self, run: CurrentRun | None, checkpoints: Checkpoints) -> None:
+        self._run, self.checkpoints = run, checkpoints
         self.error: CheckpointError | None = None
         self._thread: threading.Thread | None = None
         self._written: list[Manifest] = []
@@ -29,26 +27,28 @@ class CheckpointWriter:
             self.checkpoints.remove_unfinished()
             self._number = max((m.number for m in self.checkpoints.published()), default=0)
 
-    def write_in_background(self, manifest: Manifest, fill: Callable[[Path], None]) -> None:
-        """`fill` runs in another thread, so it may only use copies of the training state."""
+    def write_in_background(self, manifest: Manifest, store: Callable[[Manifest], None]) -> None:
+        """`store` runs in another thread, so it may only use copies of the training state."""
         self.wait()
         own_pulse().writing = True
         self._thread = threading.Thread(
-            target=self.write, args=(manifest, fill), name="checkpoint-writer"
+            target=self.write, args=(manifest, store), name="checkpoint-writer"
         )
         self._thread.start()
 
-    def write(self, manifest: Manifest, fill: Callable[[Path], None]) -> None:
-        """A failure is kept in `error`, for the loop to share with the other ranks."""
+    def write(self, manifest: Manifest, store: Callable[[Manifest], None]) -> None:
+        """`store` writes and publishes. A failure is kept in `error`, for the loop to share."""
         own_pulse().writing = True
         self._number += 1
         manifest = dataclasses.replace(manifest, number=self._number)
         try:
-            with self.checkpoints.writing(manifest) as folder:
-                fill(folder)
+            store(manifest)
             self._written.append(manifest)
             self._prune()
         except Exception as error:
+            with contextlib.suppress(OSError):
+                if manifest not in self._written:
+                    self.checkpoints.remove(manifest.id)
             if not isinstance(error, OSError) and threading.current_thread() is not self._thread:
                 raise  # from a callback of the user's, who needs its traceback
             self.error = CheckpointError(

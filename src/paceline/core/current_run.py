@@ -1,13 +1,14 @@
 """The run that this process belongs to, if `paceline run` started it."""
 
 import functools
+import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.plan import MIRROR_VARIABLE, RUN_FOLDER_VARIABLE, Plan
 from paceline.store.folder import Folder
-from paceline.store.runs import RunFolder
+from paceline.store.runs import RunFolder, Store
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,29 @@ class CurrentRun:
         return Path(
             folder.path if folder.is_local else Path(os.environ[MIRROR_VARIABLE], folder.name)
         )
+
+    def tensorboard_path(self, rank: int) -> Path:
+        path = self.writable(self.files.tensorboard) / f"rank-{rank}"
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+
+_fits = itertools.count()
+
+
+def next_fit() -> int:
+    """A script may train several times. After a restart, each time finds its own checkpoints."""
+    return next(_fits)
+
+
+def find_checkpoint(checkpoint_id: str) -> Folder | None:
+    """In this run, in its store, and then in this machine's."""
+    run = current_run()
+    homes: list[RunFolder | Store] = [Store()]
+    if run:
+        homes[:0] = [run.files, Store.holding(run.files.search_run())]
+    found = (home.find_checkpoint(checkpoint_id) for home in homes)
+    return next(filter(None, found), None)
 
 
 @functools.cache

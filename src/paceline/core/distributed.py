@@ -16,6 +16,7 @@ T = TypeVar("T")
 # Ranks wait here while the chief validates or saves alone. The launcher watches for hangs.
 _PATIENCE = datetime.timedelta(hours=24)
 _SECONDS_FOR_THREADS_TO_LET_GO = 0.02
+_OF_A_THREAD = range(0)
 
 
 class DistributedContext:
@@ -99,6 +100,15 @@ class DistributedContext:
         torch.distributed.all_gather(rows, own, group=self._group(range(self.size)))
         self._last_exchange = [own, *rows]
         return [row.tolist() for row in rows]
+
+    def _group_for_a_thread(self) -> "ProcessGroup":
+        """A collective. A group's calls must come in one order, so a thread needs its own."""
+        import torch.distributed as dist
+
+        self._group(range(self.size))
+        if _OF_A_THREAD not in self._groups:
+            self._groups[_OF_A_THREAD] = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        return self._groups[_OF_A_THREAD]
 
     @property
     def _node(self) -> range:

@@ -14,6 +14,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 class Preemption:
     def __init__(self) -> None:
         self.signal = 0
+        self._is_leaving = False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Preemption":
@@ -23,18 +24,19 @@ class Preemption:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is SystemExit and own_pulse().preempted:
+        if self._is_leaving:
             return  # a repeated SIGTERM must not cut the script's own clean-up short
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        if self.signal and kind is None:
+        if self.signal and kind in (None, GeneratorExit):
             signal.raise_signal(self.signal)  # it came too late for the loop to act on
 
     def leave(self, agreed_signal: int) -> NoReturn:
         """After the save: end as the signal would have, but through Python's clean-up."""
         if agreed_signal == signal.SIGINT:
+            self.signal = 0
             raise KeyboardInterrupt
-        own_pulse().preempted = True
+        self._is_leaving = own_pulse().preempted = True
         raise SystemExit(EXIT_REPLACE_ME)
 
     def _note(self, number: int, _: FrameType | None) -> None:

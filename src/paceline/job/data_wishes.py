@@ -33,7 +33,9 @@ def data_wishes(texts: Sequence[str], launch: int) -> list[DataWish]:
         if path in (*_TAKEN, ".") or path.startswith(("..", "/paceline/")):
             raise InvalidValue(f"--data cannot go to {parts['path']}. Give a folder of its own.")
         if other := next((each for each in wishes if _overlap(each.path, path)), None):
-            raise InvalidValue(f"--data names {other.path} and {path}. Give each its own folder.")
+            raise InvalidValue(
+                f"two --data go to {min(other.path, path)}. Give each its own folder."
+            )
         source = parts["source"].removeprefix("file://")
         is_path = "://" not in source and ("/" in source or source.startswith((".", "~")))
         source = str(Path(source).expanduser().absolute()) if is_path else source

@@ -6,6 +6,7 @@ from paceline.pytorch.callback import PyTorchCallback
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.data.loader import DataLoader
 from paceline.pytorch.loading import CheckpointLoadContext, load_trial_from_checkpoint_path
+from paceline.pytorch.loop import Loop
 from paceline.pytorch.reducers import MetricReducer, Reducer
 from paceline.pytorch.schedulers import LRScheduler
 from paceline.pytorch.startup import init
@@ -19,6 +20,7 @@ __all__ = [
     "DataLoader",
     "Epoch",
     "LRScheduler",
+    "Loop",
     "MetricReducer",
     "Minutes",
     "PyTorchCallback",

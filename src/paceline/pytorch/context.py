@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 
@@ -11,14 +11,16 @@ from paceline.core.cluster_info import get_cluster_info
 from paceline.core.distributed import DistributedContext
 from paceline.core.notices import notice_once
 from paceline.errors import InvalidCall, InvalidExperimentException, InvalidType, InvalidValue
+from paceline.pytorch import sharding
 from paceline.pytorch.batches import to_device
 from paceline.pytorch.gradients import Gradients, parameters_of
-from paceline.pytorch.parallel import ParallelModel, unwrapped
+from paceline.pytorch.parallel import unwrapped
 from paceline.pytorch.precision import autocast_forward
 from paceline.pytorch.reducers import FunctionReducer, MetricReducer
 from paceline.pytorch.schedulers import LRScheduler
 from paceline.pytorch.settings import TrialSettings
 from paceline.pytorch.wrapped_reducers import WrappedReducer, WrappedReducers
+from paceline.pytorch.wrapping import prepared
 
 T = TypeVar("T")
 M = TypeVar("M", bound=torch.nn.Module)
@@ -90,15 +92,21 @@ class PyTorchTrialContext(TrialSettings):
         info = get_cluster_info()
         self._initial_batch = info.trial._steps_completed if info else 0
 
-    def wrap_model(self, model: M, **ddp_options: Any) -> M:
-        """Move the model to `device`. On several ranks it comes back inside DDP."""
-        if not isinstance(model, torch.nn.Module):
-            raise InvalidType(f"wrap_model takes a torch.nn.Module, not a {type(model).__name__}.")
-        wrapped: Any = model.to(self.device)
-        if self.experimental._uses_amp and self.device.type == "cuda":
-            autocast_forward(model)
-        if self.distributed.size > 1 and any(p.requires_grad for p in model.parameters()):
-            wrapped = ParallelModel(model, self.device, **ddp_options)
+    def wrap_model(
+        self,
+        model: M,
+        *,
+        shard: sharding.Shard = False,
+        precision: Literal["bfloat16"] | None = None,
+        compile: bool | dict[str, Any] = False,
+        **ddp_options: Any,
+    ) -> M:
+        """Move the model to `device`. On several ranks it comes back inside DDP.
+
+        `shard` asks for FSDP2 instead: True, or the classes of the blocks to gather one at a time.
+        `compile` is True, or the arguments of torch.compile. Make the optimizer afterwards.
+        """
+        wrapped: Any = prepared(self, model, shard, precision, compile, ddp_options)
         self.models.append(wrapped)
         return wrapped  # type: ignore[no-any-return]
 
@@ -114,6 +122,11 @@ class PyTorchTrialContext(TrialSettings):
             info = get_cluster_info()
             optimizations = info.trial._config["optimizations"] if info else {}
             average_aggregated_gradients = optimizations.get("average_aggregated_gradients", True)
+        if self._gradients.is_stale(optimizer):
+            raise InvalidExperimentException(
+                "the optimizer has the parameters from before they were sharded. Make it after "
+                "wrap_model."
+            )
         self._averages[id(optimizer)] = average_aggregated_gradients
         self.optimizers.append(optimizer)
         if self.distributed.size > 1 and hasattr(optimizer, "_optimizer_step_pre_hooks"):
@@ -313,7 +326,7 @@ class PyTorchTrialContext(TrialSettings):
         if enabled and opt_level != "O0" and self.device.type == "cuda":
             self._scaler, self.experimental._uses_amp = torch.amp.GradScaler("cuda"), True
             for model in models if isinstance(models, list | tuple) else [models]:
-                autocast_forward(unwrapped(model))
+                autocast_forward(unwrapped(model), self.device, torch.float16)
         return models, optimizers
 
     def _purge_tensorboard(self) -> None:

@@ -1,14 +1,16 @@
 """Make the mean of the ranks' gradients equal the gradient of one process."""
 
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
 from paceline.core.notices import notice_once
-from paceline.pytorch.parallel import ParallelModel, average_gradients
+from paceline.pytorch.parallel import ParallelModel, average_gradients, share_buffers
+from paceline.pytorch.sharding import is_sharded
 
 
 class Gradients:
@@ -20,6 +22,8 @@ class Gradients:
         self._hooked: dict[torch.Tensor, tuple[Any, Any]] = {}
         self._ends_window: bool | None = None
         self._is_stepping = False
+        self.sharded: list[torch.nn.Module] = []
+        self._replaced: list[weakref.ref[torch.Tensor]] = []
         self._averaged: dict[torch.Tensor, tuple[int, int] | None] = {}
 
     def parameters(self) -> list[torch.Tensor]:
@@ -32,6 +36,30 @@ class Gradients:
         """Those that an optimizer trains and no model holds, such as a learnt temperature."""
         of_models = {p for model in self._models for p in model.parameters()}
         return [parameter for parameter in self.parameters() if parameter not in of_models]
+
+    @property
+    def mesh(self) -> Any:
+        """Of the sharded parameters, if there are any."""
+        return next((p.device_mesh for p in self.parameters() if is_sharded(p)), None)  # type: ignore[attr-defined]
+
+    @property
+    def are_unsynced(self) -> bool:
+        """Whether the last backward pass has left each rank with gradients of its own."""
+        return not all(model._synced for model in self._parallel_models)
+
+    def add_sharded(self, model: torch.nn.Module) -> None:
+        """Before it is sharded."""
+        self.sharded.append(model)
+        self._replaced += map(weakref.ref, model.parameters())
+
+    def is_stale(self, optimizer: torch.optim.Optimizer) -> bool:
+        replaced = {id(each()) for each in self._replaced}
+        return any(id(parameter) in replaced for parameter in parameters_of(optimizer))
+
+    def before_sharded_forward(self, module: torch.nn.Module, _: Any) -> None:
+        """Only now do the gathered parameters, which autograd sees, stand in the module."""
+        if torch.is_grad_enabled():
+            self._hook(p for p in module.parameters() if p.requires_grad)
 
     @contextlib.contextmanager
     def step(self, share: float, ends_window: bool) -> Iterator[None]:
@@ -49,6 +77,8 @@ class Gradients:
                 model.require_backward_grad_sync = True
         for model in self._parallel_models:
             model.share_buffers()
+        for sharded in self.sharded:
+            share_buffers(sharded)
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
@@ -63,12 +93,14 @@ class Gradients:
 
     def weigh(self, share: float) -> None:
         self._weight = 1.0 if share == 1 / self._ranks else share * self._ranks
-        if self._weight == 1.0:
-            return
+        if self._weight != 1.0:
+            self._hook(self.parameters())
+
+    def _hook(self, parameters: Iterable[torch.Tensor]) -> None:
         # The accumulator sees only what ends up in `.grad`: not the inner gradients of a penalty.
-        for parameter in self.parameters():
+        for parameter in parameters:
             is_trainable = parameter.requires_grad or parameter.is_floating_point()
-            if is_trainable and parameter not in self._hooked:
+            if is_trainable and parameter not in self._hooked and not is_sharded(parameter):
                 is_frozen = not parameter.requires_grad  # `train_batch` may be about to unfreeze it
                 parameter.requires_grad_(True)
                 node = get_gradient_edge(parameter).node  # held, or the hook would be lost
@@ -103,7 +135,7 @@ class Gradients:
         if self._ranks == 1:
             return False
         seen = {p for model in self._parallel_models if model._synced for p in model._reduced}
-        missed = [p for p in parameters if p.requires_grad and p not in seen]
+        missed = [p for p in parameters if p.requires_grad and p not in seen and not is_sharded(p)]
         if all(p in self._averaged and self._averaged[p] == _stamp(p) for p in missed):
             return False
         average_gradients(missed)

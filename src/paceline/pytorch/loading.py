@@ -11,7 +11,8 @@ import torch
 from paceline.alias import enable_alias
 from paceline.core.distributed import DistributedContext
 from paceline.errors import FormatError, InvalidValue
-from paceline.pytorch.checkpoint import files
+from paceline.pytorch import sharding
+from paceline.pytorch.checkpoint import files, sharded
 from paceline.pytorch.checkpoint.description import CODE_FOLDER
 from paceline.pytorch.checkpoint.portable import thaw
 from paceline.pytorch.checkpoint.resume import locate
@@ -34,7 +35,8 @@ class CheckpointLoadContext(PyTorchTrialContext):
         )
         super().__init__(hparams, exp_conf, alone, torch.device("cpu"))
 
-    def wrap_model(self, model: M, **ddp_options: Any) -> M:
+    def wrap_model(self, model: M, **options: Any) -> M:
+        sharding.materialize(model)
         self.models.append(model)
         return model
 
@@ -64,7 +66,7 @@ def load_trial_from_checkpoint_path(
     where = f"{folder}/{files.state_file(folder)}"
     options = {**(torch_load_kwargs or {}), **more_torch_load_kwargs}
     state = files.load_tensors(folder.read(files.state_file(folder)) or b"", where, **options)
-    weights = thaw(state.get("models_state_dict", []))
+    weights = sharded.joined(thaw(state.get("models_state_dict", [])), folder)
     if len(weights) != len(context.models):
         raise FormatError(
             f"{where} holds {len(weights)} models, and {type(trial).__name__} wraps "

@@ -1,229 +1,212 @@
-"""One call of `fit`, top to bottom."""
+"""Exact resume for a loop that you write yourself."""
 
 import contextlib
+import os
 import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
-from paceline.core.current_run import current_run
-from paceline.core.preemption import Preemption
-from paceline.core.vote import Ballot, Vote
-from paceline.errors import InvalidHP
+import torch
+
+from paceline.core import random_state
+from paceline.errors import InvalidCall, InvalidValue
 from paceline.pulse import Phase, own_pulse
-from paceline.pytorch.callback import Callbacks
-from paceline.pytorch.checkpoint.resume import find_start
-from paceline.pytorch.checkpoint.saver import Saver
-from paceline.pytorch.checkpoint.state import TrainingState
-from paceline.pytorch.context import PyTorchTrialContext
+from paceline.pytorch.checkpoint.description import describe_trial
+from paceline.pytorch.course import Course
+from paceline.pytorch.data.adoption import adopted
 from paceline.pytorch.data.choice import Feeds
 from paceline.pytorch.data.feed import Position, Step
-from paceline.pytorch.metrics import Metrics, TrainingWindow, to_numpy
-from paceline.pytorch.reporting import Reporter
-from paceline.pytorch.schedule import Schedule, is_due
-from paceline.pytorch.searching import EarlyStopping
-from paceline.pytorch.step import announce, announce_resumed, train_step
+from paceline.pytorch.kept import Kept
+from paceline.pytorch.metrics import to_numpy
+from paceline.pytorch.schedule import DEFAULT_REPORTING_PERIOD, is_due, make_schedule
+from paceline.pytorch.startup import make_context
+from paceline.pytorch.step import announce, weighted
 from paceline.pytorch.trial import PyTorchTrial
-from paceline.pytorch.units import Batch
+from paceline.pytorch.units import Batch, Epoch, TrainUnit
 from paceline.pytorch.validation import Validation
+
+M = TypeVar("M", bound=torch.nn.Module)
 
 
 class Loop:
+    """Joins the ranks, deals out the rows, and saves and resumes between your steps.
+
+    `metric` names the validation metric that decides which checkpoint is the best.
+    """
+
     def __init__(
         self,
-        trial: PyTorchTrial,
-        context: PyTorchTrialContext,
-        schedule: Schedule,
-        fit: int,
-        told_checkpoint: str | None,
+        *,
+        checkpoint_period: TrainUnit | None = None,
+        latest_checkpoint: str | os.PathLike[str] | None = None,
+        metric: str | None = None,
+        smaller_is_better: bool = True,
     ) -> None:
-        own_pulse().beat(Phase.PREPARING)
-        self._trial, self._context, self._schedule, self._fit = trial, context, schedule, fit
-        self._start = find_start(context.distributed, fit, told_checkpoint)
-        self._progress = self._start.progress
-        self._callbacks = Callbacks(trial.build_callbacks())
-        self._window = TrainingWindow(context.distributed)
-        self._vote, self._agreed = Vote(context.distributed), Ballot()
-        self._preemption = Preemption()
-        self._early = EarlyStopping(context, schedule, self._progress)
-        self._launch = run.plan.launch if (run := current_run()) else None
+        searcher = {"metric": metric, "smaller_is_better": smaller_is_better}
+        self._context = make_context(exp_conf={"searcher": searcher})
+        self.device, self.distributed = self._context.device, self._context.distributed
+        self._period = checkpoint_period
+        self._told = os.fspath(latest_checkpoint) if latest_checkpoint else None
+        self._course: Course | None = None
+        self._is_open = False
+        self._loader: Any = None
+        self._logged: dict[str, Any] | None = None
+        self._replay: tuple[Any, Any] | None = None
+        """While the top of an epoch runs again after a resume: what to go back to."""
 
-    def run(self) -> None:
+    @property
+    def step(self) -> int:
+        """The number of the step under way, or else of the last one, counting from 1."""
+        return self._course.progress.step if self._course else 0
+
+    def wrap_model(self, model: M, **options: Any) -> M:
+        """In place of `DistributedDataParallel(model.to(device))`. It takes a trial's options."""
+        return self._context.wrap_model(model, **options)
+
+    def epochs(
+        self, count: int | None = None, *, steps: int | None = None, keep: Sequence[Any]
+    ) -> Iterator[int]:
+        """The numbers of the epochs that are left, up to `count` epochs or `steps` steps in all.
+
+        `keep` lists the optimizers, and whatever else a resume needs: things with a `state_dict`,
+        and plain dicts.
+        """
+        if count is not None and steps is not None:
+            raise InvalidValue("epochs takes a count or steps=, not both.")
+        length = Epoch(count) if count is not None else None if steps is None else Batch(steps)
+        context = self._context
+        schedule = make_schedule(
+            context, length, self._period, None, DEFAULT_REPORTING_PERIOD, "best", False, False
+        )
+        self._kept = Kept(keep, context)
+        course = self._course = Course(context, schedule, self._told, lambda: {"kept": self._kept})
+        course.window.fills_gaps, self._told, self._loader = True, None, None
+        return self._epochs(course)
+
+    def batches(self, loader: Any) -> Iterator[Any]:
+        """This rank's share of each step that is left in the epoch, on its device."""
+        course = self._open_course("batches")
+        if course.progress.position.epoch != self._epoch:
+            raise InvalidCall("this epoch's batches are used up. Call batches once in each epoch.")
+        if self._replay:
+            self._kept.go_back(self._replay[0])
+            random_state.restore(self._replay[1], self.device)
+            self._replay = None
+        if loader is not self._loader:
+            feeds, recipe = self._feeds(loader, _Script(self._context))
+            self._loader, course.state.feed = loader, feeds.for_training(recipe)
+            course.foresee(course.state.feed)
+        return self._batches(course)
+
+    def log(self, **metrics: Any) -> None:
+        """In a step, they are averaged over ranks and steps. Elsewhere, rank 0's are recorded."""
+        if self._logged is not None:
+            self._logged.update(metrics)
+        elif (reporter := self._open_course("log").reporter) and not self._replay:
+            reporter.training(self.step, to_numpy(metrics), [{}])
+
+    def set_batch_weight(self, weight: float | torch.Tensor) -> None:
+        """Weigh this rank's batch by, say, its tokens. Every rank calls it before `backward`."""
+        self._context.set_batch_weight(weight)
+
+    def validate(self, loader: Any, evaluate: Callable[[Any], Mapping[str, Any]]) -> dict[str, Any]:
+        """The mean of `evaluate(batch)` over all rows, on every rank. `epochs` records it."""
+        course = self._course if self._is_open else None
+        script, context = _Script(self._context), self._context
+        vars(script)["evaluate_batch"] = lambda batch: evaluate(batch)
+        feeds, recipe = self._feeds(loader, script)
+        modes = {each: each.training for model in context.models for each in model.modules()}
+        phase, weight = Phase(own_pulse().phase), context._batch_weight
+        try:
+            is_test = bool(course and course.schedule.test_mode)
+            metrics = Validation(feeds, recipe, None, is_test).run(lambda: False) or {}
+            if course and not self._replay:
+                course.note_validation(dict(metrics))
+        finally:
+            for module, was_training in modes.items():
+                module.training = was_training
+            context._batch_weight = weight
+            own_pulse().beat(phase)
+        return {
+            name: getattr(value, "item", lambda v=value: v)() for name, value in metrics.items()
+        }
+
+    def _epochs(self, course: Course) -> Iterator[int]:
+        progress = course.progress
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(own_pulse().beat, Phase.AFTER_FIT)
             cleanup.callback(self._context._gradients.release)
-            cleanup.callback(self._callbacks.shut_down)
-            self._prepare(cleanup)
-            cleanup.enter_context(self._preemption)
-            if self._context._profiler is not None:
-                cleanup.enter_context(self._context._profiler)
-            try:
-                self._train()
-            except InvalidHP:
-                # Another rank may not have raised it, and would not join a save.
-                if self._context.distributed.size == 1 and self._progress.step:
-                    self._saver.save("end")
-                raise
-            self._saver.finish()
-            self._hold_vote()
-            if self._agreed.signal:
-                self._preemption.leave(self._agreed.signal)
+            self._feed_states = course.state.begin(course.start)
+            course.open(cleanup, describe_trial(None, self._context))
+            self._is_open = True
+            cleanup.callback(setattr, self, "_is_open", False)
+            while not course.is_over and not course.must_leave:
+                self._epoch = progress.position.epoch
+                if progress.position.steps:
+                    self._replay = self._kept.mark(), random_state.capture(self.device)
+                own_pulse().beat(Phase.CALLBACKS)
+                yield self._epoch
+                if progress.position.epoch == self._epoch and not course.is_over:
+                    progress.position = Position(self._epoch + 1)  # the script has cut it short
+                if course.window:
+                    course.report()
+                self._between_steps(course, must_vote=True)
+            course.finish()
 
-    def _prepare(self, cleanup: contextlib.ExitStack) -> None:
-        trial, context, progress, start = self._trial, self._context, self._progress, self._start
-        context._initial_batch = progress.step
-        context._purge_tensorboard()
-        context._reducers.shared = [trial, context, *context.models, *context.optimizers]
-        self._callbacks.call("on_trial_startup", progress.step, start.checkpoint_id)
+    def _batches(self, course: Course) -> Iterator[Any]:
+        progress, states, self._feed_states = course.progress, self._feed_states, []
+        assert course.state.feed is not None
         own_pulse().beat(Phase.PREPARING)
-        loaders = trial.build_training_data_loader(), trial.build_validation_data_loader()
-        feeds = Feeds(trial, context, progress.seed)
-        self._feed = feeds.for_training(loaders[0])
-        self._validation = Validation(feeds, loaders[1], self._callbacks, self._schedule.test_mode)
-        state = TrainingState(context, self._callbacks, self._feed, self._window, progress)
-        self._feed_states = state.begin(start)
-        announce_resumed(context, progress)
-
-        context._epoch_len = self._feed.steps_until(Position(), 1)
-        length = self._schedule.max_length
-        total: int | None = length.value
-        if not isinstance(length, Batch):
-            left = self._feed.steps_until(progress.position, length.value)
-            total = None if left is None else progress.step + left
-        own_pulse().step, own_pulse().total_steps = progress.step, total or 0
-        self._reporter: Reporter | None = None
-        if context.distributed.rank == 0:
-            self._reporter = Reporter(context, self._fit, progress, total)
-            cleanup.callback(self._reporter.close)
-        self._saver = Saver(trial, state, start, self._fit, self._reporter)
-        cleanup.callback(self._saver.wait)
-
-    def _train(self) -> None:
-        progress, schedule = self._progress, self._schedule
-        if schedule.max_length.value == 0 or self._early.is_stopped:
-            return
-        if self._launch is not None and progress.stopped_in_launch == self._launch:
-            return
-        if schedule.step_zero_validation and progress.step == 0 and progress.validated_at is None:
-            self._validate()
-        if progress.validation_due:
-            self._finish_boundary()
-        steps = self._feed.steps(progress.position, self._feed_states)
-        with contextlib.closing(steps):
-            own_pulse().beat(Phase.PREPARING)
-            while not self._is_over and not self._must_leave:
+        with contextlib.closing(course.state.feed.steps(progress.position, states)) as steps:
+            began = time.monotonic()
+            while (step := next(steps)).before.epoch == self._epoch:
+                yield from self._take(course, step, began)
+                is_last = step.closes_epoch or course.is_over or course.early.is_stopped
+                if is_last or is_due(course.schedule.reporting_period, self.step, step.after):
+                    course.report()
+                if is_last:  # no save before the rest of the epoch's code has run
+                    break
+                self._between_steps(course, must_vote=False)
+                own_pulse().beat(Phase.TRAINING)
                 began = time.monotonic()
-                self._take(next(steps), began)
-                self._after_step()
-        if self._is_over and progress.validated_at != progress.step and not self._agreed.signal:
-            self._validate()
-        progress.checkpoint_due &= progress.validation_due
-        if progress.step:
-            self._saver.save("signal" if self._agreed.signal else "end")
+        own_pulse().beat(Phase.CALLBACKS)
 
-    def _take(self, step: Step, began: float) -> None:
-        progress, pulse = self._progress, own_pulse()
-        patient = pulse.phase == Phase.PREPARING
-        announce(self._context, step, progress.step)
-        if step.opens_epoch:
-            self._callbacks.start_epoch(step.before.epoch)
-        pulse.beat(Phase.PREPARING if patient else Phase.TRAINING)
-        train_step(self._trial, self._context, self._feed, step, progress, self._window)
-        pulse.step, pulse.step_seconds = progress.step, time.monotonic() - began
-        pulse.train_seconds += pulse.step_seconds
-        if self._reporter:
-            self._reporter.display.advance(progress.step)
-        if step.closes_epoch:
-            self._callbacks.call("on_training_epoch_end", step.before.epoch)
+    def _take(self, course: Course, step: Step, began: float) -> Iterator[Any]:
+        context, progress = self._context, course.progress
+        announce(context, step, progress.step)
+        progress.step, progress.position, self._logged = progress.step + 1, step.after, {}
+        try:
+            with weighted(context, step, ends_window=True):
+                yield context.to_device(step.batch)
+        finally:  # also after `break`
+            logged, self._logged = self._logged, None
+            course.window.add(logged, context._batch_weight)
+            course.count_step(began)
 
-    def _after_step(self) -> None:
-        progress, schedule = self._progress, self._schedule
-        at = (progress.step, progress.position)
-        is_rung = self._early.wants_validation()
-        progress.validation_due = is_rung or is_due(schedule.validation_period, *at)
-        progress.checkpoint_due = is_due(schedule.checkpoint_period, *at)
-        is_due_now = progress.validation_due or progress.checkpoint_due or self._is_over
-        if is_due_now or is_due(schedule.reporting_period, *at):
-            self._report()
-            self._finish_boundary()
-        elif self._vote.is_due_after_step():
-            self._hold_vote()
-        ends_window = progress.step % self._context._aggregation_frequency == 0
-        if self._agreed.timer_due and ends_window and not self._is_over and not self._must_leave:
-            self._saver.save("timer")
-            self._agreed = Ballot()
-        # Opening an epoch starts loader workers and may draw a long order.
-        own_pulse().beat(Phase.TRAINING if progress.position.steps else Phase.PREPARING)
+    def _between_steps(self, course: Course, must_vote: bool) -> None:
+        progress = course.progress
+        period = course.schedule.checkpoint_period
+        progress.checkpoint_due |= is_due(period, progress.step, progress.position)
+        if must_vote or course.vote.is_due_after_step():
+            course.hold_vote()
+        course.save_if_due()
+        course.save_on_timer()
+        if course.agreed.signal:
+            course.finish()
 
-    def _report(self) -> None:
-        means, steps = self._window.close()
-        means.update(to_numpy(self._context._reducers.reduce(training=True)))
-        self._add_counters(means)
-        if self._reporter:
-            self._reporter.training(self._progress.step, means, steps)
-        self._callbacks.call("on_training_workload_end", avg_metrics=means, batch_metrics=steps)
+    def _feeds(self, loader: Any, script: PyTorchTrial) -> tuple[Feeds, Any]:
+        recipe, rows = adopted(loader, self.distributed.size)
+        seed = self._course.progress.seed if self._course else 0
+        return Feeds(script, self._context, seed, rows), recipe
 
-    def _finish_boundary(self) -> None:
-        progress = self._progress
-        if progress.validation_due:
-            self._validate()
-        self._resume_training()
-        if progress.validation_due:
-            return  # left for a signal; the resume comes back here
-        self._hold_vote(at_boundary=True)
-        if self._agreed.stop_requested:
-            progress.stopped_in_launch = None if self._is_over else self._launch
-            self._context._stop_requested = True
-        if progress.checkpoint_due:
-            progress.checkpoint_due = False
-            self._saver.save("period")
+    def _open_course(self, method: str) -> Course:
+        if self._course is None or not self._is_open:
+            raise InvalidCall(f"{method} belongs inside `for epoch in loop.epochs(...)`.")
+        return self._course
 
-    def _validate(self) -> None:
-        progress = self._progress
-        metrics = self._validation.run(self._must_leave_validation)
-        self._resume_training()
-        if metrics is None:
-            return
-        self._add_counters(metrics)
-        score = self._context.distributed.broadcast(self._schedule.score(metrics))
-        if self._reporter:
-            self._reporter.validation(progress.step, metrics)
-        progress.validated_at, progress.validation_due = progress.step, False
-        self._saver.note_validation(metrics, score)
-        self._early.judge(metrics, score)
-        is_best = score is not None and (progress.best_score is None or score < progress.best_score)
-        if is_best and progress.step:
-            progress.best_score = score
-        policy = self._schedule.checkpoint_policy
-        progress.checkpoint_due |= policy == "all" or (policy == "best" and is_best)
 
-    def _resume_training(self) -> None:
-        for model in self._context.models:
-            model.train()
-        self._context._reducers.reset()
+class _Script(PyTorchTrial):
+    """Stands for the script where the Trainer's parts ask a trial."""
 
-    def _add_counters(self, metrics: Metrics) -> None:
-        metrics.setdefault("batches", self._progress.step)
-        metrics.setdefault("epochs", self._progress.position.epoch)
-
-    def _hold_vote(self, at_boundary: bool = False) -> None:
-        interval = self._schedule.seconds_between_saves
-        own = Ballot(
-            self._preemption.signal,
-            (at_boundary and self._context.get_stop_requested()) or self._agreed.stop_requested,
-            interval is not None and self._saver.seconds_since_save >= interval,
-            self._saver.has_failed,
-        )
-        self._agreed = self._vote.hold(own)
-        if self._agreed.save_failed:
-            self._saver.raise_failure()
-
-    def _must_leave_validation(self) -> bool:
-        if self._vote.is_due_after_step():
-            self._hold_vote()
-        return bool(self._agreed.signal)
-
-    @property
-    def _must_leave(self) -> bool:
-        return bool(self._agreed.signal or self._agreed.stop_requested or self._early.is_stopped)
-
-    @property
-    def _is_over(self) -> bool:
-        return self._schedule.is_over(self._progress.step, self._progress.position)
+    def __new__(cls, *args: Any) -> Any:
+        return object.__new__(cls)

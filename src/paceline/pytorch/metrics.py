@@ -29,6 +29,8 @@ class TrainingWindow:
         self._distributed = distributed
         self._own: list[Weighted] = []
         self.settled: list[Metrics] = []
+        self.fills_gaps = False
+        """Whether a step or a rank may leave out a metric."""
 
     def __bool__(self) -> bool:
         return bool(self._own or self.settled)
@@ -45,7 +47,9 @@ class TrainingWindow:
     def settle(self) -> list[Metrics]:
         """A collective: each step's metrics, combined over the ranks."""
         own = [Weighted(to_numpy(batch.metrics), batch.weight) for batch in self._own]
-        self.settled += map(_across_ranks, zip(*self._distributed.allgather(own), strict=True))
+        for ranks in zip(*self._distributed.allgather(own), strict=True):
+            self._fill([rank.metrics for rank in ranks])
+            self.settled.append(_across_ranks(ranks))
         self._own = []
         return self.settled
 
@@ -53,8 +57,15 @@ class TrainingWindow:
         """A collective: the means, and each step's metrics. The next window starts."""
         steps = self.settle()
         self.settled = []
+        self._fill(steps)
         names = _common_names(steps, "train_batch")
         return {name: _mean((step[name], 1.0) for step in steps) for name in names}, steps
+
+    def _fill(self, all_metrics: list[Metrics]) -> None:
+        if self.fills_gaps:
+            absent = dict.fromkeys(name for metrics in all_metrics for name in metrics)
+            for metrics in all_metrics:
+                metrics.update({**absent, **metrics})
 
 
 def reduce_validation(batches: Sequence[Weighted], reducer: Any) -> Metrics:

@@ -55,13 +55,17 @@ class ParallelModel(DistributedDataParallel):
         super().register_comm_hook(state, hook)
 
     def share_buffers(self) -> None:
-        """Give every rank the chief's buffers, such as BatchNorm's statistics."""
         if self._shares_buffers:
-            for buffers in _by_type(buffer.data for buffer in self.module.buffers()):
-                flat = _flatten(buffers)
-                dist.broadcast(flat.view(torch.uint8), src=0)
-                if dist.get_rank() != 0:
-                    _unflatten(flat, buffers)
+            share_buffers(self.module)
+
+
+def share_buffers(module: torch.nn.Module) -> None:
+    """Give every rank the chief's buffers, such as BatchNorm's statistics."""
+    for buffers in _by_type(buffer.data for buffer in module.buffers()):
+        flat = _flatten(buffers)
+        dist.broadcast(flat.view(torch.uint8), src=0)
+        if dist.get_rank() != 0:
+            _unflatten(flat, buffers)
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:

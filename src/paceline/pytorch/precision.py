@@ -1,4 +1,4 @@
-"""Automatic mixed precision on CUDA."""
+"""Automatic mixed precision."""
 
 import functools
 from collections.abc import Callable
@@ -8,18 +8,16 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 
-def autocast_forward(model: torch.nn.Module) -> None:
-    """Run the model's forward in float16, and hand its outputs back as float32."""
+def autocast_forward(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Run the model's forward in `dtype`, and hand its outputs back as float32."""
     model.forward = functools.update_wrapper(
-        functools.partial(_forward_in_half, model.forward), model.forward
+        functools.partial(_forward_in, device.type, dtype, model.forward), model.forward
     )
 
 
-def _forward_in_half(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with torch.autocast("cuda", dtype=torch.float16):
+def _forward_in(
+    device: str, dtype: torch.dtype, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with torch.autocast(device, dtype=dtype):
         outputs = forward(*args, **kwargs)
-    return tree_map_only(torch.Tensor, _widen, outputs)
-
-
-def _widen(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.float() if tensor.dtype == torch.float16 else tensor
+    return tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == dtype else t, outputs)

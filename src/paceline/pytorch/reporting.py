@@ -10,13 +10,11 @@ from paceline.store.metrics import TRAINING, VALIDATION, Report
 
 
 class Reporter:
-    def __init__(
-        self, context: PyTorchTrialContext, fit: int, progress: Progress, total_steps: int | None
-    ) -> None:
+    def __init__(self, context: PyTorchTrialContext, fit: int, progress: Progress) -> None:
         self._context, self._fit = context, fit
         events = context.get_enable_tensorboard_logging()
         self.recorder = Recorder(current_run(), fit, progress.record, events)
-        self.display = Display(progress.step, total_steps)
+        self.display = Display(progress.step)
 
     def training(self, step: int, means: Metrics, steps: list[Metrics]) -> None:
         per_step = {name: [scalar(metrics[name]) for metrics in steps] for name in steps[0]}

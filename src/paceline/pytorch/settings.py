@@ -71,11 +71,7 @@ class TrialSettings:
     def get_tensorboard_path(self) -> Path | None:
         """This rank's folder for events of its own. None outside a run."""
         run = current_run()
-        if run is None:
-            return None
-        path = Path(run.writable(run.files.tensorboard), f"rank-{self.distributed.rank}")
-        path.mkdir(parents=True, exist_ok=True)
-        return path
+        return run.tensorboard_path(self.distributed.rank) if run else None
 
 
 def _trial(method: str) -> TrialInfo:

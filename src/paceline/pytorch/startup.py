@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from paceline.core import random_state
 from paceline.core.cluster_info import TrialInfo, get_cluster_info
 from paceline.core.current_run import current_run
 from paceline.core.distributed import DistributedContext
-from paceline.core.notices import notice_once
+from paceline.core.notices import notice_once, reject
 from paceline.errors import InvalidCall, InvalidHP, InvalidType, InvalidValue
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.seeds import seed_all
@@ -34,6 +33,27 @@ def init(
     enable_tensorboard_logging: bool = True,
 ) -> Iterator[PyTorchTrialContext]:
     """Yield the context to build a trial with. It joins the ranks named in the environment."""
+    context = make_context(
+        hparams, exp_conf, distributed, aggregation_frequency, enable_tensorboard_logging
+    )
+    _open_contexts.append(context)
+    try:
+        yield context
+    except InvalidHP as error:
+        reject(error)
+    finally:
+        _open_contexts.remove(context)
+        if context._tensorboard_writer is not None:
+            context._tensorboard_writer.close()
+
+
+def make_context(
+    hparams: dict[str, Any] | None = None,
+    exp_conf: dict[str, Any] | None = None,
+    distributed: DistributedContext | None = None,
+    aggregation_frequency: int = 1,
+    enable_tensorboard_logging: bool = True,
+) -> PyTorchTrialContext:
     if _is_loading.get():
         raise InvalidCall(
             "importing the checkpoint's code would start its training again. Pass trial_class=, "
@@ -58,16 +78,7 @@ def init(
         enable_tensorboard_logging,
     )
     _settle_seeds(distributed)
-    _open_contexts.append(context)
-    try:
-        yield context
-    except InvalidHP as error:
-        print(f"paceline: the trial rejected its hyperparameters: {error}", file=sys.stderr)
-        raise SystemExit(0) from error
-    finally:
-        _open_contexts.remove(context)
-        if context._tensorboard_writer is not None:
-            context._tensorboard_writer.close()
+    return context
 
 
 @contextlib.contextmanager

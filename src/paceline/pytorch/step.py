@@ -19,10 +19,9 @@ def train_step(
 ) -> None:
     index, epoch = progress.step, step.before.epoch
     ends_window = (index + 1) % context._aggregation_frequency == 0
-    context._batch_weight, context._has_rows = step.rows, step.rows > 0
     batch = context.to_device(step.batch) if context.experimental._moves_batches else step.batch
     with (
-        context._gradients.step(step.rows / step.step_rows, ends_window),
+        weighted(context, step, ends_window),
         contextlib.nullcontext() if step.rows else context._reducers.blind(),
     ):
         result = trial.train_batch(batch=batch, epoch_idx=epoch, batch_idx=index)
@@ -41,6 +40,14 @@ def train_step(
     if context._profiler is not None:
         context._profiler.step()
     progress.step, progress.position = index + 1, step.after
+
+
+def weighted(
+    context: PyTorchTrialContext, step: Step, ends_window: bool
+) -> contextlib.AbstractContextManager[None]:
+    """In the block, this rank's gradients count by its share of the step's rows."""
+    context._batch_weight, context._has_rows = step.rows, step.rows > 0
+    return context._gradients.step(step.rows / step.step_rows, ends_window)
 
 
 def announce(context: PyTorchTrialContext, step: Step, index: int) -> None:

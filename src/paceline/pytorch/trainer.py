@@ -1,19 +1,15 @@
 """The Trainer."""
 
-import itertools
 import os
 from typing import Any
 
 from paceline.core.notices import notice_once
 from paceline.errors import InvalidExperimentException, InvalidType
 from paceline.pytorch.context import PyTorchTrialContext
-from paceline.pytorch.loop import Loop
+from paceline.pytorch.fit import Fit
 from paceline.pytorch.schedule import DEFAULT_REPORTING_PERIOD, make_schedule
 from paceline.pytorch.trial import PyTorchTrial, check_trial
 from paceline.pytorch.units import TrainUnit
-
-# A script may call `fit` several times. After a restart, each call finds its own checkpoints.
-_fit_numbers = itertools.count()
 
 
 class Trainer:
@@ -52,7 +48,7 @@ class Trainer:
             test_mode,
         )
         told = os.fspath(latest_checkpoint) if latest_checkpoint else None
-        Loop(self._trial, self._context, schedule, next(_fit_numbers), told).run()
+        Fit(self._trial, self._context, schedule, told).run()
 
     def configure_profiler(self, *args: Any, **kwargs: Any) -> None:
         notice_once("system metrics are not collected. context.set_profiler runs torch's profiler.")

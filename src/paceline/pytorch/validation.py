@@ -14,12 +14,16 @@ from paceline.pytorch.callback import Callbacks
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.data.choice import Feeds, whole
 from paceline.pytorch.data.indexed import IndexedValidation
+from paceline.pytorch.data.lockstep import in_lockstep
 from paceline.pytorch.metrics import Metrics, Weighted, reduce_validation, to_numpy
 from paceline.pytorch.trial import PyTorchTrial, defines
 
 
 class Validation:
-    def __init__(self, feeds: Feeds, loader: Any, callbacks: Callbacks, test_mode: bool) -> None:
+    def __init__(
+        self, feeds: Feeds, loader: Any, callbacks: Callbacks | None, test_mode: bool
+    ) -> None:
+        callbacks = callbacks or Callbacks({})
         self._trial: PyTorchTrial = feeds.trial
         self._context: PyTorchTrialContext = feeds.context
         self._callbacks, self._test_mode = callbacks, test_mode
@@ -58,15 +62,16 @@ class Validation:
         takes_index = _takes(self._trial.evaluate_batch, "batch_idx")
         own: list[Weighted] = []
         own_pulse().beat(Phase.VALIDATING)
-        for batch, rows in itertools.islice(self._data, 1 if self._test_mode else None):
+        is_sharded = bool(context._gradients.sharded)
+        data = in_lockstep(self._data, context.distributed) if is_sharded else self._data
+        for batch, rows in itertools.islice(data, 1 if self._test_mode else None):
+            index = {"batch_idx": len(own)} if takes_index else {}
             if rows:
                 context._batch_weight, context._reducers.saw_rows = rows, True
-                moved = context.to_device(batch) if context.experimental._moves_batches else batch
-                index = {"batch_idx": len(own)} if takes_index else {}
-                result = _checked(
-                    self._trial.evaluate_batch(batch=moved, **index), "evaluate_batch"
-                )
-                own.append(Weighted(result, context._batch_weight))
+                own.append(Weighted(self._evaluate(batch, index), context._batch_weight))
+            elif is_sharded:
+                with context._reducers.blind():
+                    self._evaluate(batch, index)
             own_pulse().beat(Phase.VALIDATING)
             if self._can_be_left and must_leave():
                 return None
@@ -77,6 +82,11 @@ class Validation:
             raise InvalidCall("the validation loader gave no batch. Check that it has rows.")
         return reduce_validation(batches, self._trial.evaluation_reducer())
 
+    def _evaluate(self, batch: Any, index: dict[str, int]) -> Metrics:
+        context = self._context
+        moved = context.to_device(batch) if context.experimental._moves_batches else batch
+        return _checked(self._trial.evaluate_batch(batch=moved, **index), "evaluate_batch")
+
     def _at_once(self) -> Metrics:
         own_pulse().beat(Phase.VALIDATING)
         metrics: Metrics = {}
@@ -84,6 +94,9 @@ class Validation:
             self._context._reducers.saw_rows = True
             result = self._trial.evaluate_full_dataset(data_loader=self._data)
             metrics = _checked(result, "evaluate_full_dataset")
+        elif self._context._gradients.sharded:  # the chief's forward passes need this rank's part
+            with self._context._reducers.blind():
+                self._trial.evaluate_full_dataset(data_loader=self._data)
         return self._context.distributed.broadcast(metrics)
 
 

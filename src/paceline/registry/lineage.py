@@ -13,18 +13,22 @@ from paceline.store.folder import Folder
 from paceline.store.metrics import COUNTERS, VALIDATION, read_metrics
 from paceline.store.runs import RunFolder
 
+LINEAGE_FILE = "lineage.json"
+
 
 def of_run(run: RunFolder, checkpoint: Manifest | None = None) -> dict[str, Any]:
     plan, top = run.plan(), run.search_run()
     launch, metrics = plan.launch, checkpoint.validation if checkpoint else None
+    step = None
     if checkpoint:
         starts = [attempt.start for attempt in run.attempts.history()]
         launch = max((s.launch for s in starts if s.time <= checkpoint.time), default=launch)
     elif reports := read_metrics(run.metrics):  # only a validation of the final weights is theirs
         last = [r for r in reports if (r.group, r.step) == (VALIDATION, reports[-1].step)]
-        metrics = last[-1].metrics if last else None
+        metrics, step = last[-1].metrics if last else None, reports[-1].step
     return {
         "run": run.name,
+        **({} if step is None else {"step": step}),
         "hparams": plan.experiment.hparams if plan.experiment else {},
         "metrics": without_counters(metrics),
         "args": [] if plan.experiment else plan.program.args,
@@ -43,6 +47,13 @@ def of_checkpoint(folder: Folder, manifest: Manifest | None) -> dict[str, Any]:
     if manifest:
         about |= {"step": manifest.step, "metrics": without_counters(manifest.validation)}
     return about
+
+
+def of_a_pulled_model(folder: Folder) -> dict[str, Any]:
+    try:
+        return dict(json.loads(folder.read(LINEAGE_FILE) or b"{}"))
+    except (ValueError, TypeError):
+        return {}
 
 
 def without_counters(metrics: dict[str, Any] | None) -> dict[str, Any]:

@@ -60,7 +60,11 @@ def from_checkpoint(checkpoint: Folder, folder: Path) -> About:
         manifest: Manifest | None = manifest_of(here).read()
         if not here.names() or (manifest and find_damage(here)):
             raise CheckpointNotFound(f"{checkpoint} is not whole: {find_damage(here)}.")
-        weights.convert_file(Path(here.path, _STATE_FILE), folder, f"{checkpoint}/{_STATE_FILE}")
+        found = [name for name in here.tree() if name.endswith(_SUFFIXES)]
+        if _STATE_FILE not in found and len(found) != 1:  # a script's own, by the Core API
+            raise InvalidValue(f"{checkpoint} has no one model file. Give --from the path of one.")
+        name = _STATE_FILE if _STATE_FILE in found else found[0]
+        weights.convert_file(Path(here.path, name), folder, f"{checkpoint}/{name}")
         return lineage.of_checkpoint(here, manifest)
 
 
@@ -79,6 +83,7 @@ def from_source(source: Source, folder: Path) -> About:
         elif stored := [name for name in names if name.endswith(".safetensors")]:
             for name in stored:
                 weights.check_safetensors(here / name, f"{source.label}/{name}")
+            about = lineage.of_a_pulled_model(Folder.at(here))
             for name in names:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(here / name, folder / name)
@@ -87,4 +92,4 @@ def from_source(source: Source, folder: Path) -> About:
                 f"{source.label} is no checkpoint, and has no .safetensors. Name the one file that "
                 "holds the weights."
             )
-    return {"source": source.label, **about}
+    return {**about, "source": source.label}

@@ -12,6 +12,8 @@ import torch
 
 from paceline.errors import FormatError, InvalidType, InvalidValue
 from paceline.registry.safetensors_file import LazyTensor, write_safetensors
+from paceline.store import shards
+from paceline.store.folder import Folder
 from paceline.tensor_files import plain_data_allowed
 from paceline.words import tell
 
@@ -28,25 +30,21 @@ def write_models(folder: Path | None, models: list[Weights]) -> None:
         write_safetensors(folder and folder / name, weights)
 
 
-def weights_of(holder: Any, where: str) -> Weights:
+def weights_of(holder: Any, where: str, shards_in: Folder | None = None) -> Weights:
     """Tied weights come under each of their keys, so that a strict `load_state_dict` passes."""
     state = holder.state_dict() if isinstance(holder, torch.nn.Module) else holder
     if not isinstance(state, Mapping):
         raise InvalidType(f"{where} is a {type(state).__name__}. Give a module or its state_dict.")
     if inner := next((state[k] for k in _USUAL_KEYS if isinstance(state.get(k), Mapping)), None):
         state = inner
-    tensors = {str(k): value for k, value in state.items() if isinstance(value, torch.Tensor)}
-    if not tensors:
+    lazy = {str(k): tensor for k, value in state.items() if (tensor := _lazy(value, shards_in))}
+    if not lazy:
         raise InvalidValue(
-            f"{where} has no tensors, at its top or under {', '.join(_USUAL_KEYS)}. Save "
-            "model.state_dict()."
+            f"{where} has no tensors, at its top or under {', '.join(_USUAL_KEYS)}. Its keys are "
+            f"{', '.join(map(str, list(state)[:8])) or 'none'}. Save model.state_dict()."
         )
-    if left_out := [str(key) for key in state if str(key) not in tensors]:
+    if left_out := [str(key) for key in state if str(key) not in lazy]:
         tell(f"left out, since safetensors holds only tensors: {', '.join(left_out[:8])}.")
-    lazy = {
-        key: LazyTensor(value.dtype, tuple(value.shape), functools.partial(_whole, value))
-        for key, value in tensors.items()
-    }
     return with_own_keys(lazy, _is_wrapped(holder, lazy))
 
 
@@ -68,7 +66,8 @@ def convert_file(file: Path, folder: Path, where: str) -> None:
         return
     state = _load(file, where)
     of_a_trial = state.get("models_state_dict") if isinstance(state, Mapping) else None
-    write_models(folder, [weights_of(each, where) for each in of_a_trial or [state]])
+    shards_in = Folder.at(file.parent)
+    write_models(folder, [weights_of(each, where, shards_in) for each in of_a_trial or [state]])
 
 
 def check_safetensors(file: Path, where: str) -> None:
@@ -78,6 +77,7 @@ def check_safetensors(file: Path, where: str) -> None:
         with safe_open(file, "pt"):
             pass
     except SafetensorError as error:
+        _refuse_pointer(file, where)
         raise FormatError(f"{where} is damaged ({error}). Save it again.") from None
 
 
@@ -87,11 +87,19 @@ def _load(file: Path, where: str) -> Any:
     try:
         with plain_data_allowed():
             return torch.load(file, map_location="cpu", weights_only=True, mmap=is_zip)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError):
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError) as error:
+        _refuse_pointer(file, where)
+        has_code = re.search("Unsupported global|TorchScript", str(error))
+        what = "holds code, such as a whole module" if has_code else "is cut off, or is no weights"
         raise FormatError(
-            f"{where} is damaged, or holds objects that would run code as they are loaded. Save "
-            "model.state_dict() with torch.save or safetensors."
+            f"{where} {what}. Save model.state_dict() with torch.save or safetensors."
         ) from None
+
+
+def _refuse_pointer(file: Path, where: str) -> None:
+    with file.open("rb") as content:
+        if content.read(64).startswith(b"version https://git-lfs"):
+            raise FormatError(f"{where} is only a pointer of Git LFS. Run `git lfs pull`.")
 
 
 def _is_wrapped(holder: Any, weights: Weights) -> bool:
@@ -100,6 +108,17 @@ def _is_wrapped(holder: Any, weights: Weights) -> bool:
         wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
         return isinstance(getattr(holder, "_orig_mod", holder), wrappers)
     return all(_WRAPPERS.sub("", key).startswith("module.") for key in weights)
+
+
+def _lazy(value: Any, shards_in: Folder | None) -> LazyTensor | None:
+    if isinstance(value, torch.Tensor) and value.is_meta:
+        raise InvalidValue("the model is on the meta device, so it has no weights yet.")
+    if isinstance(value, torch.Tensor):
+        return LazyTensor(value.dtype, tuple(value.shape), functools.partial(_whole, value))
+    if shards_in and shards.key_of(value):
+        read = functools.partial(shards.read_whole, value, shards_in)
+        return LazyTensor(value["dtype"], value["shape"], read)
+    return None
 
 
 def _whole(tensor: Any) -> torch.Tensor:

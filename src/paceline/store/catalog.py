@@ -134,22 +134,22 @@ class Catalog:
         (document := self._alias(name, alias)).folder.delete(document.name)
 
     def remove(self, reference: str, *, every: bool) -> list[Version]:
-        """One version or, with `every`, all that the name has."""
-        found = self.find(reference)
-        is_one = bool(reference.partition(":")[2])
-        versions = [found] if is_one else self.versions(found.name)
-        if len(versions) > 1 and not every:
-            raise InvalidValue(
-                f"{found.name} has {len(versions)} versions. Name one, as in {found}, or add --all."
-            )
+        """One version or, with `every`, all of the name's, and what cut-off pushes have left."""
+        name, _, wanted = reference.partition(":")
+        if wanted or not every or not self._folders(self.checked(name)):
+            found = self.find(reference)
+            if not wanted:
+                raise InvalidValue(f"name the version to remove, as in {found}, or add --all.")
+        versions = [found] if wanted else self.versions(name)
         for version in versions:
-            self._record(found.name, version.number).write(
+            self._record(name, version.number).write(
                 dataclasses.replace(version, about={}, is_removed=True)
             )
-            for alias, number in self.aliases(found.name).items():
+            for alias, number in self.aliases(name).items():
                 if number == version.number:
-                    self.drop_alias(found.name, alias)
-            self.discard(found.name, version.folder)
+                    self.drop_alias(name, alias)
+        for folder in [found.folder] if wanted else self._folders(name):
+            self.discard(name, folder)
         return versions
 
     def discard(self, name: str, folder: str) -> None:
@@ -173,6 +173,11 @@ class Catalog:
                 f"that is neither a number nor '{LATEST}'."
             )
         return alias
+
+    def _folders(self, name: str) -> list[str]:
+        return [
+            each for each in (self.folder / name).names() if each not in ("versions", "aliases")
+        ]
 
     def _numbers(self, name: str) -> list[int]:
         stems = (each.removesuffix(".json") for each in (self.folder / name / "versions").names())

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import shutil
 import tempfile
 import time
 import uuid
@@ -110,7 +111,7 @@ class Checkpoints:
         published = self.published()
         readable = {manifest.id for manifest in published}
         notices = [
-            self._set_aside(name, name, f"{MANIFEST} cannot be read")
+            self.set_aside(self.folder / name, name, f"{MANIFEST} cannot be read")
             for name in self._not_known_as_damaged()
             if name not in readable and (self.folder / name).size(MANIFEST) is not None
         ]
@@ -119,7 +120,8 @@ class Checkpoints:
                 damage = find_damage(self.folder / manifest.id)
                 if damage is None:
                     return manifest, notices
-                notices.append(self._set_aside(manifest.id, f"of step {manifest.step}", damage))
+                label = f"of step {manifest.step}"
+                notices.append(self.set_aside(self.folder / manifest.id, label, damage))
         return None, notices
 
     def remove_unfinished(self) -> int:
@@ -134,21 +136,42 @@ class Checkpoints:
     def writing(self, manifest: Manifest) -> Iterator[Path]:
         """Yield a local folder to fill. When the block ends well, it is published."""
         target = self.folder / manifest.id
-        try:
+        with self._removed_on_failure(manifest.id):
             with self._staging(target) as staged:
+                staged.mkdir(parents=True, exist_ok=True)
                 yield staged
-                paths = sorted(staged.rglob("*"))
-                files = [_digest(staged, path) for path in paths if path.is_file()]
-                if target.is_local:
-                    for path in (*paths, staged, staged.parent):
-                        sync(path)
-                else:
-                    for file in files:
-                        target.fs.put_file(str(staged / file.path), f"{target.path}/{file.path}")
+                files = _store(staged, target)
+            self.publish(manifest, files)
+
+    @contextlib.contextmanager
+    def writing_part(
+        self, checkpoint_id: str, rank: int
+    ) -> Iterator[tuple[Path, list[FileDigest]]]:
+        """A folder of this rank's own, yet to be made, and after the block the files it held."""
+        target, files = self.folder / checkpoint_id, list[FileDigest]()
+        with self._staging(target / f".rank-{rank}") as staged:
+            try:
+                yield staged, files
+                files += _store(staged, target)
+            finally:
+                shutil.rmtree(staged, ignore_errors=True)
+
+    def publish(self, manifest: Manifest, files: list[FileDigest]) -> None:
+        target = self.folder / manifest.id
+        with self._removed_on_failure(manifest.id):
+            if any(file.path == MANIFEST for file in files):
+                raise OSError(f"the name {MANIFEST} is taken in a checkpoint's folder")
+            if target.is_local and any(target.size(file.path) != file.size for file in files):
+                raise OSError("the ranks do not share that folder")
             manifest_of(target).write(dataclasses.replace(manifest, files=files, time=time.time()))
+
+    @contextlib.contextmanager
+    def _removed_on_failure(self, checkpoint_id: str) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             with contextlib.suppress(OSError):
-                self.remove(manifest.id)
+                self.remove(checkpoint_id)
             raise
 
     def remove(self, checkpoint_id: str) -> None:
@@ -160,7 +183,6 @@ class Checkpoints:
     @contextlib.contextmanager
     def _staging(target: Folder) -> Iterator[Path]:
         if target.is_local:
-            Path(target.path).mkdir(parents=True)
             yield Path(target.path)
         else:
             with tempfile.TemporaryDirectory(prefix="paceline-") as staged:
@@ -170,11 +192,28 @@ class Checkpoints:
         names = self.folder.names()
         return [name for name in names if (self.folder / name).size(_DAMAGE_NOTE) is None]
 
-    def _set_aside(self, checkpoint_id: str, label: str, damage: str) -> str:
-        folder = self.folder / checkpoint_id
+    @staticmethod
+    def set_aside(folder: Folder, label: str, damage: str) -> str:
         with contextlib.suppress(OSError):
             folder.write(_DAMAGE_NOTE, f"{damage}\n".encode())
         return f"skipping the damaged checkpoint {label}: {damage} in {folder}"
+
+
+def _store(staged: Path, target: Folder) -> list[FileDigest]:
+    """Put the files in their places, for good."""
+    files = [_digest(staged, path) for path in sorted(staged.rglob("*")) if path.is_file()]
+    if not target.is_local:
+        for file in files:
+            target.fs.put_file(str(staged / file.path), f"{target.path}/{file.path}")
+        return files
+    top = Path(target.path)
+    for file in files if staged != top else ():
+        (top / file.path).parent.mkdir(parents=True, exist_ok=True)
+        (staged / file.path).replace(top / file.path)
+    inner = {top / place for f in files for place in (Path(f.path), *Path(f.path).parents)}
+    for path in (*inner, top.parent):
+        sync(path)
+    return files
 
 
 def _digest(root: Path, path: Path) -> FileDigest:

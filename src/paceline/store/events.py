@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.store.folder import Folder
-from paceline.store.metrics import TRAINING, Report, read_metrics
+from paceline.store.metrics import TRAINING, VALIDATION, Report, read_metrics
 from paceline.store.runs import RunFolder
 
 _TAG_PREFIX = "Determined/"  # saved dashboards and filters of existing trials use it
@@ -106,7 +106,10 @@ def _cut_back(folder: Path, keep: EventMark | None) -> None:
 
 
 def _scalars(report: Report) -> Iterator[tuple[int, dict[str, Any]]]:
-    if report.group != TRAINING:
+    if report.group not in (TRAINING, VALIDATION):
+        yield report.step, {f"{report.group}/{k}": v for k, v in report.metrics.items()}
+        return
+    if report.group == VALIDATION:
         named = {k if k.startswith("val") else f"val_{k}": v for k, v in report.metrics.items()}
         yield report.step, named
         return

@@ -78,6 +78,8 @@ class S3Client:
     ) -> None:
         self._credentials = credentials
         self.endpoint = endpoint or configured_endpoint()
+        if self.endpoint and not self.endpoint.startswith(("http://", "https://")):
+            raise UsageError(f"{ENDPOINT_VARIABLE} must start with http:// or https://. Add that.")
         self.region = region or configured_region() or "us-east-1"
         self._own = threading.local()
 

@@ -45,7 +45,7 @@ class Fetch:
         if self._wrong:
             raise FormatError(
                 f"{self._wrong[0].path} of {self._source.label} does not match its size or "
-                "checksum, twice. It is damaged at the source: restore it there, and try again."
+                "checksum, twice. It is damaged at the source. Push or upload it again."
             )
 
     def _round(self, entries: Sequence[Entry], done: set[tuple[str, int]]) -> None:

@@ -35,7 +35,7 @@ class FolderSource(Source):
             yield self.folder.fs.cat_file(f"{self.folder.path}/{entry.path}", start=start, end=end)
         except FileNotFoundError:
             raise FormatError(
-                f"{entry.path} is missing from {self.label}, in {self.folder}. Restore it there."
+                f"{entry.path} is missing from {self.label}, in {self.folder}. Push it again."
             ) from None
 
     def has_checksum(self, entry: Entry) -> bool:

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 
-from paceline.words import byte_size
+from paceline.words import byte_size, tell
 
 _SECONDS_ON_A_TERMINAL, _SECONDS_IN_A_LOG = 0.2, 10.0
 
@@ -19,9 +19,11 @@ class Progress:
     def __enter__(self) -> "Progress":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._is_terminal and self._has_shown:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        if kind is KeyboardInterrupt:
+            tell("stopped. The same command goes on from here.")
 
     def add(self, count: int) -> None:
         with self._lock:

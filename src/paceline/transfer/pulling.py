@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from paceline.transfer.destination import Destination, Receipt
 from paceline.transfer.fetching import Fetch, is_right_copy
 from paceline.transfer.from_folder import PathSource
 from paceline.transfer.source import Entry, Source
-from paceline.words import byte_size, counted
+from paceline.words import byte_size, counted, tell
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ def pull(source: Source, folder: str | os.PathLike[str]) -> Pulled:
     """Files that an earlier pull of the same source left are brought up to date. Others stay."""
     if not os.fspath(folder):
         raise InvalidValue("the destination is empty. Give a folder.")
+    if re.match(r"[a-z0-9]{2,}:/", os.fspath(folder)):
+        raise InvalidValue(
+            "the destination is a URL. Give a folder. To put files in a bucket, use `paceline data "
+            "push NAME SOURCE --store URL`."
+        )
     target, fetched = Destination(Path(folder).expanduser().absolute()), 0
     if isinstance(source, PathSource) and target.path.resolve().is_relative_to(
         Path(source.label).resolve()
@@ -85,8 +91,13 @@ def _fill(target: Destination, source: Source) -> int:
         # From here on these paths are ours, whatever a kill leaves of them.
         owned = {**before.files, **{entry.path: [] for entry in missing}}
         target.write_receipt(dataclasses.replace(before, digest="", files=owned))
-    for path in before.files.keys() - paths:
+    dropped = [p for p, noted in before.files.items() if p not in paths and target.stamp(p)]
+    edited = {p for p in dropped if before.files[p][:2] not in ([], target.stamp(p))}
+    for path in set(dropped) - edited:
         target.remove(path)
+    if dropped:
+        kept = f", and kept {len(edited)} that you have changed" if edited else ""
+        tell(f"removed {counted(len(dropped) - len(edited), 'file')} that the source lacks{kept}.")
     if missing:
         target.move_in(fetch.files)
     files = {entry.path: [*target.stamp(entry.path), entry.tag] for entry in source.entries}

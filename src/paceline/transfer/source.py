@@ -60,7 +60,10 @@ class Source(abc.ABC):
                     "shards, or name one of its folders."
                 )
         if not found:
-            raise NotFound(f"there are no files at {self.label}. Check its spelling.")
+            hint = (
+                "Wildcards are not expanded" if "*" in self.label else "Name a place that has some"
+            )
+            raise NotFound(f"there are no files at {self.label}. {hint}.")
         folders = {path[:i] for path in found for i, sign in enumerate(path) if sign == "/"}
         if both := min(folders & found.keys(), default=None):
             raise InvalidValue(f"'{both}' in {self.label} is a file and a folder. Rename one.")

@@ -15,9 +15,11 @@ CODE_FOLDER = "code"
 _MOST_CODE_BYTES = 8 * 2**20
 
 
-def describe_trial(trial: object, settings: TrialSettings) -> dict[str, bytes]:
+def describe_trial(trial: object | None, settings: TrialSettings) -> dict[str, bytes]:
     """File names and contents. Only imported modules count as code, never data."""
-    module_name = type(trial).__module__
+    if settings.distributed.rank:
+        return {}
+    module_name = type(trial).__module__ if trial else "__main__"
     source = getattr(sys.modules.get(module_name), "__file__", None)
     files: dict[str, bytes] = {}
     if source:
@@ -31,7 +33,7 @@ def describe_trial(trial: object, settings: TrialSettings) -> dict[str, bytes]:
         "trial_type": "PyTorchTrial",
         "experiment_config": without_secrets(settings._exp_conf),
         "hparams": settings._hparams,
-        "trial_cls_spec": f"{module_name}:{type(trial).__qualname__}",
+        "trial_cls_spec": f"{module_name}:{type(trial).__qualname__}" if trial else None,
         "is_trainer": True,
     }
     return {**files, LOAD_DATA_FILE: json.dumps(jsonable(load_data), indent=2).encode()}

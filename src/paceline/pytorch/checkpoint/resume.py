@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from paceline.core.cluster_info import get_cluster_info
-from paceline.core.current_run import CurrentRun, current_run
+from paceline.core.current_run import CurrentRun, current_run, find_checkpoint
 from paceline.core.distributed import DistributedContext
 from paceline.core.notices import notice
 from paceline.core.recorder import RecordMark
@@ -18,7 +18,7 @@ from paceline.pytorch.progress import Progress
 from paceline.records import from_json
 from paceline.store.checkpoints import MANIFEST, Manifest, find_damage, manifest_of
 from paceline.store.folder import Folder
-from paceline.store.runs import RunFolder, Store
+from paceline.store.runs import Store
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,7 @@ def find_start(distributed: DistributedContext, fit: int, told: str | None) -> S
 
 def locate(id_or_path: str) -> Folder:
     """A checkpoint that is there, and whole as far as can be told."""
-    run = current_run()
-    stores: list[RunFolder | Store] = (
-        [run.files, Store.holding(run.files.search_run()), Store()] if run else [Store()]
-    )
-    found = (store.find_checkpoint(id_or_path) for store in stores)
-    folder = next(filter(None, found), None) or Folder.at(id_or_path)
+    folder = find_checkpoint(id_or_path) or Folder.at(id_or_path)
     if not folder.names() or folder.names() == [folder.name]:
         raise CheckpointNotFound(
             f"'{id_or_path}' is neither the id of a checkpoint in {Store().folder} nor a "
@@ -111,6 +106,10 @@ def _decide(run: CurrentRun | None, fit: int, told: str | None) -> StartingPoint
 def _from_ours(
     folder: Folder, manifest: Manifest, origin: str | None, run: CurrentRun | None
 ) -> StartingPoint:
+    if "seed" not in manifest.state:
+        raise CheckpointNotFound(
+            f"{folder} holds a script's own files, by the Core API. Use another."
+        )
     progress = from_json(Progress, manifest.state)
     in_this_run = bool(run and folder.path.startswith(f"{run.files.checkpoints.folder.path}/"))
     if not in_this_run:

@@ -4,13 +4,16 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+import torch
+
 from paceline.core import random_state
 from paceline.core.checkpoint_writer import CheckpointWriter
 from paceline.core.cluster_info import get_cluster_info
 from paceline.core.current_run import current_run
+from paceline.core.parts import Part, PartWriter, files_of, write_part
 from paceline.errors import CheckpointError
 from paceline.pulse import Phase, own_pulse
-from paceline.pytorch.checkpoint.description import describe_trial
+from paceline.pytorch.checkpoint import sharded
 from paceline.pytorch.checkpoint.files import write_files
 from paceline.pytorch.checkpoint.resume import StartingPoint, machine
 from paceline.pytorch.checkpoint.state import TrainingState
@@ -18,6 +21,7 @@ from paceline.pytorch.metrics import Metrics
 from paceline.pytorch.reporting import Reporter
 from paceline.records import to_json
 from paceline.store.checkpoints import Manifest, new_checkpoint_id
+from paceline.store.runs import Store
 from paceline.util import jsonable
 
 _HOOKS_THAT_NEED_FILES = (
@@ -30,7 +34,7 @@ _HOOKS_THAT_NEED_FILES = (
 class Saver:
     def __init__(
         self,
-        trial: object,
+        description: dict[str, bytes],
         state: TrainingState,
         start: StartingPoint,
         fit: int,
@@ -38,8 +42,13 @@ class Saver:
     ) -> None:
         self._state, self._origin, self._fit, self._reporter = state, start.origin, fit, reporter
         self._distributed = state.context.distributed
-        self._writer = CheckpointWriter(current_run()) if reporter else None
-        self._description = describe_trial(trial, state.context) if reporter else {}
+        run, self._description = current_run(), description
+        self._checkpoints = run.files.checkpoints if run else Store().loose_checkpoints
+        self._writer = CheckpointWriter(run, self._checkpoints) if reporter else None
+        self._group = self._part_writer = None
+        if state.context._gradients.sharded:
+            self._group = self._distributed._group_for_a_thread()
+            self._part_writer = PartWriter(self._checkpoints, self._distributed.rank, self._gather)
         self._is_synchronous = any(
             self._distributed.allgather(state.callbacks.use_any(*_HOOKS_THAT_NEED_FILES))
         )
@@ -85,6 +94,9 @@ class Saver:
         self._saved_step, self._saved_at = state.progress.step, time.monotonic()
 
     def wait(self) -> None:
+        if self._part_writer:
+            own_pulse().beat(Phase.SAVING)
+            self._part_writer.wait()
         if self._writer:
             own_pulse().beat(Phase.SAVING)
             self._writer.wait()
@@ -97,14 +109,22 @@ class Saver:
             self._reporter.display.say(f"checkpoint of step {self._saved_step}: {folder}")
 
     def _write(self, ranks: dict[str, object], reason: str) -> str | None:
+        checkpoint_id = new_checkpoint_id()
+        if self._part_writer:
+            checkpoint_id = self._distributed.broadcast(checkpoint_id)
         if self._writer is None or self._reporter is None:
+            if self._part_writer:
+                own = self._state.take_shared()[1]
+                self._part_writer.write_in_background(
+                    checkpoint_id, lambda folder: sharded.write(own, folder, self._group)
+                )
             return None
         state, progress, recorder = self._state, self._state.progress, self._reporter.recorder
-        shared = state.take_shared()
+        shared, parts = state.take_shared()
         progress.record = recorder.mark()
         step, validation, score = self._validation or (None, None, None)
         manifest = Manifest(
-            new_checkpoint_id(),
+            checkpoint_id,
             progress.step,
             fit=self._fit,
             reason=reason,
@@ -126,12 +146,27 @@ class Saver:
         }
 
         def fill(folder: Path) -> None:
+            if self._group:
+                sharded.write(parts, folder, self._group)
             recorder.sync()  # a resume keeps these reports, so they must outlive a power cut
             write_files(folder, shared, ranks, counters, self._description)
             if self._is_synchronous:
                 state.callbacks.call("on_checkpoint_end", str(folder))
                 state.callbacks.call("on_checkpoint_write_end", str(folder))
 
+        def store(numbered: Manifest) -> None:
+            if self._group:
+                part = write_part(self._checkpoints, numbered.id, 0, fill)
+                self._checkpoints.publish(numbered, files_of(self._gather(part)))
+            else:
+                with self._checkpoints.writing(numbered) as folder:
+                    fill(folder)
+
         write = self._writer.write if self._is_synchronous else self._writer.write_in_background
-        write(manifest, fill)
+        write(manifest, store)
         return manifest.id
+
+    def _gather(self, own: Part) -> list[Part]:
+        parts = [own] * self._distributed.size
+        torch.distributed.all_gather_object(parts, own, group=self._group)
+        return parts

@@ -11,7 +11,7 @@ from paceline.core.notices import notice
 from paceline.errors import FormatError
 from paceline.pulse import Phase, own_pulse
 from paceline.pytorch.callback import Callbacks
-from paceline.pytorch.checkpoint import files
+from paceline.pytorch.checkpoint import files, sharded
 from paceline.pytorch.checkpoint.portable import freeze, thaw
 from paceline.pytorch.checkpoint.resume import StartingPoint
 from paceline.pytorch.context import PyTorchTrialContext
@@ -19,39 +19,40 @@ from paceline.pytorch.data.feed import Feed
 from paceline.pytorch.metrics import TrainingWindow
 from paceline.pytorch.parallel import unwrapped
 from paceline.pytorch.progress import Progress
+from paceline.pytorch.sharding import is_sharded
 from paceline.seeds import derive, seed_all
 from paceline.store.folder import Folder
 
 
-@dataclass(frozen=True)
+@dataclass
 class TrainingState:
     context: PyTorchTrialContext
     callbacks: Callbacks
-    feed: Feed
     window: TrainingWindow
     progress: Progress
+    feed: Feed | None = None
 
     def take_of_ranks(self) -> dict[str, Any]:
         """A collective: a copy of what differs from rank to rank. Only the chief's is complete."""
         context = self.context
         mid_window = self.progress.step % context._aggregation_frequency != 0
-        # Outside a window, gradients that are left over are the same on every rank.
-        has_own_gradients = mid_window or context.distributed.rank == 0
-        gradients = [p.grad for p in context._gradients.parameters()] if has_own_gradients else None
+        # Once synced, gradients that are left over are the same on every rank.
+        is_own = mid_window or context._gradients.are_unsynced or context.distributed.rank == 0
+        whole = [None if is_sharded(p) else p.grad for p in context._gradients.parameters()]
         own = {
             "random": random_state.capture(context.device),
-            "gradients": gradients,
+            "gradients": whole if is_own else None,
             "reducers": context._reducers.state() if self.window else None,
-            "feed": self.feed.state(),
+            "feed": self.feed and self.feed.state(),
             "stop_requested": context.get_stop_requested(),
         }
         window = freeze(self.window.settle() if self.window else [])
         return {"ranks": context.distributed.gather(freeze(own)), "window": window}
 
-    def take_shared(self) -> dict[str, Any]:
-        """On the chief: a copy of what all ranks have in common."""
-        context = self.context
-        state = {
+    def take_shared(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """On the chief, a copy of what all ranks have in common. On each, of its shards, if any."""
+        context, parts = self.context, dict[str, Any]()
+        state: dict[str, Any] = {
             "models_state_dict": [unwrapped(model).state_dict() for model in context.models],
             "optimizers_state_dict": [optimizer.state_dict() for optimizer in context.optimizers],
             "lr_schedulers_state_dict": [each.state_dict() for each in context.lr_schedulers],
@@ -62,10 +63,15 @@ class TrainingState:
             state["loose_parameters"] = loose
         if context._scaler is not None:
             state["scaler_state_dict"] = context._scaler.state_dict()
+        if context._gradients.sharded:
+            parameters = enumerate(context._gradients.parameters())
+            state["sharded_gradients"] = {i: p.grad for i, p in parameters if is_sharded(p.grad)}
+            state, parts = sharded.split(state)
+        if context.distributed.rank:
+            return {}, parts
         self.callbacks.call("on_checkpoint_save_start", state)
         own_pulse().beat(Phase.SAVING)
-        frozen: dict[str, Any] = freeze(state)
-        return frozen
+        return freeze(state), parts
 
     def begin(self, start: StartingPoint) -> list[Any]:
         """Get ready for the first step. Returns each saved rank's state of the feed."""
@@ -78,11 +84,16 @@ class TrainingState:
             self._put_loose(context.distributed.broadcast(freeze(loose)))
         if start.location:
             folder = Folder.at(start.location)
-            self._put_shared(self._read(folder, None), str(folder))
-            if start.is_foreign:
-                self.progress.position = self.feed.position_after(self.progress.step)
-            else:
+            shared = sharded.joined(self._read(folder, None), folder, context._gradients.mesh)
+            self._put_shared(shared, str(folder))
+            if not start.is_foreign:
                 saved = self._read(folder, files.RANKS_FILE)
+                parameters = context._gradients.parameters()
+                for index, gradient in shared.get("sharded_gradients", {}).items():
+                    parameters[index].grad = gradient.to(parameters[index].device)
+            elif self.feed:
+                self.progress.position = self.feed.position_after(self.progress.step)
+            del shared
         if start.train_seconds is not None:
             own_pulse().train_seconds = start.train_seconds
         self.callbacks.call("on_training_start")
@@ -111,10 +122,16 @@ class TrainingState:
         self.callbacks.call("on_checkpoint_load_start", state)
         own_pulse().beat(Phase.PREPARING)
         for model, weights in _pairs(context.models, state, "models", where):
+            own = model.state_dict() if model in context._gradients.sharded else {}
+            weights.update(
+                {k: sharded.laid_out_as(own[k], weights[k]) for k in own if k in weights}
+            )
             files.load_weights(unwrapped(model), weights, where)
         self._put_loose(state.get("loose_parameters"))
         for optimizer, saved in _pairs(context.optimizers, state, "optimizers", where):
             optimizer.load_state_dict(saved)
+            for parameter, slots in optimizer.state.items() if context._gradients.sharded else ():
+                slots.update({k: sharded.laid_out_as(parameter, v) for k, v in slots.items()})
         for scheduler, saved in _pairs(context.lr_schedulers, state, "lr_schedulers", where):
             scheduler.load_state_dict(saved)
         if context._scaler is not None and state.get("scaler_state_dict"):
@@ -153,7 +170,7 @@ class TrainingState:
                 present = [gradient for gradient in of_ranks if gradient is not None]
                 if present:
                     mean = functools.reduce(torch.add, present) / len(of_ranks)
-                    parameter.grad = mean.to(parameter.device)
+                    parameter.grad = sharded.laid_out_as(parameter, mean.to(parameter.device))
 
 
 def _pairs(parts: list[Any], state: dict[str, Any], kind: str, where: str) -> list[tuple[Any, Any]]:

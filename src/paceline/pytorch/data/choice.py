@@ -25,6 +25,7 @@ class Feeds:
     trial: PyTorchTrial
     context: "PyTorchTrialContext"
     seed: int
+    global_batch_size: int | None
 
     def for_training(self, loader: Any) -> Feed:
         self.check(loader, "build_training_data_loader")
@@ -77,7 +78,7 @@ class Feeds:
             loader,
             self.context.distributed,
             seed,
-            self.context._global_batch_size,
+            self.global_batch_size,
             fewest_rows=2 if training and has_batch_norm else 1,  # BatchNorm refuses a single row
         )
 

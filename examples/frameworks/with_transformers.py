@@ -1,0 +1,26 @@
+"""A Hugging Face Trainer that knows nothing of paceline: `paceline run with_transformers.py`."""
+
+import os
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
+
+counting = [torch.arange(start, start + 8) % 32 for start in range(256)]
+arguments = TrainingArguments(
+    "checkpoints",
+    max_steps=200,
+    learning_rate=1e-2,
+    save_steps=20,
+    use_cpu=not torch.cuda.is_available(),
+    disable_tqdm=True,
+    report_to=[],
+)
+trainer = Trainer(
+    GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=1)),
+    arguments,
+    train_dataset=[{"input_ids": row, "labels": row} for row in counting],
+)
+os.makedirs("checkpoints", exist_ok=True)  # noqa: PTH103
+trainer.train(resume_from_checkpoint=get_last_checkpoint("checkpoints"))
+print(f"step {trainer.state.global_step} on {arguments.world_size} ranks")

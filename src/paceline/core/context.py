@@ -1,0 +1,116 @@
+"""`core.init`, and the context that it gives."""
+
+import contextlib
+import enum
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from paceline.core.checkpoint_context import CheckpointContext
+from paceline.core.cluster_info import get_cluster_info
+from paceline.core.current_run import next_fit
+from paceline.core.distributed import DistributedContext
+from paceline.core.notices import notice_once, reject
+from paceline.core.preempt_context import PreemptContext, PreemptMode
+from paceline.core.train_context import TrainContext
+from paceline.errors import InvalidCall, InvalidHP, InvalidValue
+from paceline.store.folder import Folder
+
+Storage = str | os.PathLike[str] | Mapping[str, Any] | None
+
+
+class TensorboardMode(enum.Enum):
+    AUTO = "AUTO"
+    MANUAL = "MANUAL"
+
+
+class Profiler:
+    def on(self, *args: Any, **kwargs: Any) -> None:
+        notice_once("system metrics are not collected.")
+
+    def off(self) -> None:
+        """Nothing is on."""
+
+
+class Operation:
+    """Determined's older way to tell a trial its length."""
+
+    def __init__(self, length: int, train: TrainContext) -> None:
+        self.length, self._train = length, train
+
+    def report_progress(self, length: float) -> None:
+        self._train.report_progress(min(length / max(self.length, 1), 1))
+
+    def report_completed(self, searcher_metric: Any) -> None:
+        """Searches read the validation metrics instead."""
+
+
+class Searcher:
+    def __init__(self, train: TrainContext) -> None:
+        self._train = train
+
+    def operations(self, *args: Any, **kwargs: Any) -> Iterator[Operation]:
+        searcher = self._train._searcher
+        length = searcher.get("max_length") or searcher.get("max_time") or (not searcher and 1)
+        if not length:
+            raise InvalidCall(
+                "searcher.operations needs searcher.max_length in the config. Add it."
+            )
+        yield Operation(sum(length.values()) if isinstance(length, dict) else length, self._train)
+
+
+class Context:
+    """Get one from `core.init`, and use it in a `with` statement."""
+
+    def __init__(
+        self,
+        distributed: DistributedContext,
+        storage: Folder | None,
+        preempt_mode: PreemptMode,
+        has_events: bool,
+    ) -> None:
+        fit, self._cleanup = next_fit(), contextlib.ExitStack()
+        self.distributed, self.info = distributed, get_cluster_info()
+        self.train = TrainContext(distributed, fit, has_events)
+        self.checkpoint = CheckpointContext(distributed, fit, self.train, storage)
+        self.preempt = PreemptContext(distributed, preempt_mode, self.train, self._cleanup)
+        self.profiler, self.searcher = Profiler(), Searcher(self.train)
+
+    def __enter__(self) -> "Context":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        """After a preemption it exits with status 143, so that the job does not count as done."""
+        with self._cleanup:
+            if self.train._recorder:
+                self.train._recorder.close()
+            if isinstance(error, InvalidHP):
+                reject(error)
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                self.preempt._leave_if_preempted()
+
+
+def init(
+    *,
+    distributed: DistributedContext | None = None,
+    checkpoint_storage: Storage = None,
+    preempt_mode: PreemptMode = PreemptMode.WorkersAskChief,
+    tensorboard_mode: TensorboardMode = TensorboardMode.AUTO,
+) -> Context:
+    """Metrics, checkpoints and preemption for any loop. In a run, checkpoints go to the run."""
+    return Context(
+        distributed or DistributedContext.from_torch_distributed(),
+        _folder_of(checkpoint_storage),
+        PreemptMode(preempt_mode),
+        TensorboardMode(tensorboard_mode) is TensorboardMode.AUTO,
+    )
+
+
+def _folder_of(storage: Storage) -> Folder | None:
+    if not isinstance(storage, Mapping):
+        return None if storage is None else Folder.at(storage)
+    if place := storage.get("host_path") or storage.get("container_path"):
+        return Folder.at(os.path.join(place, storage.get("storage_path") or ""))  # noqa: PTH118
+    if storage.get("type") == "s3" and storage.get("bucket"):
+        return Folder.at(f"s3://{storage['bucket']}/{storage.get('prefix') or ''}")
+    raise InvalidValue("checkpoint_storage is of no type known here. Give a path or a URL.")

@@ -1,0 +1,139 @@
+"""What `fit` and a hand-written loop share: the start, reports, votes, saves and the end."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from paceline.core.current_run import next_fit
+from paceline.core.preemption import Preemption
+from paceline.core.vote import Ballot, Vote
+from paceline.pulse import Phase, own_pulse
+from paceline.pytorch.callback import Callbacks
+from paceline.pytorch.checkpoint.resume import find_start
+from paceline.pytorch.checkpoint.saver import Saver
+from paceline.pytorch.checkpoint.state import TrainingState
+from paceline.pytorch.context import PyTorchTrialContext
+from paceline.pytorch.data.feed import Feed
+from paceline.pytorch.metrics import Metrics, TrainingWindow, to_numpy
+from paceline.pytorch.reporting import Reporter
+from paceline.pytorch.schedule import Schedule
+from paceline.pytorch.searching import EarlyStopping
+from paceline.pytorch.units import Batch
+
+
+class Course:
+    """Every rank calls these methods at the same steps."""
+
+    def __init__(
+        self,
+        context: PyTorchTrialContext,
+        schedule: Schedule,
+        told_checkpoint: str | None,
+        build_callbacks: Callable[[], Any],
+    ) -> None:
+        own_pulse().beat(Phase.PREPARING)
+        self.context, self.schedule, self._fit = context, schedule, next_fit()
+        self.start = find_start(context.distributed, self._fit, told_checkpoint)
+        self.progress = self.start.progress
+        self.callbacks = Callbacks(build_callbacks())
+        self.window = TrainingWindow(context.distributed)
+        self.state = TrainingState(context, self.callbacks, self.window, self.progress)
+        self.vote, self.agreed = Vote(context.distributed), Ballot()
+        self.preemption = Preemption()
+        self.early = EarlyStopping(context, schedule, self.progress)
+        self.reporter: Reporter | None = None
+
+    def open(self, cleanup: contextlib.ExitStack, description: dict[str, bytes]) -> None:
+        """Once the state is loaded. From here on, a signal is acted on at an agreed step."""
+        own_pulse().step = self.progress.step
+        if self.context.distributed.rank == 0:
+            self.reporter = Reporter(self.context, self._fit, self.progress)
+            cleanup.callback(self.reporter.close)
+        self.saver = Saver(description, self.state, self.start, self._fit, self.reporter)
+        cleanup.callback(self.saver.wait)
+        cleanup.enter_context(self.preemption)
+
+    def foresee(self, feed: Feed) -> None:
+        length, progress = self.schedule.max_length, self.progress
+        total: int | None = length.value
+        if not isinstance(length, Batch):
+            left = feed.steps_until(progress.position, length.value)
+            total = None if left is None else progress.step + left
+        own_pulse().total_steps = total or 0
+        if self.reporter:
+            self.reporter.display.total = total
+
+    def count_step(self, began: float) -> None:
+        pulse, seconds = own_pulse(), time.monotonic() - began
+        pulse.step, pulse.step_seconds = self.progress.step, seconds
+        pulse.train_seconds += seconds
+        if self.reporter:
+            self.reporter.display.advance(self.progress.step)
+
+    def report(self) -> None:
+        means, steps = self.window.close()
+        means.update(to_numpy(self.context._reducers.reduce(training=True)))
+        self._add_counters(means)
+        if self.reporter:
+            self.reporter.training(self.progress.step, means, steps)
+        self.callbacks.call("on_training_workload_end", avg_metrics=means, batch_metrics=steps)
+
+    def note_validation(self, metrics: Metrics) -> None:
+        progress = self.progress
+        self._add_counters(metrics)
+        score = self.context.distributed.broadcast(self.schedule.score(metrics))
+        if self.reporter:
+            self.reporter.validation(progress.step, metrics)
+        progress.validated_at, progress.validation_due = progress.step, False
+        self.saver.note_validation(metrics, score)
+        self.early.judge(metrics, score)
+        is_best = score is not None and (progress.best_score is None or score < progress.best_score)
+        if is_best and progress.step:
+            progress.best_score = score
+        policy = self.schedule.checkpoint_policy
+        progress.checkpoint_due |= policy == "all" or (policy == "best" and is_best)
+
+    def hold_vote(self, at_boundary: bool = False) -> None:
+        interval = self.schedule.seconds_between_saves
+        own = Ballot(
+            self.preemption.signal,
+            (at_boundary and self.context.get_stop_requested()) or self.agreed.stop_requested,
+            interval is not None and self.saver.seconds_since_save >= interval,
+            self.saver.has_failed,
+        )
+        self.agreed = self.vote.hold(own)
+        if self.agreed.save_failed:
+            self.saver.raise_failure()
+
+    def save_if_due(self) -> None:
+        if self.progress.checkpoint_due:
+            self.progress.checkpoint_due = False
+            self.saver.save("period")
+
+    def save_on_timer(self) -> None:
+        if self.agreed.timer_due and not self.is_over and not self.must_leave:
+            self.saver.save("timer")
+            self.agreed = Ballot()
+
+    def finish(self) -> None:
+        """Save what is unsaved. After a signal, this does not return."""
+        self.progress.checkpoint_due &= self.progress.validation_due
+        if self.progress.step:
+            self.saver.save("signal" if self.agreed.signal else "end")
+        self.saver.finish()
+        self.hold_vote()
+        if self.agreed.signal:
+            self.preemption.leave(self.agreed.signal)
+
+    @property
+    def must_leave(self) -> bool:
+        return bool(self.agreed.signal or self.agreed.stop_requested or self.early.is_stopped)
+
+    @property
+    def is_over(self) -> bool:
+        return self.schedule.is_over(self.progress.step, self.progress.position)
+
+    def _add_counters(self, metrics: Metrics) -> None:
+        metrics.setdefault("batches", self.progress.step)
+        metrics.setdefault("epochs", self.progress.position.epoch)
