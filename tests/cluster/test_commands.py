@@ -58,6 +58,7 @@ def test_a_run_is_read_from_any_folder_after_its_pods_are_gone(
     assert cli.json("ls") == []
 
 
+@pytest.mark.thorough
 def test_a_follower_reconnects_and_its_end_leaves_the_job_alone(cli, site):
     write("talk.py", "import time\nfor n in range(10**6): print('line', n); time.sleep(0.1)")
     following = cli.start("run", "talk.py", "--on", "k8s")
@@ -82,6 +83,7 @@ def test_ctrl_c_saves_and_suspends(cli):
     assert cli.json("checkpoints", "t")[-1]["step"] == 8
 
 
+@pytest.mark.thorough
 def test_a_shell_opens_where_the_ranks_work(cli):
     cli("run", write("src/sleeper.py", SLEEPER), "--on", "k8s", "--detach", "--nodes", 2)
     wait_for_line(paceline.get_run("sleeper"), "asleep", count=2)

@@ -26,6 +26,7 @@ def test_the_tutorial_spreads_its_slots_over_nodes(launcher, cli, site):
 
 
 @throwaway_only
+@pytest.mark.thorough
 def test_a_config_shapes_its_pods_and_sends_its_checkpoints_to_its_bucket(cli, site, s3):
     site.profile(on="k8s", image=None, helper_image=IMAGE)
     container = {

@@ -38,6 +38,7 @@ def test_an_elastic_job_of_2_then_3_then_2_pods_trains_every_row_once_an_epoch(
     assert [sorted(rows) for rows in epochs.values()] == [list(range(58))] * 6
 
 
+@pytest.mark.thorough
 def test_a_job_with_a_range_starts_without_the_pod_that_finds_no_node(cli, site):
     site.create("ResourceQuota", "three", spec={"hard": {"pods": "3"}})  # one is the helper
     output = cli(*trainee("--on k8s --nodes 2:3"))

@@ -86,6 +86,7 @@ def test_a_manifest_runs_step_by_step_on_a_bare_cluster(cli, site):
     assert site.names("pvc", "") == ["data"]
 
 
+@pytest.mark.thorough
 def test_a_rendered_script_runs_when_it_is_created_by_hand(cli, site):
     words = ["render", write("hello.py", "print('hello')"), "--to", "job", "--nodes", "2"]
     site.kubectl("create", "-f", "-", input=subprocess.check_output([*PACELINE, *words], text=True))
@@ -132,6 +133,7 @@ def test_whatever_is_rendered_passes_a_dry_run(kubeflows_crds, site):
 
 
 @pytest.mark.xdist_group("crds")
+@pytest.mark.thorough
 def test_a_pytorchjob_that_no_operator_takes_up(kubeflows_crds, cli, site):
     site.profile(form="pytorchjob")
     following = cli.start("run", write("hello.py", "print('hello')"), "--on", "k8s", "--nodes", 2)

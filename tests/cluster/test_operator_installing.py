@@ -92,6 +92,7 @@ def pod_group_crd(group, version):
 @pytest.mark.parametrize(
     "scheduler", ["volcano", pytest.param("coscheduler", marks=pytest.mark.thorough)]
 )
+@pytest.mark.thorough
 def test_a_gang_gets_a_pod_group(scheduler, operator, cli, site):
     """The test plays the scheduler."""
     is_volcano = scheduler == "volcano"

@@ -55,6 +55,7 @@ def test_an_image_that_cannot_be_pulled_is_explained(cli, site, on_a_store):
 
 
 @throwaway_only
+@pytest.mark.thorough
 def test_an_image_without_python_or_a_failing_pip_is_named(cli):
     write("hello.py", HELLO)
     assert "needs python3" in cli(
@@ -93,6 +94,7 @@ def test_out_of_memory_is_said_only_with_evidence(cli):
     assert "out of memory" in cli(*trainee(flags, mishaps=[["fill_memory", 0, 3]]), status=1)
 
 
+@pytest.mark.thorough
 def test_a_job_that_someone_deletes_is_failed_and_resumes(cli, site):
     following = cli.start(*trainee("--on k8s", mishaps=[["wait", 0, 7]]))
     wait_for(lambda: "mishap wait" in following.output)

@@ -1,3 +1,5 @@
+import pytest
+
 """Functions on the cluster, from a real kernel."""
 
 from support import notebooks
@@ -8,5 +10,6 @@ def test_the_example_notebook_runs(cli, monkeypatch):
     notebooks.check_example()
 
 
+@pytest.mark.thorough
 def test_what_a_notebook_defines_runs_and_raises_on_the_cluster(cli):
     notebooks.check_cells("k8s")
