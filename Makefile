@@ -39,7 +39,7 @@ bench-operator: setup
 	tools/testcluster/bed "" "" $(BIN)/python tools/operator/bench.py
 
 bench: setup
-	$(BIN)/python tools/bench/run.py $(ONLY)
+	$(BIN)/python tools/bench/run.py $(ARGS)
 
 bench-memory: setup
 	$(BIN)/python tools/bench/memory.py

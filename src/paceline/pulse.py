@@ -11,6 +11,8 @@ import os
 from pathlib import Path
 
 PULSE_VARIABLE = "PACELINE_PULSE"
+PEER_HAS_GONE = "another rank has closed its pipe"
+"""By these words the launcher knows that a rank's error only follows from another's."""
 
 
 class Phase(enum.IntEnum):

@@ -1,7 +1,6 @@
-import pytest
-
 """Functions on the cluster, from a real kernel."""
 
+import pytest
 from support import notebooks
 
 

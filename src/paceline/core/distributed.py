@@ -2,10 +2,13 @@
 
 import atexit
 import datetime
+import functools
 import os
+import struct
 import time
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from paceline.core.neighbours import Neighbours
 from paceline.errors import InvalidCall, InvalidValue
 
 if TYPE_CHECKING:
@@ -93,6 +96,10 @@ class DistributedContext:
         """As `allgather`, in one round and without pickling: cheap enough for every step."""
         if self.size == 1:
             return [numbers]
+        if self._neighbours:
+            layout = f"{len(numbers)}d"
+            messages = self._neighbours.exchange(struct.pack(layout, *numbers))
+            return [list(struct.unpack(layout, message)) for message in messages]
         import torch
 
         own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
@@ -100,6 +107,18 @@ class DistributedContext:
         torch.distributed.all_gather(rows, own, group=self._group(range(self.size)))
         self._last_exchange = [own, *rows]
         return [row.tolist() for row in rows]
+
+    @functools.cached_property
+    def _neighbours(self) -> Neighbours | None:
+        return self._meet_neighbours(_PATIENCE)
+
+    def _meet_neighbours(
+        self, patience: datetime.timedelta, shared_bytes: int = 0
+    ) -> Neighbours | None:
+        """A collective. Nodes use the network even on one machine, as they would on a cluster."""
+        if self.cross_size > 1:
+            return None
+        return Neighbours.meet(self.allgather, self.rank, patience, shared_bytes)
 
     def _group_for_a_thread(self) -> "ProcessGroup":
         """A collective. A group's calls must come in one order, so a thread needs its own."""

@@ -12,7 +12,9 @@ from paceline.signals import describe_exit, signal_name
 from paceline.store.attempts import Cause, PodReport, RankReport
 
 # Where a rank stands when it waits for the others.
-_WAITING = re.compile(r"torch/(distributed|autograd|nn/parallel)/|paceline/(core|pytorch/parallel)")
+_WAITING = re.compile(
+    r"torch/(distributed|autograd|nn/parallel)/|paceline/(core|pytorch/(parallel|averaging))"
+)
 _LAUNCHER_FRAME = re.compile(r'paceline/launch/|<frozen runpy>|/runpy\.py"')
 
 

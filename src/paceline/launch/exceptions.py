@@ -9,6 +9,7 @@ from pathlib import Path
 from paceline.errors import InvalidHP, PacelineError, UsageError
 from paceline.launch.rank_files import RankFiles
 from paceline.masking import mask
+from paceline.pulse import PEER_HAS_GONE
 from paceline.store.attempts import RankError
 
 _PACKAGE = str(Path(__file__).parents[1])
@@ -79,6 +80,8 @@ def _is_consequence(error: BaseException) -> bool:
     while (earlier := error.__context__) and id(earlier) not in seen:
         seen.add(id(earlier))
         error = earlier
+    if PEER_HAS_GONE in str(error):
+        return True
     is_distributed = type(error).__name__.startswith("Dist") or _FROM_TORCH.search(str(error))
     return bool(
         isinstance(error, RuntimeError) and is_distributed and _PEER_IS_GONE.search(str(error))

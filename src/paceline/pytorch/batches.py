@@ -1,7 +1,8 @@
 """Measure and move batches of any shape."""
 
 import copy
-from collections.abc import Mapping, MutableMapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,12 +31,43 @@ def data_length(data: Any) -> int:
 
 def to_device(data: Any, device: torch.device, warned_types: set[type] | None = None) -> Any:
     """Move the tensors in `data`, keeping the types of its containers."""
+    return _moved(data, device, _sent)
+
+
+def batch_to_device(batch: Any, device: torch.device) -> Any:
+    """As `to_device`, without waiting for a GPU. Nothing may write to the batch afterwards."""
+    return _moved(batch, device, _sent_ahead if device.type == "cuda" else _sent)
+
+
+def _sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.to(device)
+
+
+def _sent_ahead(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory, the copy overlaps the kernels of the step before."""
+    is_dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    if not (is_dense and tensor.is_cpu and tensor.is_pinned()):
+        return tensor.to(device, non_blocking=True)
+    computing, copying = torch.cuda.current_stream(device), _stream_for_copies(device)
+    with torch.cuda.stream(copying):
+        moved = tensor.to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    moved.record_stream(computing)
+    return moved
+
+
+@functools.cache
+def _stream_for_copies(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _moved(data: Any, device: torch.device, move: Callable[..., torch.Tensor]) -> Any:
     if isinstance(data, torch.Tensor):
-        return data.to(device)
+        return move(data, device)
     if isinstance(data, np.ndarray) and data.dtype.kind in "biufc":
-        return torch.from_numpy(data if data.flags.c_contiguous else data.copy()).to(device)
+        return move(torch.from_numpy(data if data.flags.c_contiguous else data.copy()), device)
     if isinstance(data, tuple | list):
-        items = [to_device(item, device) for item in data]
+        items = [_moved(item, device, move) for item in data]
         if hasattr(data, "_fields"):
             return type(data)(*items)
         return tuple(items) if isinstance(data, tuple) else items
@@ -44,7 +76,7 @@ def to_device(data: Any, device: torch.device, warned_types: set[type] | None = 
     if isinstance(data, MutableMapping):
         moved = copy.copy(data)
         for key, item in data.items():
-            moved[key] = to_device(item, device)
+            moved[key] = _moved(item, device, move)
         return moved
     is_plain = data is None or isinstance(data, str | bytes | int | float | np.generic | np.ndarray)
     if device.type != "cpu" and not is_plain:

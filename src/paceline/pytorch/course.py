@@ -9,6 +9,7 @@ from paceline.core.current_run import next_fit
 from paceline.core.preemption import Preemption
 from paceline.core.vote import Ballot, Vote
 from paceline.pulse import Phase, own_pulse
+from paceline.pytorch import allocator
 from paceline.pytorch.callback import Callbacks
 from paceline.pytorch.checkpoint.resume import find_start
 from paceline.pytorch.checkpoint.saver import Saver
@@ -47,6 +48,9 @@ class Course:
     def open(self, cleanup: contextlib.ExitStack, description: dict[str, bytes]) -> None:
         """Once the state is loaded. From here on, a signal is acted on at an agreed step."""
         own_pulse().step = self.progress.step
+        # A model is sharded because memory is short.
+        if self.context.device.type == "cpu" and not self.context._gradients.sharded:
+            allocator.keep_freed_memory()
         if self.context.distributed.rank == 0:
             self.reporter = Reporter(self.context, self._fit, self.progress)
             cleanup.callback(self.reporter.close)

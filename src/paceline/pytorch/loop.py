@@ -11,6 +11,7 @@ import torch
 from paceline.core import random_state
 from paceline.errors import InvalidCall, InvalidValue
 from paceline.pulse import Phase, own_pulse
+from paceline.pytorch.batches import batch_to_device
 from paceline.pytorch.checkpoint.description import describe_trial
 from paceline.pytorch.course import Course
 from paceline.pytorch.data.adoption import adopted
@@ -177,7 +178,7 @@ class Loop:
         progress.step, progress.position, self._logged = progress.step + 1, step.after, {}
         try:
             with weighted(context, step, ends_window=True):
-                yield context.to_device(step.batch)
+                yield batch_to_device(step.batch, self.device)
         finally:  # also after `break`
             logged, self._logged = self._logged, None
             course.window.add(logged, context._batch_weight)

@@ -8,20 +8,30 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from paceline.core.distributed import DistributedContext
 from paceline.errors import InvalidCall
+from paceline.pytorch import averaging
 
 _BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")
 
 
 class ParallelModel(DistributedDataParallel):
-    def __init__(self, module: torch.nn.Module, device: torch.device, **options: Any) -> None:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        device: torch.device,
+        distributed: DistributedContext,
+        /,
+        **options: Any,
+    ) -> None:
         # DDP's own broadcast of buffers depends on the previous forward, which a resume forgets.
         shares_buffers = all([options.pop(name, True) for name in _BUFFER_OPTIONS])  # noqa: C419
         known = inspect.signature(DistributedDataParallel.__init__).parameters
         options[next(name for name in _BUFFER_OPTIONS if name in known)] = False
         super().__init__(module, device_ids=[device] if device.type == "cuda" else None, **options)
         self._shares_buffers = shares_buffers
-        self._needs_ordered_sum = device.type == "cpu" and dist.get_world_size() > 2
+        is_ours_to_average = device.type == "cpu" and self.process_group is dist.group.WORLD
+        self._own_hook = averaging.hook_for(distributed) if is_ours_to_average else None
         self._in_step = True
         self._synced = False
         # DDP never learns of a parameter that is unfrozen later.
@@ -34,11 +44,15 @@ class ParallelModel(DistributedDataParallel):
         except AttributeError:
             return getattr(super().__getattr__("module"), name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no hooks, and ours could not be pickled."""
+        return {**super().__getstate__(), "_own_hook": None, "_comm_hooks": []}  # type: ignore[no-untyped-call]
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._in_step:  # ranks validate on different numbers of batches
             return self.module(*args, **kwargs)
-        if self._needs_ordered_sum:  # only now, so that the trial may register a hook of its own
-            self.register_comm_hook(None, lambda _, bucket: _mean_in_rank_order(bucket))
+        if self._own_hook:  # only now, so that the trial may register a hook of its own
+            self.register_comm_hook(None, self._own_hook)
         self._synced |= self.require_backward_grad_sync and torch.is_grad_enabled()
         try:
             return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -51,7 +65,7 @@ class ParallelModel(DistributedDataParallel):
             ) from None
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
-        self._needs_ordered_sum = False
+        self._own_hook = None
         super().register_comm_hook(state, hook)
 
     def share_buffers(self) -> None:
@@ -90,30 +104,6 @@ def average_gradients(parameters: list[torch.Tensor]) -> None:
         flat = _flatten(dense).div_(dist.get_world_size())
         dist.all_reduce(flat)
         _unflatten(flat, dense)
-
-
-def _mean_in_rank_order(bucket: Any) -> torch.futures.Future[torch.Tensor]:
-    """An all-reduce whose rounding does not depend on where in a bucket a gradient lies.
-
-    DDP rearranges its buckets after its first step, so with a ring a resumed run would add the
-    ranks in another order than an unbroken one.
-    """
-    ranks, gradients = dist.get_world_size(), bucket.buffer()
-    gradients.div_(ranks)
-    if gradients.is_sparse:
-        dist.all_reduce(gradients)
-    else:
-        padded = torch.nn.functional.pad(gradients, (0, -len(gradients) % ranks))
-        parts = torch.empty_like(padded)
-        dist.all_to_all_single(parts, padded)
-        total, *others = parts.view(ranks, -1)
-        for part in others:
-            total += part
-        dist.all_gather(list(padded.view(ranks, -1)), total)
-        gradients.copy_(padded[: len(gradients)])
-    done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
-    done.set_result(gradients)
-    return done
 
 
 def _by_type(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:

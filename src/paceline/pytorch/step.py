@@ -2,6 +2,7 @@
 
 import contextlib
 
+from paceline.pytorch.batches import batch_to_device
 from paceline.pytorch.context import CurrentBatch, PyTorchTrialContext
 from paceline.pytorch.data.feed import Feed, Step
 from paceline.pytorch.metrics import TrainingWindow
@@ -19,7 +20,8 @@ def train_step(
 ) -> None:
     index, epoch = progress.step, step.before.epoch
     ends_window = (index + 1) % context._aggregation_frequency == 0
-    batch = context.to_device(step.batch) if context.experimental._moves_batches else step.batch
+    moves_batches = context.experimental._moves_batches
+    batch = batch_to_device(step.batch, context.device) if moves_batches else step.batch
     with (
         weighted(context, step, ends_window),
         contextlib.nullcontext() if step.rows else context._reducers.blind(),

@@ -50,5 +50,5 @@ def prepared(
         sharding.materialize(part)
     model.to(device)
     if ranks > 1 and any(parameter.requires_grad for parameter in model.parameters()):
-        return ParallelModel(model, device, **ddp_options)
+        return ParallelModel(model, device, context.distributed, **ddp_options)
     return model

@@ -14,9 +14,40 @@ _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Si
 _MAPPINGS = (dict, OrderedDict, Counter)
 
 
-def freeze(value: Any) -> Any:
+class Copies:
+    """Makes the tensors of a frozen state, in the memory of the last one where that fits.
+
+    Fresh memory takes several times as long to fill, since each page must be faulted in.
+    """
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[Any, ...], torch.Tensor] = {}
+        self._spare: dict[tuple[Any, ...], list[torch.Tensor]] = {}
+
+    def recycle(self) -> None:
+        """Once nothing reads the last state any more."""
+        self._spare = {}
+        for (_, _, *form), copy in self._made.items():
+            self._spare.setdefault(tuple(form), []).append(copy)
+        self._made = {}
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
+        if not is_plain or tensor.layout != torch.strided:
+            return tensor.detach().to("cpu", copy=True)
+        form = (tensor.dtype, tensor.shape, tensor.stride())
+        key = (tensor.data_ptr(), tensor.device, *form)
+        if key not in self._made:  # tied weights are stored once
+            spare, source = self._spare.get(form), tensor.detach()
+            self._made[key] = spare.pop().copy_(source) if spare else source.to("cpu", copy=True)
+        return self._made[key]
+
+
+def freeze(value: Any, copies: Copies | None = None) -> Any:
     """A deep copy on the CPU. Training may go on while it is written."""
-    return _freeze(value, {}, "the checkpoint")
+    copies = copies or Copies()
+    copies.recycle()
+    return _freeze(value, copies, "the checkpoint")
 
 
 def thaw(value: Any) -> Any:
@@ -38,12 +69,12 @@ def thaw(value: Any) -> Any:
     return array[()] if value[_TAG] == "numpy-scalar" else array
 
 
-def _freeze(value: Any, tensors: dict[Any, torch.Tensor], where: str) -> Any:
+def _freeze(value: Any, tensors: Copies, where: str) -> Any:
     kind = type(value)
     if kind in _PLAIN and not (kind is int and value.bit_length() > 2000):
         return value
     if isinstance(value, torch.Tensor):
-        return _copy_of(value, tensors)
+        return tensors.of(value)
     if kind in (list, tuple):
         return kind(_freeze(item, tensors, where) for item in value)
     if kind in _MAPPINGS and all(type(key) in _PLAIN for key in value):
@@ -65,15 +96,6 @@ def _freeze(value: Any, tensors: dict[Any, torch.Tensor], where: str) -> Any:
             f"{where} holds a {kind.__name__}, which cannot be saved: {error}. Save tensors, "
             "arrays, numbers, text and containers of them."
         ) from None
-
-
-def _copy_of(tensor: torch.Tensor, tensors: dict[Any, torch.Tensor]) -> torch.Tensor:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-        return tensor.detach().to("cpu", copy=True)
-    key = (tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride())
-    if key not in tensors:  # tied weights are stored once
-        tensors[key] = tensor.detach().to("cpu", copy=True)
-    return tensors[key]
 
 
 def _tagged(tag: str, data: bytes) -> dict[str, Any]:

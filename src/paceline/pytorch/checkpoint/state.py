@@ -1,7 +1,7 @@
 """Everything that decides what the next step does: taken for a checkpoint, and put back."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from paceline.errors import FormatError
 from paceline.pulse import Phase, own_pulse
 from paceline.pytorch.callback import Callbacks
 from paceline.pytorch.checkpoint import files, sharded
-from paceline.pytorch.checkpoint.portable import freeze, thaw
+from paceline.pytorch.checkpoint.portable import Copies, freeze, thaw
 from paceline.pytorch.checkpoint.resume import StartingPoint
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.data.feed import Feed
@@ -31,6 +31,7 @@ class TrainingState:
     window: TrainingWindow
     progress: Progress
     feed: Feed | None = None
+    _copies: Copies = field(default_factory=Copies)
 
     def take_of_ranks(self) -> dict[str, Any]:
         """A collective: a copy of what differs from rank to rank. Only the chief's is complete."""
@@ -50,7 +51,10 @@ class TrainingState:
         return {"ranks": context.distributed.gather(freeze(own)), "window": window}
 
     def take_shared(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """On the chief, a copy of what all ranks have in common. On each, of its shards, if any."""
+        """On the chief, a copy of what all ranks have in common. On each, of its shards, if any.
+
+        It overwrites the copy that it gave before.
+        """
         context, parts = self.context, dict[str, Any]()
         state: dict[str, Any] = {
             "models_state_dict": [unwrapped(model).state_dict() for model in context.models],
@@ -71,7 +75,7 @@ class TrainingState:
             return {}, parts
         self.callbacks.call("on_checkpoint_save_start", state)
         own_pulse().beat(Phase.SAVING)
-        return freeze(state), parts
+        return freeze(state, self._copies), parts
 
     def begin(self, start: StartingPoint) -> list[Any]:
         """Get ready for the first step. Returns each saved rank's state of the feed."""

@@ -89,6 +89,7 @@ class DataLoader:
 
     def _build(self, **options: Any) -> "torch.utils.data.DataLoader[Any]":
         shared: dict[str, Any] = {
+            "dataset": self.dataset,
             "num_workers": self.num_workers,
             "collate_fn": self.collate_fn,
             "pin_memory": self.pin_memory,
@@ -99,4 +100,4 @@ class DataLoader:
             "prefetch_factor": self.prefetch_factor if self.num_workers else None,
             "persistent_workers": self.persistent_workers,
         }
-        return torch.utils.data.DataLoader(self.dataset, **{**shared, **options})
+        return torch.utils.data.DataLoader(**{**shared, **options})

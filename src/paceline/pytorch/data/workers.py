@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from paceline.core.preemption import STOP_SIGNALS
+from paceline.pytorch.data import gathering
 from paceline.pytorch.data.loader import DataLoader
 from paceline.seeds import seed_host
 
@@ -72,7 +73,9 @@ class KeyedLoader:
         self._batches = _Batches()
         # With its own generator, starting a pass draws nothing from the trial's.
         self._generator = torch.Generator()
-        self._loader = recipe._build(batch_sampler=self._batches, generator=self._generator)
+        self._loader = recipe._build(
+            batch_sampler=self._batches, generator=self._generator, **gathering.options_for(recipe)
+        )
 
     def load(self, batches: Iterator[SeededKeys], seed: int) -> Iterator[Any]:
         self._batches.source = batches

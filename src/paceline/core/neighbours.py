@@ -1,0 +1,161 @@
+"""Ranks on one host reach each other through pipes and shared memory, far sooner than by TCP.
+
+Neither has a name or listens for anyone: a rank opens the descriptors of the others through /proc.
+So a killed job leaves nothing behind, and the size of /dev/shm does not matter.
+"""
+
+import datetime
+import mmap
+import os
+import select
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import InvalidCall
+from paceline.pulse import PEER_HAS_GONE
+
+_MOST_RANKS = 16  # each has a pipe to every other
+_SECONDS_AWAKE = 0.001  # waking from sleep takes longer than most waits do
+
+_Address = tuple[str, int]
+_living: "weakref.WeakSet[Neighbours]" = weakref.WeakSet()
+
+
+class Neighbours:
+    """One rank's end. A rank that dies is noticed at once, as the end of its pipes."""
+
+    def __init__(self, rank: int, size: int, patience: datetime.timedelta) -> None:
+        self.rank, self.size, self._patience = rank, size, patience
+        self.memory: mmap.mmap | None = None
+        self._from: dict[int, int] = {}
+        self._to: dict[int, int] = {}
+        self.close = weakref.finalize(self, _close_all, self._from, self._to)
+        self.close.atexit = False  # an exit handler of the script's may still be a collective
+        _living.add(self)
+
+    @classmethod
+    def meet(
+        cls,
+        allgather: Callable[[Any], list[Any]],
+        rank: int,
+        patience: datetime.timedelta,
+        shared_bytes: int = 0,
+    ) -> "Neighbours | None":
+        """A collective. None on every rank, unless all of them can reach each other this way."""
+        hosts = allgather(_host())
+        if None in hosts or len(set(hosts)) > 1 or len(hosts) > _MOST_RANKS:
+            return None
+        me, lent = cls(rank, len(hosts), patience), dict[int, int]()
+        try:
+            offers = allgather(_or_none(me._offer, lent, shared_bytes))
+            is_joined = None not in offers and _or_none(me._accept, offers, shared_bytes)
+            if all(allgather(is_joined)):
+                return me
+        finally:
+            _close_all(lent)
+        me.close()
+        return None
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Every rank's short message, in rank order. They must be of one length."""
+        framed = bytes([len(message)]) + message
+        try:
+            for pipe in self._to.values():
+                os.write(pipe, framed)
+        except BrokenPipeError:
+            raise RuntimeError(PEER_HAS_GONE) from None
+        messages = [message] * self.size
+        for peer, pipe in self._from.items():
+            answer = self._read(pipe, len(framed))
+            if answer[0] != len(message):
+                raise out_of_step(self.rank, peer)
+            messages[peer] = answer[1:]
+        return messages
+
+    def _read(self, pipe: int, length: int) -> bytes:
+        sleep_at = time.monotonic() + _SECONDS_AWAKE
+        while True:
+            try:
+                if answer := os.read(pipe, length):
+                    return answer
+            except BlockingIOError:
+                self._wait_a_little(pipe, sleep_at)
+            else:
+                raise RuntimeError(PEER_HAS_GONE)
+
+    def _wait_a_little(self, pipe: int, sleep_at: float) -> None:
+        if time.monotonic() < sleep_at:
+            os.sched_yield()  # with more ranks than cores, the awaited one may need this core
+            return
+        waiting = select.poll()
+        waiting.register(pipe, select.POLLIN)
+        if not waiting.poll(self._patience.total_seconds() * 1000):
+            raise TimeoutError(f"rank {self.rank} has waited {self._patience} for another.")
+
+    def _offer(self, lent: dict[int, int], shared_bytes: int) -> dict[int, _Address]:
+        """For each peer, where it can write to this rank. Under rank 0's own number, the memory."""
+        for peer in set(range(self.size)) - {self.rank}:
+            self._from[peer], lent[peer] = os.pipe()
+            os.set_blocking(self._from[peer], False)
+        if shared_bytes and self.rank == 0:
+            lent[0] = os.memfd_create("paceline")
+            os.posix_fallocate(lent[0], 0, shared_bytes)  # or a lack of it would be a SIGBUS later
+        return {
+            key: (f"/proc/{os.getpid()}/fd/{fd}", os.fstat(fd).st_ino) for key, fd in lent.items()
+        }
+
+    def _accept(self, offers: list[dict[int, _Address]], shared_bytes: int) -> bool:
+        for peer in self._from:
+            self._to[peer] = _open(offers[peer][self.rank], os.O_WRONLY)
+        if shared_bytes:
+            with os.fdopen(_open(offers[0][0], os.O_RDWR)) as file:
+                self.memory = mmap.mmap(file.fileno(), shared_bytes)
+        return True
+
+
+def out_of_step(rank: int, peer: int) -> InvalidCall:
+    return InvalidCall(
+        f"ranks {rank} and {peer} are out of step: each waits for the other in another place. "
+        "Every rank must run the same backward passes and collective calls, in the same order."
+    )
+
+
+def _host() -> tuple[str, int] | None:
+    """The same for ranks that see the same processes."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return boot, Path("/proc/self/ns/pid").stat().st_ino
+    except OSError:
+        return None
+
+
+def _open(address: _Address, flags: int) -> int:
+    path, inode = address
+    if Path(path).stat().st_ino != inode:  # this /proc numbers processes in another way
+        raise FileNotFoundError(path)
+    return os.open(path, flags)
+
+
+def _or_none(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except (OSError, AttributeError):  # some builds of Python lack memfd_create
+        return None
+
+
+def _close_all(*groups: dict[int, int]) -> None:
+    for group in groups:
+        while group:
+            os.close(group.popitem()[1])
+
+
+def _let_go() -> None:
+    """A loader's worker must not keep the pipes of a dead rank open."""
+    for each in list(_living):
+        each.close()
+
+
+os.register_at_fork(after_in_child=_let_go)

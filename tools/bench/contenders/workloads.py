@@ -1,0 +1,72 @@
+"""The models, data and stopwatch that every contender shares. Each trains until it is killed."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+sys.path.append(str(Path(__file__).parents[3] / "examples/fashion_mnist"))
+from network import build_network
+
+NAME = os.environ["BENCH_WORKLOAD"]
+FOLDER = Path(os.environ["BENCH_FOLDER"])
+SECONDS_BETWEEN_SAVES = float(os.environ.get("BENCH_SAVE_EVERY", "inf"))
+ROWS_PER_RANK = {"wide": 8, "long": 10_000}.get(NAME, 64)
+FOREVER = 10**6
+
+
+def perceptron(*widths: int) -> nn.Sequential:
+    layers = [nn.Flatten()]
+    for inputs, outputs in zip(widths, widths[1:], strict=False):  # noqa: RUF007
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+def build_model() -> nn.Module:
+    torch.manual_seed(0)
+    if NAME == "tiny":
+        return perceptron(784, 32, 10)
+    if NAME == "wide":
+        return perceptron(784, 2048, 2048, 2048, 10)
+    if NAME == "long":
+        return perceptron(1, 100, 10)
+    model = build_network()
+    if NAME == "heavy":  # 400 MB to save, and nothing more to train
+        blocks = [nn.Parameter(torch.ones(10**6), requires_grad=False) for _ in range(100)]
+        model[0].ballast = nn.ParameterList(blocks)
+    return model
+
+
+def build_dataset() -> TensorDataset:
+    shape = (10**7, 1) if NAME == "long" else (12_800, 1, 28, 28)
+    dice = torch.Generator().manual_seed(0)
+    labels = torch.randint(10, shape[:1], generator=dice)
+    return TensorDataset(torch.rand(shape, generator=dice), labels)
+
+
+def build_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.optim.SGD(trained, lr=0.01, momentum=0.5)
+
+
+def loss_of(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
+    return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+class Stopwatch:
+    """Rank 0 writes a line for each step: its process, the step, and when it began and ended."""
+
+    def __init__(self) -> None:
+        path = FOLDER / "steps" if os.environ["RANK"] == "0" else os.devnull
+        self._file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        (FOLDER / f"rank-{os.environ['RANK']}").write_text(str(os.getpid()))
+
+    def begin(self) -> None:
+        self._began = time.monotonic()
+
+    def end(self, step: int) -> None:
+        os.write(self._file, f"{os.getpid()} {step} {self._began} {time.monotonic()}\n".encode())

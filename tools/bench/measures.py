@@ -1,0 +1,104 @@
+"""What is measured. Each function runs one contender once, and yields figures by name."""
+
+import itertools
+import json
+import random
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from jobs import Job, running, seconds_of
+
+Figures = Iterator[tuple[str, float]]
+
+_WARM_UP_SECONDS, _TIMED_SECONDS = 1, 3
+_RECORDED_RUN = Path(__file__).parents[2] / "tests/formats/v1/store/runs/line"
+
+
+def start(contender: str) -> Figures:
+    with running(contender, "cnn", ranks=4) as job:
+        yield "First step, 4 ranks, s", job.first(bool).ended - job.began
+        job.first(lambda step: step.number == 10)
+        sizes = [process.memory_full_info().pss for process in job.processes()]
+        yield "Memory, 4 ranks, MB", sum(sizes) / 1e6
+
+
+def cnn(contender: str) -> Figures:
+    with running(contender, "cnn") as job:
+        yield "First step, 2 ranks, s", job.first(bool).ended - job.began
+        yield "cnn, rows/s", 128 * _steps_a_second(job)
+
+
+def tiny(contender: str) -> Figures:
+    with running(contender, "tiny") as job:
+        yield "tiny, rows/s", 128 * _steps_a_second(job)
+
+
+def wide(contender: str) -> Figures:
+    with running(contender, "wide") as job:
+        yield "wide, rows/s", 16 * _steps_a_second(job)
+
+
+def stall(contender: str) -> Figures:
+    """A save falls between two steps, so the longest pauses are those of the saves."""
+    with running(contender, "heavy", BENCH_SAVE_EVERY="3") as job:
+        job.at(job.first(bool).ended + 15)
+        pauses = [after.began - before.ended for before, after in itertools.pairwise(job.steps)]
+    first, *later = (1000 * pause for pause in pauses if pause > 0.025)
+    yield "Stall for the first 400 MB checkpoint, ms", first
+    yield "Stall for a later one, ms", statistics.median(later)
+    source, target = np.ones(10**8, np.float32), np.ones(10**8, np.float32)
+    yield "One memcpy of 400 MB, ms", statistics.median(_copy(source, target) for _ in range(5))
+
+
+def kills(contender: str) -> Figures:
+    """Goodput is the share of the time that is spent inside steps whose result is kept."""
+    with running(contender, "cnn", BENCH_SAVE_EVERY="2") as job:
+        began, recoveries = job.first(bool).ended, []
+        for number in (1, 2, 3):  # not on the dot, or each would hit one phase of the saves
+            job.at(began + 20 * number + random.uniform(-1, 1))
+            recoveries.append(job.seconds_to_recover())
+        *steps, last = job.steps[: job.steps.index(_first_of_last_attempt(job)) + 1]
+    kept = {step.number: step.ended - step.began for step in steps if 1 < step.number < last.number}
+    yield "SIGKILL to the next step, s", statistics.median(recoveries)
+    yield "Goodput, %", 100 * sum(kept.values()) / (last.ended - began)
+
+
+def resume(contender: str) -> Figures:
+    """An epoch has 500 steps."""
+    with running(contender, "long", BENCH_SAVE_EVERY="0.2") as job:
+        for name, number in (("early", 30), ("late", 450)):
+            job.first(lambda step, number=number: step.number >= number)
+            yield f"Resume {name} in 10 million rows, s", job.seconds_to_recover()
+            assert number - 60 < _first_of_last_attempt(job).number < 500
+
+
+def commands(_: str) -> Figures:
+    yield "paceline --help, s", seconds_of("--help")
+    with tempfile.TemporaryDirectory() as home:
+        for number in range(1000):
+            folder = Path(home, "runs", f"run-{number}")
+            shutil.copytree(_RECORDED_RUN, folder, ignore=shutil.ignore_patterns("checkpoints"))
+            for path in (folder / "job.json", folder / "status.json"):
+                path.write_text(json.dumps({**json.loads(path.read_text()), "name": folder.name}))
+        yield "paceline ls with 1,000 runs, s", seconds_of("ls", PACELINE_HOME=home)
+
+
+def _steps_a_second(job: Job) -> float:
+    first = job.at(job.first(bool).ended + _WARM_UP_SECONDS)
+    last = job.at(first.ended + _TIMED_SECONDS)
+    return (last.number - first.number) / (last.ended - first.ended)
+
+
+def _first_of_last_attempt(job: Job):
+    return next(step for step in job.steps if step.process == job.steps[-1].process)
+
+
+def _copy(source: np.ndarray, target: np.ndarray) -> float:
+    began = time.monotonic()
+    np.copyto(target, source)
+    return 1000 * (time.monotonic() - began)
