@@ -75,6 +75,7 @@ def test_a_follower_reconnects_and_its_end_leaves_the_job_alone(cli, site):
     wait_for(lambda: not site.names(EVERYTHING), pause=0.5)
 
 
+@pytest.mark.thorough
 def test_ctrl_c_saves_and_suspends(cli):
     following = cli.start(*trainee("--on k8s", mishaps=[["wait", 0, 7]]))
     wait_for(lambda: "mishap wait" in following.output)
@@ -112,6 +113,7 @@ def test_a_shell_opens_where_the_ranks_work(cli):
     assert shell.wait(60) == 42
 
 
+@pytest.mark.thorough
 def test_100_mb_of_code_travel_through_the_store(cli, site, on_a_store):
     Path("blob").write_bytes(os.urandom(100 * 10**6))
     write("sum.py", "import zlib; print('sum', zlib.crc32(open('blob', 'rb').read()))")
@@ -121,6 +123,7 @@ def test_100_mb_of_code_travel_through_the_store(cli, site, on_a_store):
 
 
 @throwaway_only
+@pytest.mark.thorough
 def test_the_options_reach_a_pod_that_may_not_be_root(cli, site, monkeypatch):
     site.kubectl(
         "label", "namespace", site.namespace, "pod-security.kubernetes.io/enforce=restricted"
@@ -163,10 +166,8 @@ def test_the_options_reach_a_pod_that_may_not_be_root(cli, site, monkeypatch):
     assert "from-the-laptop" not in json.dumps(jobs)
 
 
-@pytest.mark.parametrize(
-    "how",
-    ["made", *(pytest.param(how, marks=pytest.mark.thorough) for how in ("named", "found out"))],
-)
+@pytest.mark.parametrize("how", ["made", "named", "found out"])
+@pytest.mark.thorough
 def test_a_claim_for_one_node_serves_one_node(how, cli, site):
     if how == "named":
         site.claim("disk", "ReadWriteOnce")

@@ -44,6 +44,7 @@ def test_a_dataset_goes_from_s3_into_a_job_and_the_model_comes_back(cli, site, s
         assert accuracy_of(name, Path("../few")) == pytest.approx(trained, abs=1e-9)
 
 
+@pytest.mark.thorough
 def test_a_named_dataset_follows_a_run_to_the_cluster_and_into_each_pod(cli, site):
     paceline.data.push("d", make_tree("../src", {"sub/a": b"one"}))
     script = write("t.py", "print('has', open('/data/sub/a').read())")

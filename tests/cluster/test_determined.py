@@ -61,6 +61,7 @@ def test_a_config_shapes_its_pods_and_sends_its_checkpoints_to_its_bucket(cli, s
     ]
 
 
+@pytest.mark.thorough
 def test_a_search_goes_on_without_the_laptop_and_past_the_loss_of_its_pods(cli, site, on_a_store):
     searcher = {
         "name": "async_halving",

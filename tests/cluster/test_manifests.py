@@ -67,6 +67,7 @@ spec:
 """
 
 
+@pytest.mark.thorough
 def test_a_manifest_runs_step_by_step_on_a_bare_cluster(cli, site):
     write("job.yaml", MANIFEST.replace("IMAGE", IMAGE))
     output = cli("run", "job.yaml", "--on", "k8s")

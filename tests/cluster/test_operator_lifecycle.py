@@ -167,6 +167,7 @@ def test_each_scenario_gives_the_same_conditions_here_and_there(site):
     } <= events_of(site, "retry")
 
 
+@pytest.mark.thorough
 def test_scaling_suspending_and_the_time_to_live(site):
     metric = {
         "type": "Resource",
@@ -277,6 +278,7 @@ def test_the_crd_refuses_what_kubeflows_webhook_refuses(site):
             apply(site, data)
 
 
+@pytest.mark.thorough
 def test_killed_again_and_again_it_duplicates_no_pod_and_forgets_no_failure(site):
     site.claim("memory")
     options = {"workers": 0, "restart_policy": "ExitCode", "runPolicy": {"backoffLimit": 3}}

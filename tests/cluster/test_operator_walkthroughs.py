@@ -91,6 +91,7 @@ def test_kubeflows_sdk_drives_it(site):
 
 
 @pytest.mark.xdist_group("drains")
+@pytest.mark.thorough
 def test_paceline_picks_it_up_and_keeps_its_bits_through_every_fault(cli, site, undisturbed):
     assert faults.train_through_faults(cli, site, "--on k8s") == undisturbed()
     assert site.names("jobs") == []

@@ -67,6 +67,7 @@ def test_an_image_without_python_or_a_failing_pip_is_named(cli):
     assert "Invalid requirement" in cli("logs", "hello")
 
 
+@pytest.mark.thorough
 def test_a_job_waits_for_quota_and_says_so(cli, site):
     site.create("ResourceQuota", "small", spec={"hard": {"limits.cpu": "1"}})
     write("hello.py", HELLO)
@@ -86,6 +87,7 @@ def test_the_cause_and_the_logs_of_a_failure_outlive_its_pods(cli, site):
     assert "ZeroDivisionError" in cli("logs", "t", "--rank", 1)
 
 
+@pytest.mark.thorough
 def test_out_of_memory_is_said_only_with_evidence(cli):
     flags = "--on k8s --memory 1Gi --max-restarts 0"
     killed = cli(*trainee(flags, name="killed", mishaps=[["kill", 0, 3]]), status=1)
@@ -118,6 +120,7 @@ def kubeconfig(site, user=None, server=None):
     return str(path)
 
 
+@pytest.mark.thorough
 def test_a_member_who_logs_in_by_a_plug_in_needs_only_the_documented_rights(cli, site):
     site.kubectl("create", "serviceaccount", "member")
     token = site.kubectl("create", "token", "member").strip()
@@ -145,6 +148,7 @@ def test_a_member_who_logs_in_by_a_plug_in_needs_only_the_documented_rights(cli,
     cli("rm", "hello")  # by the kubeconfig that the run was sent with
 
 
+@pytest.mark.thorough
 def test_a_cluster_that_does_not_answer_is_named_and_loses_nothing(cli, site, monkeypatch):
     write("hello.py", HELLO)
     reachable = kubeconfig(site)

@@ -4,6 +4,7 @@ import pytest
 from support import notebooks
 
 
+@pytest.mark.thorough
 def test_the_example_notebook_runs(cli, monkeypatch):
     monkeypatch.setenv("EXAMPLE_ON", "k8s")
     notebooks.check_example()

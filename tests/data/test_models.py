@@ -93,7 +93,8 @@ def test_aliases_follow_and_numbers_are_never_used_again():
 def test_a_damaged_version_is_not_handed_out():
     version = models.register("m", tied())
     stored = Path(Store().models.content("m", version.folder).path, "model.safetensors")
-    stored.write_bytes(stored.read_bytes()[:-1] + b"?")
+    *rest, last = stored.read_bytes()
+    stored.write_bytes(bytes([*rest, last ^ 1]))
     with pytest.raises(FormatError, match="checksum"):
         models.pull("m", "out")
     assert not Path("out/model.safetensors").exists()

@@ -112,6 +112,7 @@ def test_a_script_entrypoint_gets_the_periods_and_the_runs_hyperparameters(cli):
     assert steps_of("validation") == [2, 4, 6, 8, 10, 12]
 
 
+@pytest.mark.thorough
 def test_a_shell_entrypoint_in_test_mode_trains_one_batch(cli):
     command = json.dumps("export GREETING=bye && python3 train.py")
     output = cli("run", *project(), "--config", f"entrypoint={command}", "--test")

@@ -1,5 +1,6 @@
 """A script written for Determined's Core API, under `paceline run`."""
 
+import pytest
 from support.cli import write
 
 import paceline
@@ -52,6 +53,7 @@ def test_it_goes_through_a_kill_and_a_preemption_with_each_step_reported_once(cl
     assert [each.step for each in run.checkpoints()] == [2, 5, 6, 8]  # the best, and the latest
 
 
+@pytest.mark.thorough
 def test_a_search_stops_its_poor_trials(cli):
     write("train.py", SCRIPT.replace("not marker.exists() and", "False and"))
     search = (

@@ -34,6 +34,7 @@ def test_a_run_keeps_the_version_that_it_began_with(cli):
     assert "Did you mean 'd'" in cli("run", "show", "--data", "dd:/absent-data", status=2)
 
 
+@pytest.mark.thorough
 def test_a_source_that_has_changed_stops_a_resume_until_it_is_accepted(cli):
     with web_server({"/a": b"one"}) as site:
         wish = ["--data", f"{site.url}/a:./in"]

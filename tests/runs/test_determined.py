@@ -72,6 +72,7 @@ def test_the_verbs_of_an_experiments_life(cli):
     assert cli.json("e", "ls") == []
 
 
+@pytest.mark.thorough
 def test_a_hook_runs_once_and_its_exports_and_packages_stay_in_the_pod(cli):
     config = experiment(entrypoint="python3 look.py")
     with zipfile.ZipFile("project/hooked-1-py3-none-any.whl", "w") as wheel:
@@ -118,6 +119,7 @@ def test_bind_mounts_are_made_where_they_can_be_and_named_where_not(cli):
     )
 
 
+@pytest.mark.thorough
 def test_retention_storage_and_warm_starts(cli):
     storage = {"type": "shared_fs", "host_path": str(Path.cwd()), "storage_path": "saved"}
     options = {"checkpoint_storage": {**storage, "save_trial_latest": 2, "save_trial_best": 0}}

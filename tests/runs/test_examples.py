@@ -128,6 +128,7 @@ def test_a_notebook_cell_trains_with_a_bar_and_trains_again(cli):
 
 
 @pytest.mark.parametrize("launched", [False, True], ids=["python", "paceline-run"])
+@pytest.mark.thorough
 def test_a_terminal_gets_a_bar(launched, cli, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     command = [*PACELINE, *trainee("")] if launched else [sys.executable, "-c", NOTEBOOK_CELL]

@@ -37,6 +37,7 @@ def test_a_script_in_another_folder_submits_a_function_with_its_imports(cli):
     assert paceline.get_run("answer").result().item() == 42  # in any process, at any later time
 
 
+@pytest.mark.thorough
 def test_a_failure_without_an_exception_to_send_is_a_runfailed(cli, monkeypatch):
     monkeypatch.setenv("API_TOKEN", "very-secret")
     leak = paceline.submit(

@@ -23,6 +23,7 @@ def test_a_slow_first_step_and_a_long_validation_are_no_hang(cli):
     assert cli.json("describe", "t")["cause"] is None
 
 
+@pytest.mark.thorough
 def test_a_plain_script_gets_the_diagnosis_too(cli):
     script = """
         import time, torch, torch.distributed as dist

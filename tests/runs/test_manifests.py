@@ -240,6 +240,7 @@ def test_an_elastic_job_scales(cli):
     assert run.stop().state == "Suspended"
 
 
+@pytest.mark.thorough
 def test_etcd_and_auto_are_adapted_for_torchrun(cli, both_ways):
     script = """
         import torch.distributed as dist

@@ -19,6 +19,7 @@ def test_a_preempted_pod_saves_and_the_job_goes_on_for_free(cli, undisturbed):
     assert outcome() == undisturbed
 
 
+@pytest.mark.thorough
 def test_sigterm_to_loader_workers_and_during_validation_saves_at_one_step(cli):
     options = {"num_workers": 2, "validation_rows": 400}
     mishaps = [("preempt_group", 0, 2), ("preempt_group", 1, "validation")]
@@ -30,6 +31,7 @@ def test_sigterm_to_loader_workers_and_during_validation_saves_at_one_step(cli):
     assert outcome() == outcome("calm")
 
 
+@pytest.mark.thorough
 def test_a_save_may_take_longer_than_thirty_seconds(cli):
     words = trainee("--max-restarts 0", save_every=0, slow_save=32, mishaps=[("preempt", 0, 6)])
     assert "resuming at step 7 " in cli(*words)
@@ -59,6 +61,7 @@ def test_a_second_ctrl_c_kills(cli):
     assert (described["state"], described["restarts"]) == ("Suspended", 0)
 
 
+@pytest.mark.thorough
 def test_a_script_that_exits_cleanly_on_sigterm_has_not_succeeded(cli):
     script = """
         import pathlib, signal, sys, time

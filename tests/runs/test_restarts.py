@@ -31,6 +31,7 @@ def test_the_group_survives_the_node_that_hosts_the_rendezvous(cli, undisturbed)
     assert outcome() == undisturbed
 
 
+@pytest.mark.thorough
 def test_spawned_ranks_give_the_same_bits(cli, undisturbed):
     cli(*trainee("--nproc 3 --spawn"))
     assert outcome() == undisturbed
@@ -48,12 +49,14 @@ def test_the_same_exception_twice_ends_the_run_and_names_the_first_cause(cli):
     assert "paceline/launch" not in described["cause"]["traceback"]
 
 
+@pytest.mark.thorough
 def test_hyperparameters_that_one_rank_rejects_end_the_run_with_the_reason(cli):
     output = cli(*trainee("--nproc 2", mishaps=[("reject", 1, 7)]))
     assert "without finishing at step 7: the trial rejected its hyperparameters: lr too" in output
     assert cli.json("describe", "t")["restarts"] == 0
 
 
+@pytest.mark.thorough
 def test_the_budget_ends_a_run_and_resume_goes_on_past_damaged_checkpoints(cli, undisturbed):
     words = trainee("--nproc 3 --max-restarts 0 --keep-checkpoints 9", mishaps=[("kill", 1, 23)])
     assert "used up --max-restarts 0" in cli(*words, status=1)
@@ -95,6 +98,7 @@ def test_no_process_outlives_a_killed_launcher_and_resume_works(victim, cli, und
     assert outcome() == undisturbed
 
 
+@pytest.mark.thorough
 def test_a_process_that_left_its_session_does_not_outlive_the_run(cli):
     script = """
         import subprocess

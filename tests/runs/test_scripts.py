@@ -50,6 +50,7 @@ def test_a_plain_script_sees_what_it_sees_under_torchrun(cli, monkeypatch):
         assert f"[rank {rank}] exit handler of {rank}" in output
 
 
+@pytest.mark.thorough
 def test_two_runs_that_start_together_share_no_port_or_folder(cli):
     script = """
         import glob, os, pathlib, time, torch.distributed as dist
@@ -66,6 +67,7 @@ def test_two_runs_that_start_together_share_no_port_or_folder(cli):
     assert "fits several runs" in cli("describe", "tw", status=2)
 
 
+@pytest.mark.thorough
 def test_mended_code_resumes_with_a_notice(cli):
     write("job.py", "import missing_module")
     assert "No module named 'missing_module'" in cli("run", "job.py", status=1)

@@ -22,6 +22,7 @@ ASHA = {"name": "adaptive_asha", "max_trials": 16, "mode": "aggressive"}
 HALVING = {"name": "async_halving", "max_trials": 10, "num_rungs": 3}
 
 
+@pytest.mark.thorough
 def test_an_older_adaptive_config_stops_most_trials_early_and_replaces_invalid_ones(cli):
     output = cli("run", experiment(ASHA, RANGE, data={"reject_above": 0.8}))
     best, *_ = ranking = check_halving(cli, trials=16)
@@ -89,6 +90,7 @@ def test_a_grid_of_two_rank_trials_goes_on_past_a_failure_and_tries_it_again_on_
     assert [trial["step"] for trial in cli.json("e", "lt", "exp")] == [16] * 3
 
 
+@pytest.mark.thorough
 def test_a_search_fails_if_every_trial_does(cli):
     searcher = {
         "name": "async_halving",
@@ -117,6 +119,7 @@ def test_rungs_in_a_time_that_the_trial_reports(cli):
     assert {trial["step"] for trial in cli.json("e", "lt", "1")} == {4, 12}
 
 
+@pytest.mark.thorough
 def test_one_trial_can_be_stopped_and_the_search_goes_on(cli):
     searcher = {
         "name": "random",

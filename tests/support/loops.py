@@ -1,5 +1,6 @@
 """The toy's training as a hand-written loop, and the toy under FSDP2."""
 
+import copy
 import os
 import signal
 
@@ -88,3 +89,33 @@ def from_meta(steps=3, resume=None, register=None, **wrapping):
         models.register(register, model)
     held = sum(getattr(p, "_local_tensor", p).numel() for p in model.parameters())
     return weights_of(model), held / sum(p.numel() for p in model.parameters())
+
+
+def validate_on_the_chief():
+    loop = pytorch.Loop()
+    optimizer = torch.optim.SGD(loop.wrap_model(network()).parameters())
+    for _ in loop.epochs(1, keep=[optimizer]):
+        if loop.distributed.rank == 0:
+            loop.validate(DataLoader(Points(4)), lambda _: {"one": 1})
+
+
+def with_an_average(shard, resume=None):
+    """The recipe in the manual."""
+    loop, built = (
+        pytorch.Loop(checkpoint_period=pytorch.Batch(1), latest_checkpoint=resume),
+        network(),
+    )
+    average = copy.deepcopy(built).requires_grad_(False)
+    model, average = loop.wrap_model(built, shard=shard), loop.wrap_model(average, shard=shard)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in loop.epochs(1, keep=[optimizer]):
+        for _, x, y in loop.batches(DataLoader(Points(16), 4)):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+            for slow, fast in zip(average.parameters(), model.parameters(), strict=True):
+                slow.lerp_(fast.detach(), 0.1)
+            loop.validate(DataLoader(Points(4), 4), lambda batch: {"y": average(batch[1]).mean()})
+    return weights_of(average), {
+        each.step: each.id for each in Store().loose_checkpoints.published()
+    }

@@ -2,14 +2,24 @@
 
 import pytest
 import torch
-from support.loops import own_loop
-from support.ranks import results_on_ranks
-from support.toy import Points, assert_close, bits, hand_written, network, rows_per_step, train
+from support.loops import own_loop, validate_on_the_chief, with_an_average
+from support.ranks import on_ranks, results_on_ranks
+from support.toy import (
+    Points,
+    assert_close,
+    bits,
+    hand_written,
+    network,
+    rows_per_step,
+    train,
+    weights_of,
+)
 from torch.utils.data import DataLoader, DistributedSampler
 
 from paceline.errors import UsageError
-from paceline.pytorch import Loop
+from paceline.pytorch import Batch, Loop
 from paceline.pytorch.data.adoption import adopted
+from paceline.store.runs import Store
 
 
 def test_three_ranks_equal_one_process_and_see_the_trainers_rows():
@@ -68,3 +78,68 @@ def test_what_could_not_resume_is_refused():
             loop.epochs(1, keep=keep)
     with pytest.raises(UsageError, match="belongs inside"):
         loop.batches(DataLoader(Points(3)))
+
+
+def small_loop(**options):
+    loop = Loop(**options)
+    return loop, torch.optim.SGD(loop.wrap_model(network()).parameters()), DataLoader(Points(8), 2)
+
+
+def saved_steps():
+    return {each.step: each.id for each in Store().loose_checkpoints.published()}
+
+
+def test_a_scheduler_that_is_not_kept_is_refused():
+    loop, optimizer, _ = small_loop()
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with pytest.raises(UsageError, match="a scheduler"):
+        loop.epochs(1, keep=[optimizer])
+    assert list(loop.epochs(1, keep=[optimizer, scheduler])) == [0]
+
+
+def test_the_batch_index_outlives_a_resume_and_enumerate_draws_a_warning(capsys):
+    def indexes(**options):
+        loop, optimizer, loader = small_loop(checkpoint_period=Batch(1), **options)
+        return [
+            loop.batch_index for _ in loop.epochs(2, keep=[optimizer]) for _ in loop.batches(loader)
+        ]
+
+    assert indexes() == [0, 1, 2, 3] * 2
+    assert indexes(latest_checkpoint=saved_steps()[6]) == [2, 3]
+    assert "enumerate" not in capsys.readouterr().err
+    loop, optimizer, loader = small_loop()
+    for _ in loop.epochs(1, keep=[optimizer]):
+        list(enumerate(loop.batches(loader)))
+    assert "loop.batch_index" in capsys.readouterr().err
+
+
+def test_stop_saves_and_a_break_says_that_it_has_not(capsys):
+    loop, optimizer, loader = small_loop()
+    for _ in loop.epochs(5, keep=[optimizer]):
+        list(loop.batches(loader))
+        break
+    assert saved_steps() == {} and "step 4 is not saved" in capsys.readouterr().err
+    for epoch in loop.epochs(5, keep=[optimizer]):
+        list(loop.batches(loader))
+        if epoch == 1:
+            loop.stop()
+    assert list(saved_steps()) == [8]
+    assert list(loop.epochs(2, keep=[optimizer])) == [0, 1]
+
+
+def test_a_kept_module_is_validated_in_eval_mode_and_a_wrong_metric_is_named(capsys):
+    (loop, optimizer, loader), average = small_loop(metric="acuracy"), network()
+    for _ in loop.epochs(1, keep=[optimizer, average]):
+        assert loop.validate(loader, lambda _: {"accuracy": average.training}) == {"accuracy": 0}
+    assert average.training and "Did you mean 'accuracy'?" in capsys.readouterr().err
+
+
+def test_validating_on_one_rank_is_refused_at_once():
+    assert "call validate on every rank" in str(on_ranks(2, validate_on_the_chief)[1])
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_a_wrapped_average_of_the_weights_is_saved_and_resumed(shard):
+    unbroken, saved = results_on_ranks(2, with_an_average, shard)[0]
+    resumed, _ = results_on_ranks(2, with_an_average, shard, saved[2])[0]
+    assert bits(resumed) == bits(unbroken) != bits(weights_of(network()))

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="JupyterLab in a pod.", no_args_is_help=True)
 
-_Name = Annotated[str | None, Argument(metavar="[NAME]", help="[default: your user's name]")]
+_Name = Annotated[
+    str | None, Argument(metavar="[NAME]", help="[default: your login on this machine]")
+]
 
 
 @app.command()
@@ -82,7 +84,13 @@ def ls(as_json: p.AsJson = False, **cluster: Any) -> None:
         text.print_json([to_json(each) for each in found])
         return
     rows = [
-        (n.name, "yes" if n.is_ready else "no", text.age(n.created), n.image, n.owner)
+        (
+            n.name,
+            "yes" if n.is_ready else "no",
+            text.age(n.created),
+            n.image,
+            n.owner.split(":")[-1],
+        )
         for n in found
     ]
     print(text.table([("NAME", "READY", "AGE", "IMAGE", "OWNER"), *rows]))

@@ -110,7 +110,9 @@ def kubeconfig(
             with open(output, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 file.write(as_yaml([config]))
         except OSError as error:
-            raise InvalidValue(f"{output}: {error.strerror}. Name a new file.") from None
+            raise InvalidValue(
+                f"{output}: {error.strerror}. Name a new file in a folder that exists."
+            ) from None
     tell(f"it expires at {expiry}. Whoever has it is {name} in {project}.")
 
 

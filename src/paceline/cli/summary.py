@@ -46,5 +46,5 @@ def closing_lines(status: RunStatus) -> list[str]:
         f"{name} Failed{after}{why}.",
         f"cause: {first}",
         *details,
-        f"When that is mended, `paceline resume {name}` tries again.",
+        f"When the cause is mended, `paceline resume {name}` tries again.",
     ]

@@ -17,6 +17,7 @@ class Ballot:
     stop_requested: int = 0
     timer_due: int = 0
     save_failed: int = 0
+    validating: int = 0
 
 
 class Vote:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
 from paceline.core.distributed import DistributedContext
 from paceline.core.neighbours import Neighbours, out_of_step
@@ -24,13 +25,13 @@ Hook = Callable[[Any, Any], torch.futures.Future[torch.Tensor]]
 def hook_for(distributed: DistributedContext) -> Hook | None:
     """A collective: a communication hook for DDP, or None where its own way is as good."""
     shared_bytes = _SLICES_IN_TURN * distributed.size * _SLICE_BYTES
-    if neighbours := distributed._meet_neighbours(dist.default_pg_timeout, shared_bytes):  # type: ignore[attr-defined]
+    if neighbours := distributed._meet_neighbours(dist.default_pg_timeout, shared_bytes):
         return _as_hook(_SharedMemory(neighbours).average)
     return _as_hook(_average_by_gloo) if distributed.size > 2 else None
 
 
 def _as_hook(average: Callable[[torch.Tensor], None]) -> Hook:
-    def hook(_: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def hook(_: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         gradients = bucket.buffer()
         if gradients.is_sparse:
             dist.all_reduce(gradients.div_(dist.get_world_size()))

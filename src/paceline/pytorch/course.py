@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from paceline.core.current_run import next_fit
+from paceline.core.current_run import current_run, next_fit
 from paceline.core.preemption import Preemption
 from paceline.core.vote import Ballot, Vote
+from paceline.errors import InvalidCall
 from paceline.pulse import Phase, own_pulse
 from paceline.pytorch import allocator
 from paceline.pytorch.callback import Callbacks
@@ -35,6 +36,7 @@ class Course:
     ) -> None:
         own_pulse().beat(Phase.PREPARING)
         self.context, self.schedule, self._fit = context, schedule, next_fit()
+        self._launch = run.plan.launch if (run := current_run()) else None
         self.start = find_start(context.distributed, self._fit, told_checkpoint)
         self.progress = self.start.progress
         self.callbacks = Callbacks(build_callbacks())
@@ -109,6 +111,19 @@ class Course:
         self.agreed = self.vote.hold(own)
         if self.agreed.save_failed:
             self.saver.raise_failure()
+        if self.agreed.validating:
+            raise InvalidCall(
+                "another rank has begun to validate, and this one has not. Ranks share the rows, "
+                "so call validate on every rank."
+            )
+
+    def note_stop(self) -> None:
+        """So that a restart does not train on, while a `resume` does."""
+        self.progress.stopped_in_launch = None if self.is_over else self._launch
+
+    @property
+    def was_stopped(self) -> bool:
+        return self._launch is not None and self.progress.stopped_in_launch == self._launch
 
     def save_if_due(self) -> None:
         if self.progress.checkpoint_due:

@@ -3,7 +3,6 @@
 import contextlib
 import time
 
-from paceline.core.current_run import current_run
 from paceline.errors import InvalidHP
 from paceline.pulse import Phase, own_pulse
 from paceline.pytorch.checkpoint.description import describe_trial
@@ -28,7 +27,6 @@ class Fit:
         self._trial, self._context, self._schedule = trial, context, schedule
         self._course = Course(context, schedule, told_checkpoint, trial.build_callbacks)
         self._progress, self._callbacks = self._course.progress, self._course.callbacks
-        self._launch = run.plan.launch if (run := current_run()) else None
 
     def run(self) -> None:
         with contextlib.ExitStack() as cleanup:
@@ -67,9 +65,7 @@ class Fit:
 
     def _train(self) -> None:
         progress, schedule, course = self._progress, self._schedule, self._course
-        if schedule.max_length.value == 0 or course.early.is_stopped:
-            return
-        if self._launch is not None and progress.stopped_in_launch == self._launch:
+        if schedule.max_length.value == 0 or course.early.is_stopped or course.was_stopped:
             return
         if schedule.step_zero_validation and progress.step == 0 and progress.validated_at is None:
             self._validate()
@@ -125,7 +121,7 @@ class Fit:
             return  # left for a signal; the resume comes back here
         course.hold_vote(at_boundary=True)
         if course.agreed.stop_requested:
-            progress.stopped_in_launch = None if course.is_over else self._launch
+            course.note_stop()
             self._context._stop_requested = True
         course.save_if_due()
 

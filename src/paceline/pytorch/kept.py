@@ -17,6 +17,7 @@ class Kept(PyTorchCallback):
         self._optimizers = [each for each in things if isinstance(each, torch.optim.Optimizer)]
         known = {id(each) for each in (*self._optimizers, *context.models)}
         self._others = [each for each in things if id(each) not in known]
+        self.modules = [each for each in self._others if isinstance(each, torch.nn.Module)]
         if not context.models or not self._optimizers:
             raise InvalidValue(
                 "a resume needs the model and its optimizer. Write model = loop.wrap_model(model), "
@@ -28,6 +29,13 @@ class Kept(PyTorchCallback):
                     f"keep has a {type(thing).__name__}, which cannot be restored in place. Put "
                     "it in a dict, and keep that."
                 )
+        # Every scheduler of torch's but ReduceLROnPlateau leaves this key behind.
+        is_scheduled = any("initial_lr" in g for o in self._optimizers for g in o.param_groups)
+        if is_scheduled and len(self.modules) == len(self._others):
+            raise InvalidValue(
+                "the optimizer has a scheduler, which a resume would start afresh. Write "
+                "keep=[optimizer, scheduler]."
+            )
         context.optimizers.clear()
         for optimizer in self._optimizers:
             context.wrap_optimizer(optimizer)

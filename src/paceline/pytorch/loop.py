@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -9,7 +10,9 @@ from typing import Any, TypeVar
 import torch
 
 from paceline.core import random_state
-from paceline.errors import InvalidCall, InvalidValue
+from paceline.core.notices import notice, notice_once
+from paceline.core.vote import Ballot
+from paceline.errors import InvalidCall, InvalidValue, did_you_mean
 from paceline.pulse import Phase, own_pulse
 from paceline.pytorch.batches import batch_to_device
 from paceline.pytorch.checkpoint.description import describe_trial
@@ -50,6 +53,7 @@ class Loop:
         self._told = os.fspath(latest_checkpoint) if latest_checkpoint else None
         self._course: Course | None = None
         self._is_open = False
+        self._batch_index = 0
         self._loader: Any = None
         self._logged: dict[str, Any] | None = None
         self._replay: tuple[Any, Any] | None = None
@@ -59,6 +63,11 @@ class Loop:
     def step(self) -> int:
         """The number of the step under way, or else of the last one, counting from 1."""
         return self._course.progress.step if self._course else 0
+
+    @property
+    def batch_index(self) -> int:
+        """The place of the batch under way in its epoch, counting from 0, also after a resume."""
+        return self._batch_index
 
     def wrap_model(self, model: M, **options: Any) -> M:
         """In place of `DistributedDataParallel(model.to(device))`. It takes a trial's options."""
@@ -82,6 +91,7 @@ class Loop:
         self._kept = Kept(keep, context)
         course = self._course = Course(context, schedule, self._told, lambda: {"kept": self._kept})
         course.window.fills_gaps, self._told, self._loader = True, None, None
+        context.set_stop_requested(False)
         return self._epochs(course)
 
     def batches(self, loader: Any) -> Iterator[Any]:
@@ -89,6 +99,14 @@ class Loop:
         course = self._open_course("batches")
         if course.progress.position.epoch != self._epoch:
             raise InvalidCall("this epoch's batches are used up. Call batches once in each epoch.")
+        if (
+            "enumerate" in (names := sys._getframe(1).f_code.co_names)
+            and "batch_index" not in names
+        ):
+            notice_once(
+                "after a resume inside an epoch, enumerate(loop.batches(...)) counts from 0 again. "
+                "If training depends on that count, use loop.batch_index."
+            )
         if self._replay:
             self._kept.go_back(self._replay[0])
             random_state.restore(self._replay[1], self.device)
@@ -98,6 +116,13 @@ class Loop:
             self._loader, course.state.feed = loader, feeds.for_training(recipe)
             course.foresee(course.state.feed)
         return self._batches(course)
+
+    def stop(self) -> None:
+        """Make this epoch the last, with a save at its end. One rank asking is enough."""
+        self._open_course("stop")
+        if self._logged is not None:
+            raise InvalidCall("stop belongs after the loop over batches. Leave that with `break`.")
+        self._context.set_stop_requested(True)
 
     def log(self, **metrics: Any) -> None:
         """In a step, they are averaged over ranks and steps. Elsewhere, rank 0's are recorded."""
@@ -115,14 +140,24 @@ class Loop:
         course = self._course if self._is_open else None
         script, context = _Script(self._context), self._context
         vars(script)["evaluate_batch"] = lambda batch: evaluate(batch)
+        if course:
+            course.vote.hold(Ballot(validating=True))  # a rank that is not would wait for ever
         feeds, recipe = self._feeds(loader, script)
-        modes = {each: each.training for model in context.models for each in model.modules()}
+        models = [*context.models, *(self._kept.modules if self._course else ())]
+        modes = {each: each.training for model in models for each in model.modules()}
         phase, weight = Phase(own_pulse().phase), context._batch_weight
         try:
+            for model in models:
+                model.eval()
             is_test = bool(course and course.schedule.test_mode)
             metrics = Validation(feeds, recipe, None, is_test).run(lambda: False) or {}
             if course and not self._replay:
                 course.note_validation(dict(metrics))
+                if (wanted := course.schedule.metric) and wanted not in metrics:
+                    notice_once(
+                        f"this validation has no metric '{wanted}', so it marks no checkpoint as "
+                        f"the best.{did_you_mean(wanted, metrics)}"
+                    )
         finally:
             for module, was_training in modes.items():
                 module.training = was_training
@@ -141,18 +176,30 @@ class Loop:
             course.open(cleanup, describe_trial(None, self._context))
             self._is_open = True
             cleanup.callback(setattr, self, "_is_open", False)
-            while not course.is_over and not course.must_leave:
+            while not (course.is_over or course.must_leave or course.was_stopped):
                 self._epoch = progress.position.epoch
                 if progress.position.steps:
                     self._replay = self._kept.mark(), random_state.capture(self.device)
                 own_pulse().beat(Phase.CALLBACKS)
-                yield self._epoch
+                yield from self._give_epoch(course)
+                own_pulse().step = progress.step
                 if progress.position.epoch == self._epoch and not course.is_over:
                     progress.position = Position(self._epoch + 1)  # the script has cut it short
                 if course.window:
                     course.report()
-                self._between_steps(course, must_vote=True)
+                self._between_steps(course, ends_epoch=True)
             course.finish()
+
+    def _give_epoch(self, course: Course) -> Iterator[int]:
+        try:
+            yield self._epoch
+        except GeneratorExit:  # `break` or an exception, and after that not all ranks would save
+            if course.progress.position.epoch > self._epoch and not course.saver.is_up_to_date:
+                notice(
+                    f"the loop was left early, so step {self.step} is not saved. To end training "
+                    "with a save, call loop.stop() instead of `break`."
+                )
+            raise
 
     def _batches(self, course: Course) -> Iterator[Any]:
         progress, states, self._feed_states = course.progress, self._feed_states, []
@@ -167,7 +214,7 @@ class Loop:
                     course.report()
                 if is_last:  # no save before the rest of the epoch's code has run
                     break
-                self._between_steps(course, must_vote=False)
+                self._between_steps(course, ends_epoch=False)
                 own_pulse().beat(Phase.TRAINING)
                 began = time.monotonic()
         own_pulse().beat(Phase.CALLBACKS)
@@ -175,6 +222,7 @@ class Loop:
     def _take(self, course: Course, step: Step, began: float) -> Iterator[Any]:
         context, progress = self._context, course.progress
         announce(context, step, progress.step)
+        self._batch_index = step.before.steps
         progress.step, progress.position, self._logged = progress.step + 1, step.after, {}
         try:
             with weighted(context, step, ends_window=True):
@@ -182,14 +230,16 @@ class Loop:
         finally:  # also after `break`
             logged, self._logged = self._logged, None
             course.window.add(logged, context._batch_weight)
-            course.count_step(began)
+        course.count_step(began)
 
-    def _between_steps(self, course: Course, must_vote: bool) -> None:
+    def _between_steps(self, course: Course, ends_epoch: bool) -> None:
         progress = course.progress
         period = course.schedule.checkpoint_period
         progress.checkpoint_due |= is_due(period, progress.step, progress.position)
-        if must_vote or course.vote.is_due_after_step():
-            course.hold_vote()
+        if ends_epoch or course.vote.is_due_after_step():
+            course.hold_vote(at_boundary=ends_epoch)
+        if course.agreed.stop_requested:
+            course.note_stop()
         course.save_if_due()
         course.save_on_timer()
         if course.agreed.signal:

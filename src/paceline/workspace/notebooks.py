@@ -9,19 +9,18 @@ from dataclasses import dataclass
 from paceline.backends.kubernetes import default_claim, objects
 from paceline.backends.kubernetes.api import Cluster, Json, Refused
 from paceline.backends.kubernetes.objects import name_of
-from paceline.backends.kubernetes.problems import how_it_ended
+from paceline.backends.kubernetes.problems import Patience, how_it_ended
 from paceline.backends.kubernetes.sending import own_by, refusal_of_pods
 from paceline.backends.kubernetes.sighting import Sighting, look
 from paceline.errors import ClusterError, InvalidValue, NotFound, PacelineError, did_you_mean
 from paceline.job.cluster.launch import Launch
-from paceline.job.cluster.settings import Settings
+from paceline.job.cluster.settings import CLAIM, Settings
 from paceline.words import tell
 from paceline.workspace import notebook_objects as own
 from paceline.workspace.roles import NOTEBOOK_ACCOUNT
 
 _POLL_SECONDS = 0.5
 _SECONDS_BEFORE_A_WORD = 15.0
-_HOPELESS = ("image", "start")
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,7 @@ def start(cluster: Cluster, name: str, settings: Settings) -> None:
         stop(cluster, name)  # it was shut down from its own menu
     if missing := [variable for variable in settings.secrets if variable not in os.environ]:
         raise InvalidValue(f"the secret {missing[0]} is not set. Run `export {missing[0]}=...`.")
+    _check_claims(cluster, settings)
     settings = _with_account(cluster, settings)
     variables = {variable: os.environ[variable] for variable in settings.secrets}
     *owned, job = own.notebook_objects(
@@ -56,14 +56,14 @@ def start(cluster: Cluster, name: str, settings: Settings) -> None:
             cluster.create(each)
         own_by(cluster, cluster.create(job), owned)
         ready_pod(cluster, name)
-    except PacelineError:
+    except (PacelineError, KeyboardInterrupt):
         with contextlib.suppress(PacelineError):
             _delete(cluster, name)
         raise
 
 
 def ready_pod(cluster: Cluster, name: str) -> Json:
-    began, told = time.monotonic(), set[str]()
+    began, patience, is_told = time.monotonic(), Patience(), False
     while True:
         seen = _look(cluster, name)
         if ready := next(filter(_is_ready, seen.pods), None):
@@ -73,13 +73,12 @@ def ready_pod(cluster: Cluster, name: str) -> Json:
         live = (pod for pod in seen.pods if objects.is_live(pod) and not objects.is_leaving(pod))
         if ending := next(filter(None, map(how_it_ended, live)), None):
             raise ClusterError(f"the notebook {name} has failed: {ending}")
-        if hopeless := next((each for each in seen.problems if each.kind in _HOPELESS), None):
+        if hopeless := patience.first_hopeless(seen.problems, waited := time.monotonic() - began):
             raise ClusterError(str(hopeless))
-        notes = {problem.remedy: str(problem) for problem in seen.problems}
-        if not notes and time.monotonic() - began > _SECONDS_BEFORE_A_WORD:
-            notes[""] = f"waiting for {name} to pull its image, and to install what that lacks."
-        tell(*(note for key, note in notes.items() if key not in told))
-        told |= notes.keys()
+        tell(*(f"still waiting: {problem}" for problem in patience.news(seen.problems)))
+        if waited > _SECONDS_BEFORE_A_WORD and not is_told and not seen.problems:
+            is_told = True
+            tell(f"waiting for {name} to pull its image, and to install what that lacks.")
         time.sleep(_POLL_SECONDS)
 
 
@@ -129,6 +128,14 @@ def _delete(cluster: Cluster, name: str) -> None:
 
 def _is_ready(pod: Json) -> bool:
     return bool(objects.main_status(pod).get("ready")) and not objects.is_leaving(pod)
+
+
+def _check_claims(cluster: Cluster, settings: Settings) -> None:
+    for wanted in (found["name"] for each in settings.claims if (found := CLAIM.fullmatch(each))):
+        if cluster.get("PersistentVolumeClaim", wanted) is None:
+            raise NotFound(
+                f"{cluster.namespace} has no claim {wanted}. Create it, or mend --claim."
+            )
 
 
 def _with_account(cluster: Cluster, settings: Settings) -> Settings:

@@ -88,8 +88,14 @@ def _core(kind: str, name: str, **fields: object) -> Json:
 def _pull_secret(path: Path) -> Json:
     try:
         logins = json.loads(read_text(path))["auths"]
-        usable = {host: each for host, each in logins.items() if {"auth", "password"} & each.keys()}
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        usable = {
+            host: each for host, each in logins.items() if each.get("auth") or each.get("password")
+        }
+    except json.JSONDecodeError as error:
+        raise InvalidValue(
+            f"{path}:{error.lineno}: this is not JSON: {error.msg}. Mend it."
+        ) from None
+    except (KeyError, TypeError, AttributeError, RecursionError):
         usable = {}
     if not usable:
         raise InvalidValue(

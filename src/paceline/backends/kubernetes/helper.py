@@ -10,7 +10,7 @@ from paceline.backends.kubernetes import claim_server, objects
 from paceline.backends.kubernetes.api import Cluster, Json, Refused
 from paceline.backends.kubernetes.channel import Channel
 from paceline.backends.kubernetes.objects import name_of
-from paceline.backends.kubernetes.problems import how_it_ended
+from paceline.backends.kubernetes.problems import Patience, how_it_ended
 from paceline.backends.kubernetes.sighting import look
 from paceline.backends.status import Problem
 from paceline.errors import ClusterError, Unreachable
@@ -29,8 +29,6 @@ _ANSWER_SECONDS = 120.0
 _SECONDS_BEFORE_A_WORD = 10.0
 _SECONDS_TO_START = 1200.0
 """A cold node may have to pull many gigabytes."""
-_SECONDS_FOR = {"schedule": 300.0, "mount": 120.0, "queue": 30.0, "claim": 5.0}
-"""How long a problem of each kind may last. Any other ends the wait at once."""
 
 
 class StoreInUse(Unreachable):
@@ -122,7 +120,7 @@ class Helper:
 
     def _wait_for_pod(self, labels: str) -> Json:
         began, is_told = time.monotonic(), False
-        first_seen: dict[str, float] = {}
+        patience = Patience()
         while (waited := time.monotonic() - began) < _SECONDS_TO_START:
             seen = look(self._cluster, labels)
             if running := next(filter(objects.is_running, seen.pods), None):
@@ -132,13 +130,9 @@ class Helper:
                 raise HelperFailed(self._claim, Problem("start", ending, remedy))
             if seen.job is None:
                 raise ConnectionError("the helper pod was deleted")
-            for problem in seen.problems:
-                is_new = problem.kind not in first_seen
-                lasted = waited - first_seen.setdefault(problem.kind, waited)
-                if lasted >= _SECONDS_FOR.get(problem.kind, 0):
-                    raise HelperFailed(self._claim, problem)
-                if is_new and problem.kind != "claim":
-                    tell(str(problem))
+            if hopeless := patience.first_hopeless(seen.problems, waited):
+                raise HelperFailed(self._claim, hopeless)
+            tell(*map(str, patience.news(seen.problems)))
             if waited > _SECONDS_BEFORE_A_WORD and not is_told and not seen.problems:
                 is_told = True
                 tell(f"waiting for a helper pod to pull its image and mount {self._claim}.")

@@ -25,6 +25,28 @@ _FOR_SCHEDULING = {
     r"node affinity/selector": "Check --node-selector against `kubectl get nodes --show-labels`",
     r"untolerated taint": "Add a --toleration for that taint",
 }
+_SECONDS_FOR = {"schedule": 300.0, "mount": 120.0, "queue": 30.0, "claim": 5.0}
+"""How long a problem of each kind may last. Any other ends the wait at once."""
+
+
+class Patience:
+    """For a command that waits for a pod of its own."""
+
+    def __init__(self) -> None:
+        self._first_seen: dict[str, float] = {}
+        self._told = {"claim"}  # it mends itself, or ends the wait, within seconds
+
+    def first_hopeless(self, problems: Sequence[Problem], now: float) -> Problem | None:
+        for problem in problems:
+            lasted = now - self._first_seen.setdefault(problem.kind, now)
+            if lasted >= _SECONDS_FOR.get(problem.kind, 0):
+                return problem
+        return None
+
+    def news(self, problems: Sequence[Problem]) -> list[Problem]:
+        new = [problem for problem in problems if problem.kind not in self._told]
+        self._told |= {problem.kind for problem in new}
+        return new
 
 
 def problems_of(

@@ -62,6 +62,10 @@ class Saver:
         return time.monotonic() - self._saved_at
 
     @property
+    def is_up_to_date(self) -> bool:
+        return self._saved_step == self._state.progress.step
+
+    @property
     def has_failed(self) -> bool:
         return bool(self._writer and self._writer.error)
 
@@ -77,7 +81,7 @@ class Saver:
     def save(self, reason: str) -> None:
         """At most once for each step. Training stalls for one copy of the state."""
         state = self._state
-        if self._saved_step == state.progress.step:
+        if self.is_up_to_date:
             return
         self.wait()  # so that at most one copy is in memory
         own_pulse().beat(Phase.SAVING)

@@ -39,7 +39,7 @@ export function showComparison(root, query, signal) {
 }
 
 function differences(runs) {
-  const settings = runs.map((run) => new Map([...flat(run.hparams), ["arguments", run.args.join(" ") || null], ["seed", run.seed]]));
+  const settings = runs.map((run) => new Map([...flat(run.hparams), ["Arguments", run.args.join(" ") || null], ["Seed", run.seed]]));
   const names = [...new Set(settings.flatMap((each) => [...each.keys()]))];
   const differing = names.filter((name) => new Set(settings.map((each) => JSON.stringify(each.get(name)))).size > 1);
   const metrics = [...new Set(runs.map((run) => run.metric).filter(Boolean))];

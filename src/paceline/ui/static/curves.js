@@ -92,5 +92,5 @@ function marksOf(run) {
 
 function nothing(metrics) {
   if (metrics) return empty("No metric fits", "Clear the filter.");
-  return empty("No metrics", "They appear when a Trainer's `fit` reports. For any other script, read the logs.");
+  return empty("No metrics", "They appear when a Trainer, a Loop or the Core API reports some. For any other script, read the logs.");
 }

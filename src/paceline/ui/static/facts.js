@@ -57,7 +57,7 @@ function failure(cause, isFinal, gaveUp, name) {
   const stacks = Object.entries(cause.stacks).map(([rank, stack]) => `Stack of rank ${rank}:\n${stack}`);
   const more = [cause.traceback, ...stacks, ...cause.consequences.map((each) => `Consequence: ${each}`)].filter(Boolean);
   const line = [h("strong", label), h("span.message", cause.message)];
-  const advice = `${gaveUp ? `${sentence(gaveUp)}. ` : ""}When that is mended, \`paceline resume ${name}\` tries again.`;
+  const advice = `${gaveUp ? `${sentence(gaveUp)}. ` : ""}When the cause is mended, \`paceline resume ${name}\` tries again.`;
   return h(
     isFinal ? "section.cause.final" : "section.cause",
     more.length ? h("details", { open: isFinal }, h("summary", line), h("pre.scroll", more.join("\n"))) : h("div", line),
@@ -118,7 +118,7 @@ export function checkpoints(run) {
     ["", marks],
   ];
   const listed = run.checkpoints.toReversed().slice(0, MOST_ROWS);
-  const none = empty("No checkpoints", "A Trainer saves them, as often as `checkpoint_period` says.");
+  const none = empty("No checkpoints", "A Trainer or a Loop saves them, as often as `checkpoint_period` says.");
   return card("Checkpoints", listed.length ? table(columns, listed) : none);
 }
 

@@ -11,13 +11,14 @@ export function value(x) {
   if (x == null) return NONE;
   if (typeof x !== "number") return typeof x === "object" ? JSON.stringify(x) : String(x);
   const size = Math.abs(x);
-  if (Number.isInteger(x) && size < 1e9) return String(x);
+  if (Number.isSafeInteger(x)) return String(x);
   return size >= 1e-3 && size < 1e6 ? String(Number(x.toPrecision(4))) : x.toExponential(2);
 }
 
 export function duration(seconds) {
   if (seconds == null) return NONE;
   const s = Math.max(Math.round(seconds), 0);
+  if (s < 1) return "<1s";
   if (s < 60) return `${s}s`;
   if (s < 3600) return `${Math.floor(s / 60)}m ${s % 60}s`;
   if (s < 86400) return `${Math.floor(s / 3600)}h ${Math.floor((s % 3600) / 60)}m`;
