@@ -9,7 +9,9 @@ SELECT = not thorough
 
 .PHONY: setup demo test test-services test-cluster test-all lint chaos bench bench-memory bench-operator bench-staging
 
+# Where Python may not write bytecode, every process would compile the package anew.
 setup: .venv/.ready
+	@$(BIN)/python -m compileall -q src tests/support
 
 .venv/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -5,6 +5,7 @@ import enum
 import functools
 import types
 import typing
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -16,25 +17,23 @@ def to_json(record: Any) -> dict[str, Any]:
 
 def from_json(kind: type[T], data: Any) -> T:
     """Build `kind` from parsed JSON. Unknown keys are skipped, so formats can gain fields."""
-    return typing.cast(T, _convert(kind, data))
+    return typing.cast(T, _converter(kind)(data))
 
 
 @functools.cache
-def _field_types(kind: type) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
-
-
-def _convert(kind: Any, data: Any) -> Any:
-    if data is None:
-        return None
+def _converter(kind: Any) -> Callable[[Any], Any]:
+    """Looking at a type takes longer than converting its value, so it is done once."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return _convert(arguments[0], data)
+        return _converter(arguments[0])
     if origin is list:
-        return [_convert(arguments[0], item) for item in data]
+        of_item = _converter(arguments[0])
+        return _or_none(lambda items: [of_item(item) for item in items])
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = _field_types(kind)
-        return kind(**{key: _convert(fields[key], data[key]) for key in data if key in fields})
-    if isinstance(kind, enum.EnumMeta):
-        return kind(data)
-    return data
+        fields = {name: _converter(hint) for name, hint in typing.get_type_hints(kind).items()}
+        return _or_none(lambda data: kind(**{k: fields[k](data[k]) for k in data if k in fields}))
+    return _or_none(kind) if isinstance(kind, enum.EnumMeta) else lambda data: data
+
+
+def _or_none(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda data: None if data is None else convert(data)

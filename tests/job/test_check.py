@@ -238,7 +238,7 @@ def test_a_config_gets_all_its_faults_at_once():
 
 def test_checking_a_manifest_imports_nothing_slow():
     program = (
-        "import sys, paceline.cli.main as m; m.app(['check', 'job.yaml'], standalone_mode=False)"
+        "import sys, paceline.cli.main as m; m._app_for('check')(['check', 'job.yaml'], standalone_mode=False)"
     )
     write("job.yaml", EXAMPLE)
     command = [sys.executable, "-c", f"{program}; print(*sys.modules)"]

@@ -44,11 +44,11 @@ def wide(contender: str) -> Figures:
 
 
 def stall(contender: str) -> Figures:
-    """A save falls between two steps, so the longest pauses are those of the saves."""
-    with running(contender, "heavy", BENCH_SAVE_EVERY="3") as job:
-        job.at(job.first(bool).ended + 15)
+    """A save falls between two steps, after every hundredth."""
+    with running(contender, "heavy") as job:
+        job.first(lambda step: step.number > 400)
         pauses = [after.began - before.ended for before, after in itertools.pairwise(job.steps)]
-    first, *later = (1000 * pause for pause in pauses if pause > 0.025)
+    first, *later = (1000 * pause for pause in pauses[99::100])
     yield "Stall for the first 400 MB checkpoint, ms", first
     yield "Stall for a later one, ms", statistics.median(later)
     source, target = np.ones(10**8, np.float32), np.ones(10**8, np.float32)

@@ -1,5 +1,7 @@
 """The entry point. Commands import what they need when they run, so `--help` stays quick."""
 
+import gc
+import importlib
 import io
 import os
 import sys
@@ -7,61 +9,57 @@ import sys
 import typer
 
 import paceline
-from paceline.cli import (
-    datasets,
-    determined,
-    files,
-    lifecycle,
-    models,
-    notebooks,
-    operator,
-    projects,
-    reading,
-    tensorboard,
-    ui,
-)
 from paceline.errors import PacelineError, UsageError, store_errors
 
-app = typer.Typer(
-    help="Run a PyTorch training job, and resume it exactly after any crash.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})(
-    lifecycle.run
-)
-for command in (reading.ls, reading.describe, reading.logs, reading.metrics, reading.checkpoints):
-    app.command()(command)
-for command_that_acts in (
-    reading.wait,
-    reading.download,
-    lifecycle.stop,
-    lifecycle.resume,
-    lifecycle.scale,
-    lifecycle.rm,
-    lifecycle.shell,
-):
-    app.command()(command_that_acts)
-app.command()(files.check)
-app.command()(files.render)
-app.command()(tensorboard.tensorboard)
-app.command()(ui.ui)
-for group, names in (
-    (determined.experiment, ("e", "experiment")),
-    (determined.trial, ("t", "trial")),
-    (determined.checkpoint, ("checkpoint", "c")),
-):
-    for name in names:
-        app.add_typer(group, name=name, hidden=name != names[0])
-app.add_typer(datasets.app, name="data")
-app.add_typer(models.app, name="models")
-app.add_typer(notebooks.app, name="notebook")
-app.add_typer(projects.app, name="project")
-app.add_typer(operator.app, name="operator")
-app.command("exec", context_settings={"allow_interspersed_args": False})(lifecycle.exec_)
+# In the order of the help: each command's module here, and its function or group there.
+_COMMANDS = {
+    "run": "lifecycle.run",
+    **{
+        name: f"reading.{name}"
+        for name in ("ls", "describe", "logs", "metrics", "checkpoints", "wait", "download")
+    },
+    **{name: f"lifecycle.{name}" for name in ("stop", "resume", "scale", "rm", "shell")},
+    "check": "files.check",
+    "render": "files.render",
+    "tensorboard": "tensorboard.tensorboard",
+    "ui": "ui.ui",
+    "exec": "lifecycle.exec_",
+    "e": "determined.experiment",
+    "t": "determined.trial",
+    "checkpoint": "determined.checkpoint",
+    "data": "datasets.app",
+    "models": "models.app",
+    "notebook": "notebooks.app",
+    "project": "projects.app",
+    "operator": "operator.app",
+}
+_ALIASES = {"experiment": "e", "trial": "t", "c": "checkpoint"}
+_PARSING = {
+    "run": {"ignore_unknown_options": True, "allow_extra_args": True},
+    "exec": {"allow_interspersed_args": False},
+}
+
+
+def _app_for(first_word: str) -> typer.Typer:
+    """With only the command that is asked for, since building all takes longer than most run."""
+    app = typer.Typer(
+        help="Run a PyTorch training job, and resume it exactly after any crash.",
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    is_known = first_word in _COMMANDS or first_word in _ALIASES
+    for name in [first_word] if is_known else _COMMANDS:
+        module, attribute = _COMMANDS[_ALIASES.get(name, name)].split(".")
+        command = getattr(importlib.import_module(f"paceline.cli.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command if is_known else typer.Typer(help=command.info.help), name=name)
+        else:
+            app.command(name, context_settings=_PARSING.get(name))(command)
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -70,7 +68,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: bool = typer.Option(
         False, "--version", callback=_show_version, is_eager=True, help="Show the version."
@@ -80,6 +77,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # a short command would spend a tenth of its time searching imports
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -89,7 +87,10 @@ def main() -> None:
         words, script_args = words[: words.index("--")], words[words.index("--") + 1 :]
     try:
         with store_errors():
-            app(words, prog_name="paceline", obj=script_args)
+            if words == ["ls"]:  # typer takes longer to parse that than a thousand runs to list
+                importlib.import_module("paceline.cli.reading").ls()
+            else:
+                _app_for(words[0] if words else "")(words, prog_name="paceline", obj=script_args)
     except PacelineError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,7 +1,9 @@
 """The chief's record of metrics: the run's history, and TensorBoard events."""
 
+import contextlib
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,10 +26,16 @@ class Recorder:
         self._metrics = MetricsWriter(run.files.metrics, fit, keep.reports) if run else None
         self._events: EventWriter | None = None
         if events and not (run and run.plan.shipped):  # those of pods are made from the metrics
-            try:
+            with self._events_are_optional():
                 self._open_events(run, fit, keep)
-            except (ImportError, OSError) as error:
-                notice_once(f"no TensorBoard events are written: {error}")
+
+    @contextlib.contextmanager
+    def _events_are_optional(self) -> Iterator[None]:
+        try:
+            yield
+        except (ImportError, OSError) as error:
+            self._events = None
+            notice_once(f"no TensorBoard events are written: {error}")
 
     def _open_events(self, run: CurrentRun | None, fit: int, keep: RecordMark) -> None:
         if run is None or self._metrics is None:
@@ -45,7 +53,8 @@ class Recorder:
         if self._metrics:
             self._metrics.write(report)
         if self._events and events:
-            self._events.write(report)
+            with self._events_are_optional():
+                self._events.write(report)
 
     def mark(self) -> RecordMark:
         return RecordMark(

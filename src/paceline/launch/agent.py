@@ -1,7 +1,7 @@
 """torch's elastic agent: it hosts the ranks' store, meets the other nodes, and numbers the ranks.
 
-The ranks' processes already exist, since they must be forked before the agent starts threads.
-Starting one means handing it its environment. The launcher is their parent and watches them.
+The launcher forks the ranks and watches them, since the agent has threads and must not fork.
+Starting one means handing it its environment.
 """
 
 import datetime
@@ -86,10 +86,7 @@ class _Agent(api.SimpleElasticAgent):
                 "TORCHELASTIC_USE_AGENT_STORE": spec.rdzv_handler.use_agent_store,
             }
             line = json.dumps({name: str(value) for name, value in variables.items()}) + "\n"
-            try:
-                os.write(self._gates[worker.local_rank], line.encode())
-            except BrokenPipeError:
-                continue  # that rank has died, and the launcher knows
+            os.write(self._gates[worker.local_rank], line.encode())
         return {worker.local_rank: worker.local_rank for worker in worker_group.workers}
 
     def _monitor_workers(self, worker_group: api.WorkerGroup) -> api.RunResult:

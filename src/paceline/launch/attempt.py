@@ -19,7 +19,8 @@ from paceline.store.presence import PodState, Vitals
 from paceline.store.runs import RunFolder
 
 _TICK_SECONDS = 0.01
-_CALM_LOOK_SECONDS = 0.1
+_CALM_LOOK_SECONDS = 0.15
+"""Where the ranks fill the cores, each look holds all of them up."""
 _SETTLE_SECONDS = 1.5
 """A rank that only lost its peer waits this long for the true cause to show itself."""
 _EXIT_SECONDS = 5.0

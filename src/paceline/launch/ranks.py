@@ -91,15 +91,29 @@ class Ranks:
         self.logs = LogPump()
         self.all: list[Rank] = []
         self._oom_kills = oom_kills()
-        gates: list[int] = []
+        gates = {number: os.pipe() for number in start.ranks_of(me)}
+        openers = [opener for _, opener in gates.values()]
         echo = int(os.environ[ECHO_VARIABLE]) if plan.shipped else None
+
+        # The agent comes first, so that it meets the other nodes while the ranks are forked.
+        variables = {
+            "TORCHELASTIC_RUN_ID": run.name,
+            "TORCHELASTIC_RESTART_COUNT": str(start.number - 1),
+            "TORCHELASTIC_MAX_RESTARTS": str(plan.max_restarts),
+        }
+        agent = functools.partial(run_agent, start, me, listener, openers, variables)
+        scratch.mkdir(parents=True)
+        self._agent_output = scratch / "agent.log"
+        self.agent = Child(agent, os.open(self._agent_output, os.O_WRONLY | os.O_CREAT, 0o600))
+        for opener in openers:
+            os.close(opener)
+        if listener:
+            listener.close()
 
         def become_rank(gate: int, files: RankFiles) -> None:
             self.logs.forget()
-            for other in gates:
+            for other, _ in gates.values():
                 os.close(other)
-            if listener:
-                listener.close()
             with os.fdopen(gate) as pipe:
                 line = pipe.readline()
             while not line:  # the agent has died, and the launcher will say so
@@ -107,28 +121,15 @@ class Ranks:
             os.environ.update(json.loads(line))
             bootstrap.become(plan, files, in_place=warm.can_fork(plan))
 
-        for number in start.ranks_of(me):
+        while gates:
+            gate, _ = gates.pop(number := min(gates))
             files = RankFiles(scratch / f"rank-{number}")
-            files.folder.mkdir(parents=True)
+            files.folder.mkdir()
             pulse = Pulse.at(files.pulse)
-            gate, gate_opener = os.pipe()
-            gates.append(gate_opener)
             log = LogWriter(run.logs, me.name, number, start.number, echo=echo)
             process = Child(functools.partial(become_rank, gate, files), self.logs.open(log))
             os.close(gate)
             self.all.append(Rank(number, files, pulse, process))
-        variables = {
-            "TORCHELASTIC_RUN_ID": run.name,
-            "TORCHELASTIC_RESTART_COUNT": str(start.number - 1),
-            "TORCHELASTIC_MAX_RESTARTS": str(plan.max_restarts),
-        }
-        agent = functools.partial(run_agent, start, me, listener, gates, variables)
-        self._agent_output = scratch / "agent.log"
-        self.agent = Child(agent, os.open(self._agent_output, os.O_WRONLY | os.O_CREAT, 0o600))
-        for gate_opener in gates:
-            os.close(gate_opener)
-        if listener:
-            listener.close()
 
     def poll(self) -> None:
         self.agent.poll()

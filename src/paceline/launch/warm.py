@@ -25,5 +25,6 @@ def up(plan: Plan) -> None:
     importlib.import_module("paceline.launch.agent")
     if can_fork(plan) and plan.program.kind != "command":
         importlib.import_module("torch._dynamo")  # the first optimizer would pull it in
+        importlib.import_module("paceline.pytorch")
     gc.freeze()  # a collection in a rank would otherwise copy the pages that all of them share
     gc.enable()

@@ -24,28 +24,28 @@ class EventMark:
 
 
 class EventWriter:
-    """Raises ImportError where tensorboard is not installed."""
+    """`write` raises ImportError without tensorboard, which is too slow to import at a restart."""
 
     def __init__(self, folder: Path, stream: int, keep: EventMark | None) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
         folder.mkdir(parents=True, exist_ok=True)
         _cut_back(folder, keep)
         self._path = folder / f"events.out.tfevents.{stream:010d}.paceline"
-        self._event = Event
         self._file = self._path.open("wb")
-        self._records = RecordWriter(self._file)
-        self._put(Event(wall_time=time.time(), file_version="brain.Event:2"))
-        self._file.flush()
 
     def write(self, report: Report) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        records = RecordWriter(self._file)
+        if self._file.tell() == 0:
+            header = Event(wall_time=time.time(), file_version="brain.Event:2")
+            records.write(header.SerializeToString())
         for step, values in _scalars(report):
-            event = self._event(wall_time=report.time, step=step)
+            event = Event(wall_time=report.time, step=step)
             for name, value in values.items():
                 if isinstance(value, int | float):
                     event.summary.value.add(tag=_TAG_PREFIX + name, simple_value=value)
-            self._put(event)
+            records.write(event.SerializeToString())
         self._file.flush()
 
     def mark(self) -> EventMark:
@@ -53,9 +53,6 @@ class EventWriter:
 
     def close(self) -> None:
         self._file.close()
-
-    def _put(self, event: Any) -> None:
-        self._records.write(event.SerializeToString())
 
 
 def events_folder(root: Path, fit: int) -> Path:

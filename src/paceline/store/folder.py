@@ -107,13 +107,19 @@ class Folder:
 
     def size(self, name: str) -> int | None:
         try:
-            return int(self.fs.size(f"{self.path}/{name}"))
+            path = f"{self.path}/{name}"
+            return os.stat(path).st_size if self.is_local else int(self.fs.size(path))  # noqa: PTH116
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def read(self, name: str, start: int = 0) -> bytes | None:
         try:
-            return bytes(self.fs.cat_file(f"{self.path}/{name}", start=start or None))
+            if not self.is_local:
+                return bytes(self.fs.cat_file(f"{self.path}/{name}", start=start or None))
+            # Lists and polls read many small files, and fsspec or pathlib would double the time.
+            with open(f"{self.path}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+                file.seek(start)
+                return file.readall()
         except (FileNotFoundError, NotADirectoryError):
             return None
 

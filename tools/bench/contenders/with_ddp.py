@@ -26,7 +26,9 @@ for epoch in range(step // len(loader), workloads.FOREVER):
         optimizer.step()
         optimizer.zero_grad()
         stopwatch.end(step := step + 1)
-        if time.monotonic() - saved_at > workloads.SECONDS_BETWEEN_SAVES and dist.get_rank() == 0:
+        is_due = workloads.STEPS_BETWEEN_SAVES and step % workloads.STEPS_BETWEEN_SAVES == 0
+        is_late = time.monotonic() - saved_at > workloads.SECONDS_BETWEEN_SAVES
+        if (is_due or is_late) and dist.get_rank() == 0:
             torch.save((model.state_dict(), optimizer.state_dict(), step), f"{path}.new")
             path.with_suffix(".pt.new").replace(path)
             saved_at = time.monotonic()

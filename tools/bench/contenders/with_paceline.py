@@ -44,8 +44,11 @@ class Trial(pytorch.PyTorchTrial):
         return {"loss": workloads.loss_of(self.model, batch)}
 
 
+period: pytorch.TrainUnit = pytorch.Minutes(min(workloads.SECONDS_BETWEEN_SAVES / 60, 5))
+if workloads.STEPS_BETWEEN_SAVES:
+    period = pytorch.Batch(workloads.STEPS_BETWEEN_SAVES)
 with pytorch.init() as context:
     pytorch.Trainer(Trial(context), context).fit(
         max_length=pytorch.Epoch(workloads.FOREVER),
-        checkpoint_period=pytorch.Minutes(min(workloads.SECONDS_BETWEEN_SAVES / 60, 5)),
+        checkpoint_period=period,
     )

@@ -15,6 +15,7 @@ from network import build_network
 NAME = os.environ["BENCH_WORKLOAD"]
 FOLDER = Path(os.environ["BENCH_FOLDER"])
 SECONDS_BETWEEN_SAVES = float(os.environ.get("BENCH_SAVE_EVERY", "inf"))
+STEPS_BETWEEN_SAVES = 100 if NAME == "heavy" else None
 ROWS_PER_RANK = {"wide": 8, "long": 10_000}.get(NAME, 64)
 FOREVER = 10**6
 

@@ -33,7 +33,7 @@ _VERSIONS = {
 }
 _CONNECT_SECONDS, _READ_SECONDS = 5.0, 30.0
 _REMEDIES = {
-    r"system:anonymous|^Unauthorized": "Log in again, or renew the kubeconfig, if you still have access",
+    r"system:anonymous|^Unauthorized": "Log in again, or renew the kubeconfig, or ask for access",
     r"cannot \w+ resource": "Ask the cluster's admin for that right, or choose a namespace by -n",
     r"exceeded quota": "Free some of the quota, or ask for less",
     r"must specify": "The namespace's quota needs --cpu and --memory",

@@ -31,8 +31,8 @@ from paceline.store.folder import Folder
 from paceline.store.log_pump import LogPump
 from paceline.store.runs import RunFolder
 
-_TICK_SECONDS = 0.02
-_LOOK_SECONDS = 0.1
+_TICK_SECONDS = 0.04
+_LOOK_SECONDS = 0.15
 _STATUS_SECONDS = 0.25
 
 

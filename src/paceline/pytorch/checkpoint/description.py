@@ -42,16 +42,16 @@ def describe_trial(trial: object | None, settings: TrialSettings) -> dict[str, b
 def _imported_files(root: Path) -> dict[str, bytes]:
     installed = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib")]
     installed.append(Path(__file__).resolve().parents[2])
+    skipped = (f"{sys.base_prefix}/lib", *(f"{folder}/" for folder in installed))
     files: dict[str, bytes] = {}
     size = 0
     for module in list(sys.modules.values()):
         name = getattr(module, "__dict__", {}).get("__file__")
         if not isinstance(name, str) or not name.endswith(".py") or "-packages" in name:
             continue
-        path = Path(name)
-        if name.startswith(sys.base_prefix + "/lib") or not path.is_absolute():
+        if name.startswith(skipped) or not name.startswith("/"):
             continue
-        path = path.resolve()
+        path = Path(name).resolve()
         if path.is_relative_to(root) and not any(map(path.is_relative_to, installed)):
             with contextlib.suppress(OSError):
                 size += path.stat().st_size
