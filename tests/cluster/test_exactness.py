@@ -15,9 +15,9 @@ import paceline
 @pytest.mark.timeout(900)
 @pytest.mark.xdist_group("drains")
 def test_the_example_ends_with_a_local_runs_bits_through_every_fault(
-    cli, site, on_either_store, undisturbed
+    cli, site, on_a_store, undisturbed
 ):
-    assert faults.train_through_faults(cli, site, on_either_store) == undisturbed()
+    assert faults.train_through_faults(cli, site, on_a_store) == undisturbed()
 
 
 def test_an_elastic_job_of_2_then_3_then_2_pods_trains_every_row_once_an_epoch(

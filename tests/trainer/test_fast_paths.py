@@ -17,7 +17,8 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from paceline import pytorch
 from paceline.errors import InvalidCall
 from paceline.launch.exceptions import _is_consequence
-from paceline.pytorch.checkpoint.portable import Copies, freeze
+from paceline.pytorch.checkpoint.copies import Copies
+from paceline.pytorch.checkpoint.portable import freeze
 from paceline.pytorch.data import gathering
 from paceline.pytorch.data.workers import KeyedLoader, SeededKeys
 
@@ -83,7 +84,7 @@ DATASETS = {
 @pytest.mark.parametrize("name", DATASETS)
 def test_a_batch_fetched_at_once_is_the_batch_fetched_by_rows(name, keys):
     loader = KeyedLoader(pytorch.DataLoader(DATASETS[name]))
-    (batch,) = loader.load(iter([SeededKeys(keys, 0)]), 0)
+    (batch,) = loader.load(iter([SeededKeys(keys, 0, 0)]), 0)
     expected = default_collate([DATASETS[name][key] for key in keys])
     assert type(batch) is type(expected)
     torch.testing.assert_close(batch, expected, rtol=0, atol=0, check_stride=True)
@@ -92,12 +93,12 @@ def test_a_batch_fetched_at_once_is_the_batch_fetched_by_rows(name, keys):
 def test_a_tensor_dataset_is_not_read_by_rows_unless_it_has_a_collate_function(monkeypatch):
     assert gathering.options_for(pytorch.DataLoader(PLAIN, collate_fn=list)) == {}
     monkeypatch.delattr(TensorDataset, "__getitem__")
-    (batch,) = KeyedLoader(pytorch.DataLoader(PLAIN)).load(iter([SeededKeys([2, 1], 0)]), 0)
+    (batch,) = KeyedLoader(pytorch.DataLoader(PLAIN)).load(iter([SeededKeys([2, 1], 0, 0)]), 0)
     assert batch[1].tolist() == [2, 1]
 
 
 def test_the_next_checkpoint_is_copied_into_the_memory_of_the_last():
-    copies, tied, other = Copies(), torch.zeros(4), torch.ones(4)
+    copies, tied, other = Copies(), torch.zeros(2**18), torch.ones(4)
     first = freeze([tied, tied, other], copies)
     places = {each.data_ptr() for each in first}
     tied += 5

@@ -56,14 +56,15 @@ def stall(contender: str) -> Figures:
 
 
 def kills(contender: str) -> Figures:
-    """Goodput is the share of the time that is spent inside steps whose result is kept."""
+    """Goodput is the share of the time that is spent on steps whose result is kept."""
     with running(contender, "cnn", BENCH_SAVE_EVERY="2") as job:
         began, recoveries = job.first(bool).ended, []
         for number in (1, 2, 3):  # not on the dot, or each would hit one phase of the saves
             job.at(began + 20 * number + random.uniform(-1, 1))
             recoveries.append(job.seconds_to_recover())
         *steps, last = job.steps[: job.steps.index(_first_of_last_attempt(job)) + 1]
-    kept = {step.number: step.ended - step.began for step in steps if 1 < step.number < last.number}
+    loading = statistics.median(b.began - a.ended for a, b in itertools.pairwise(steps))
+    kept = {s.number: loading + s.ended - s.began for s in steps if 1 < s.number < last.number}
     yield "SIGKILL to the next step, s", statistics.median(recoveries)
     yield "Goodput, %", 100 * sum(kept.values()) / (last.ended - began)
 

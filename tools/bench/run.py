@@ -12,9 +12,10 @@ OURS, BASELINE = "paceline", "DDP"
 PEERS = [name for name in ("Lightning", "Accelerate") if importlib.util.find_spec(name.lower())]
 HOBBLED = [f"{OURS} without {path}" for path in ("shared memory", "whole batches", "kept memory")]
 SPEEDS = (measures.cnn, measures.tiny, measures.wide)
+SLOW = (measures.stall, measures.kills)
 CONTENDERS = {
     **dict.fromkeys((measures.start, *SPEEDS), (OURS, BASELINE, *PEERS)),
-    **dict.fromkeys((measures.stall, measures.kills), (OURS, BASELINE)),
+    **dict.fromkeys(SLOW, (OURS, BASELINE)),
     **dict.fromkeys((measures.resume, measures.commands), (OURS,)),
 }
 
@@ -25,7 +26,7 @@ def measure(plan: dict, rounds: int) -> Results:
     """The contenders take turns, each round in a new order, so that a drift hits all alike."""
     results: Results = collections.defaultdict(lambda: collections.defaultdict(list))
     for function, contenders in plan.items():
-        for number in range(rounds):
+        for number in range(min(rounds, 3) if function in SLOW else rounds):
             shift = number % len(contenders)
             for contender in (*contenders[shift:], *contenders[:shift]):
                 for name, value in function(contender):

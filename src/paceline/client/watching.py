@@ -9,7 +9,7 @@ from paceline.errors import Unreachable, store_errors
 from paceline.store.logs import LogLine, LogReader
 from paceline.words import tell
 
-_LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.05, 0.5
+_LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.1, 0.5
 
 
 def watch(backend: Backend, reader: LogReader | None) -> Iterator[tuple[RunStatus, list[LogLine]]]:

@@ -69,18 +69,22 @@ class _SharedMemory:
         neighbours, label = self._neighbours, struct.pack("q", gradients.nbytes)
         for piece in gradients.detach().split(_SLICE_BYTES // gradients.element_size()):
             self._turn = (self._turn + 1) % _SLICES_IN_TURN
-            own, total, (part, *others) = self._views(self._turn, piece.dtype, len(piece))
-            torch.div(piece, neighbours.size, out=own)
+            slices, (part, *others) = self._views(self._turn, piece.dtype, len(piece))
+            torch.div(piece, neighbours.size, out=slices[neighbours.rank])
             for peer, theirs in enumerate(neighbours.exchange(label)):
                 if theirs != label:
                     raise out_of_step(neighbours.rank, peer)
+            if neighbours.size == 2:  # adding all of it takes no longer than reading a total
+                torch.add(*slices, out=piece)
+                continue
             for other in others:
                 part += other
             neighbours.exchange(label)
-            piece.copy_(total)
+            piece.copy_(slices[0])
 
     def _make_views(
         self, turn: int, dtype: torch.dtype, length: int
-    ) -> tuple[torch.Tensor, torch.Tensor, tuple[torch.Tensor, ...]]:
+    ) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
+        """Every rank's slice, and the part of each that this rank adds up."""
         slices, rank = self._memory[turn].view(dtype)[:, :length], self._neighbours.rank
-        return slices[rank], slices[0], slices.tensor_split(len(slices), dim=1)[rank].unbind()
+        return slices.unbind(), slices.tensor_split(len(slices), dim=1)[rank].unbind()

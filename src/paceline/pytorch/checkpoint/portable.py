@@ -8,46 +8,18 @@ import numpy as np
 import torch
 
 from paceline.errors import InvalidType
+from paceline.pytorch.checkpoint.copies import Copies
 
 _TAG = "__paceline__"
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
 _MAPPINGS = (dict, OrderedDict, Counter)
 
 
-class Copies:
-    """Makes the tensors of a frozen state, in the memory of the last one where that fits.
-
-    Fresh memory takes several times as long to fill, since each page must be faulted in.
-    """
-
-    def __init__(self) -> None:
-        self._made: dict[tuple[Any, ...], torch.Tensor] = {}
-        self._spare: dict[tuple[Any, ...], list[torch.Tensor]] = {}
-
-    def recycle(self) -> None:
-        """Once nothing reads the last state any more."""
-        self._spare = {}
-        for (_, _, *form), copy in self._made.items():
-            self._spare.setdefault(tuple(form), []).append(copy)
-        self._made = {}
-
-    def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
-        if not is_plain or tensor.layout != torch.strided:
-            return tensor.detach().to("cpu", copy=True)
-        form = (tensor.dtype, tensor.shape, tensor.stride())
-        key = (tensor.data_ptr(), tensor.device, *form)
-        if key not in self._made:  # tied weights are stored once
-            spare, source = self._spare.get(form), tensor.detach()
-            self._made[key] = spare.pop().copy_(source) if spare else source.to("cpu", copy=True)
-        return self._made[key]
-
-
 def freeze(value: Any, copies: Copies | None = None) -> Any:
     """A deep copy on the CPU. Training may go on while it is written."""
     copies = copies or Copies()
-    copies.recycle()
-    return _freeze(value, copies, "the checkpoint")
+    with copies.making():
+        return _freeze(value, copies, "the checkpoint")
 
 
 def thaw(value: Any) -> Any:

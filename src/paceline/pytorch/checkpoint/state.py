@@ -12,7 +12,8 @@ from paceline.errors import FormatError
 from paceline.pulse import Phase, own_pulse
 from paceline.pytorch.callback import Callbacks
 from paceline.pytorch.checkpoint import files, sharded
-from paceline.pytorch.checkpoint.portable import Copies, freeze, thaw
+from paceline.pytorch.checkpoint.copies import Copies
+from paceline.pytorch.checkpoint.portable import freeze, thaw
 from paceline.pytorch.checkpoint.resume import StartingPoint
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.data.feed import Feed

@@ -79,4 +79,4 @@ class IndexedValidation:
 
 def _keys(order: EpochOrder, shares: Iterator[Share], seed: int) -> Iterator[SeededKeys]:
     for share in shares:
-        yield SeededKeys(order.keys_at(share.places), derive(seed, share.places.start))
+        yield SeededKeys(order.keys_at(share.places), seed, share.places.start)

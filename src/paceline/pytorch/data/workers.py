@@ -11,7 +11,7 @@ import torch
 from paceline.core.preemption import STOP_SIGNALS
 from paceline.pytorch.data import gathering
 from paceline.pytorch.data.loader import DataLoader
-from paceline.seeds import seed_host
+from paceline.seeds import derive, seed_host
 
 
 class SeededKeys(list[Any]):
@@ -20,12 +20,12 @@ class SeededKeys(list[Any]):
     So random transforms depend on the batch's place alone, not on what the worker did before.
     """
 
-    def __init__(self, keys: list[Any], seed: int) -> None:
+    def __init__(self, keys: list[Any], seed: int, place: int) -> None:
         super().__init__(keys)
-        self._seed = seed
+        self._seed, self._place = seed, place
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (list(self), self._seed)
+        return _arrive, (list(self), derive(self._seed, self._place))
 
 
 def _arrive(keys: list[Any], seed: int) -> list[Any]:
