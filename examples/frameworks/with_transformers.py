@@ -16,8 +16,9 @@ arguments = TrainingArguments(
     disable_tqdm=True,
     report_to=[],
 )
+config = GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
 trainer = Trainer(
-    GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=1)),
+    GPT2LMHeadModel(config),
     arguments,
     train_dataset=[{"input_ids": row, "labels": row} for row in counting],
 )

@@ -237,7 +237,8 @@ def test_a_config_gets_all_its_faults_at_once():
 
 
 def test_checking_a_manifest_imports_nothing_slow():
-    program = "import sys, paceline.cli.main as m; m._app_for('check')(['check', 'job.yaml'], standalone_mode=False)"
+    program = "import sys, paceline.cli.main as m; app = m._app_for('check')"
+    program += "; app(['check', 'job.yaml'], standalone_mode=False)"
     write("job.yaml", EXAMPLE)
     command = [sys.executable, "-c", f"{program}; print(*sys.modules)"]
     modules = subprocess.check_output(command, text=True).split()

@@ -15,7 +15,7 @@ from support.cli import ROOT, wait_for
     ("script", "needs", "saved", "ending"),
     [
         ("with_lightning.py", "lightning", "last.ckpt", "slope 3.00 on 2 ranks"),
-        ("with_transformers.py", "accelerate", "checkpoint-20/rng_state_1.pth", "step 200 on 2"),
+        ("with_transformers.py", "accelerate", "checkpoint-20/trainer_state.json", "step 200 on 2"),
     ],
 )
 def test_it_is_restarted_and_finds_its_own_checkpoint(cli, script, needs, saved, ending):

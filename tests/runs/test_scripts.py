@@ -164,8 +164,7 @@ def test_a_name_in_use_is_refused_and_that_run_is_untouched(cli):
 
 
 def test_the_command_line_starts_without_heavy_imports():
-    program = (
-        "import sys, paceline.cli.main as m, paceline.client; m._app_for(''); print(*sys.modules)"
-    )
+    program = "import sys, paceline.cli.main as m, paceline.client; m._app_for('')"
+    program += "; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"torch", "pydantic", "numpy"} & set(modules)
