@@ -1,4 +1,4 @@
-"""A Lightning script that knows nothing of paceline: `paceline run with_lightning.py --nproc 2`."""
+"""A Lightning script that imports nothing of ours: `paceline run with_lightning.py --nproc 2`."""
 
 import os
 
@@ -19,6 +19,7 @@ class Line(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
+folder = f"{os.environ.get('PACELINE_OUTPUT', '.')}/checkpoints"
 x = torch.linspace(-1, 1, 640)[:, None]
 loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, 3 * x + 1), 16, shuffle=True)
 trainer = lightning.Trainer(
@@ -26,7 +27,7 @@ trainer = lightning.Trainer(
     strategy="ddp",
     devices=int(os.environ["LOCAL_WORLD_SIZE"]),
     num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
-    callbacks=[ModelCheckpoint("checkpoints", save_last=True)],
+    callbacks=[ModelCheckpoint(folder, save_last=True)],
     logger=False,
     enable_progress_bar=False,
 )

@@ -1,4 +1,4 @@
-"""A Hugging Face Trainer that knows nothing of paceline: `paceline run with_transformers.py`."""
+"""A Hugging Face Trainer that imports nothing of ours: `paceline run with_transformers.py`."""
 
 import os
 
@@ -6,9 +6,10 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
+folder = f"{os.environ.get('PACELINE_OUTPUT', '.')}/checkpoints"
 counting = [torch.arange(start, start + 8) % 32 for start in range(256)]
 arguments = TrainingArguments(
-    "checkpoints",
+    folder,
     max_steps=200,
     learning_rate=1e-2,
     save_steps=20,
@@ -22,6 +23,6 @@ trainer = Trainer(
     arguments,
     train_dataset=[{"input_ids": row, "labels": row} for row in counting],
 )
-os.makedirs("checkpoints", exist_ok=True)  # noqa: PTH103
-trainer.train(resume_from_checkpoint=get_last_checkpoint("checkpoints"))
+os.makedirs(folder, exist_ok=True)  # noqa: PTH103
+trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
 print(f"step {trainer.state.global_step} on {arguments.world_size} ranks")

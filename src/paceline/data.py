@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 from paceline.errors import store_errors
+from paceline.plan import CLAIM_SCHEME
 from paceline.store.catalog import Version
 from paceline.transfer import pulling, pushing
 from paceline.transfer.reading import DataFile, files_of
@@ -29,7 +30,7 @@ def push(name: str, source: str | os.PathLike[str], **where: Any) -> Version:
 def pull(source: str | os.PathLike[str], folder: str | os.PathLike[str], **where: Any) -> None:
     """Copy a dataset, a URL or a path into `folder`, which may be `claim://NAME/FOLDER`."""
     with store_errors():
-        if str(folder).startswith("claim://"):
+        if str(folder).startswith(CLAIM_SCHEME):
             from paceline.client.stores import pull_into_claim
 
             pull_into_claim(str(source), str(folder), where)
@@ -55,5 +56,5 @@ def rm(reference: str, *, every: bool = False, **where: Any) -> list[Version]:
         store = store_at(where)
         removed = store.datasets.remove(reference, every=every)
         for version in removed:
-            pulling.remove_unless_in_use(store.staged / version.digest[:16])
+            pulling.remove_unless_in_use(store.staged(version.digest))
         return removed

@@ -32,6 +32,8 @@ EXIT_CRASHED = 134
 """Replace me, and count it against the back-off limit."""
 EXIT_REPLACE_ME = 143
 
+CLAIM_SCHEME = "claim://"
+
 DEFAULT_MAX_RESTARTS = 5
 DEFAULT_HANG_TIMEOUT = 300.0
 DEFAULT_GRACE_SECONDS = 600

@@ -17,7 +17,7 @@ def to_json(record: Any) -> dict[str, Any]:
 
 def from_json(kind: type[T], data: Any) -> T:
     """Build `kind` from parsed JSON. Unknown keys are skipped, so formats can gain fields."""
-    return typing.cast(T, _converter(kind)(data))
+    return typing.cast(T, _converter(typing.cast(Any, kind))(data))
 
 
 @functools.cache

@@ -1,6 +1,8 @@
-"""What a trial must have. Checked before a run where that is possible, and again in it."""
+"""What a trial must have, checked before a run and again in it, and how one gives up."""
 
+import sys
 from collections.abc import Collection
+from typing import NoReturn
 
 REQUIRED_METHODS = {
     "train_batch": "(self, batch, epoch_idx, batch_idx)",
@@ -8,6 +10,12 @@ REQUIRED_METHODS = {
     "build_validation_data_loader": "(self)",
 }
 EVALUATE_METHODS = ("evaluate_batch", "evaluate_full_dataset")
+
+
+def reject(error: Exception) -> NoReturn:
+    """End as a trial does that has raised InvalidHP."""
+    print(f"paceline: the trial rejected its hyperparameters: {error}", file=sys.stderr)
+    raise SystemExit(0) from error
 
 
 def missing_methods(class_name: str, defined: Collection[str]) -> str | None:

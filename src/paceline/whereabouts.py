@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.plan import RUN_FOLDER_VARIABLE
+from paceline.plan import CLAIM_SCHEME, RUN_FOLDER_VARIABLE
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder, Store
 from paceline.transfer.from_folder import FolderSource
@@ -27,7 +27,7 @@ def store_at(where: Mapping[str, Any], *, to_write: bool = False) -> Store:
 
 
 def source_in(text: str | os.PathLike[str], where: Mapping[str, Any]) -> Source:
-    if str(text).startswith("claim://"):
+    if str(text).startswith(CLAIM_SCHEME):
         from paceline.client.stores import claim_folder
 
         return FolderSource(claim_folder(str(text), where))

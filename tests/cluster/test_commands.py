@@ -33,6 +33,9 @@ def test_a_run_is_read_from_any_folder_after_its_pods_are_gone(
     monkeypatch.setenv("PACELINE_HOME", str(tmp_path / "a-colleague"))
     monkeypatch.setenv("PACELINE_PROFILE", "default")
     assert [run["state"] for run in cli.json("ls", "--store", store)] == ["Succeeded"]
+    last = cli.json("checkpoints", "t", "--store", store)[-1]["id"]
+    cli("checkpoint", "download", last, "--store", store, "-o", "../fetched")
+    assert Path("../fetched/state_dict.pth").exists()
     monkeypatch.setenv("PACELINE_HOME", str(tmp_path / "store"))
 
     site.kubectl("delete", "jobs", "--all")

@@ -110,7 +110,7 @@ def test_a_member_goes_from_s3_to_a_registered_model(cli, site, project, s3, roo
         assert "cannot get" in cli("models", "ls", "--on", "k8s", "-n", f"p-{other}", status=1)
         for words in (["pods", "-n", f"p-{other}"], ["namespace", f"p-{other}"], ["namespaces"]):
             assert "Forbidden" in kubectl("get", *words).stderr
-        assert "cannot" in cli("project", "add-member", project, "friend", status=1)
+        assert "only an admin" in cli("project", "add-member", project, "friend", status=1)
         host = {"spec": {"hostPID": True}}
         escape = kubectl("run", "x", f"--image={IMAGE}", "--overrides", json.dumps(host))
         assert "violates PodSecurity" in escape.stderr
@@ -189,7 +189,11 @@ def test_a_notebook_in_a_pod_trains_and_then_sends_its_function_to_three_workers
         assert "Succeeded" in listed
         assert token not in own.kubectl("logs", pod)
         assert [each["is_ready"] for each in cli.json("notebook", "ls")] == [True]
+        left_open = cli.start("notebook", "connect", "lab")
+        url = wait_for(lambda: re.search(r"http://\S+(?=\n)", left_open.output))[0]
         cli("notebook", "stop", "lab")
+        assert served(url) is None
+        assert "has no notebook 'lab'" in left_open.finish(2)
         assert own.names("pods,jobs,secrets,configmaps", "paceline/notebook") == []
 
 

@@ -12,6 +12,7 @@ from support.cli import ROOT, write
 from support.experiments import experiment
 
 import paceline
+from paceline.client import resuming
 from paceline.client.placing import settings_for
 from paceline.client.rendering import render
 from paceline.errors import UsageError
@@ -98,9 +99,24 @@ def test_wrong_options_are_refused_before_any_cluster_is_asked():
         ({"store": "s3:/bucket", "on": "k8s"}, "--store: store is 's3:/bucket'"),
         ({"pip": "absent.txt", "on": "k8s"}, "absent.txt is no file"),
         ({"args": "abc"}, "Give a list"),
+        ({"storage_class": "A B"}, "--storage-class: "),
+        ({"claims": "data"}, "--claim: "),
     ):
         with pytest.raises(UsageError, match=words):
             paceline.submit(write("t.py", ""), **options)
+
+
+@pytest.mark.parametrize(("flag", "image"), [(None, "configs:1"), ("flags:1", "flags:1")])
+def test_a_run_that_moves_to_a_cluster_gets_the_image_of_its_config(flag, image, monkeypatch):
+    write("paceline.toml", '[profiles.default]\nimage = "profiles:1"')
+    run = paceline.submit(experiment(environment={"image": "configs:1"}), "project", paused=True)
+
+    def refuse(old, options, settings):
+        raise UsageError(f"sent with {settings.image}")
+
+    monkeypatch.setattr(resuming, "_on_cluster", refuse)
+    with pytest.raises(UsageError, match=f"sent with {image}"):
+        run.resume(on="k8s", image=flag)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,16 @@ def test_the_tutorial_in_a_notebook(cli, monkeypatch):
     check_variations("".join(output.get("text", "") for output in cell.outputs), ranks=1)
 
 
+def test_a_hand_written_loop_obeys_its_config_and_may_reject_its_hyperparameters(cli):
+    config = experiment(entrypoint="python3 loop.py")
+    program = "import paceline.pytorch as p; p.Loop(metric='f1'); import paceline as pl"
+    write("project/loop.py", f"{program}; raise pl.InvalidHP('too large')")
+    output = cli("run", config)
+    assert "the config's searcher, not metric='f1', ranks" in output
+    assert "rejected its hyperparameters: too large" in output
+    assert cli.json("describe", "exp")["restarts"] == 0
+
+
 def test_the_verbs_of_an_experiments_life(cli):
     config = experiment({"max_length": {"batches": 10**6}}, data={"pause": 0.01})
     assert cli("e", "create", config, "project", "--paused") == "Created experiment 1\n"

@@ -22,8 +22,8 @@ def test_it_is_restarted_and_finds_its_own_checkpoint(cli, script, needs, saved,
     if not importlib.util.find_spec(needs):
         pytest.skip(f"{needs} is not installed")
     running = cli.start("run", ROOT / "examples/frameworks" / script, "--nproc", 2, "--name", "t")
-    wait_for(lambda: Path("checkpoints", saved).exists() or running.process.poll(), pause=0.005)
-    pods = Path(os.environ["PACELINE_HOME"], "runs/t/pods/0.json")
-    os.kill(json.loads(pods.read_text())["rank_pids"]["1"], signal.SIGKILL)
+    run = Path(os.environ["PACELINE_HOME"], "runs/t")
+    wait_for((run / "output/checkpoints" / saved).exists, pause=0.005)
+    os.kill(json.loads((run / "pods/0.json").read_text())["rank_pids"]["1"], signal.SIGKILL)
     assert ending in running.finish()
     assert cli.json("describe", "t")["restarts"] == 1

@@ -94,9 +94,9 @@ def test_retention_keeps_the_latest_the_best_and_always_a_spare():
     assert expendable(manifests[-2:], keep_latest=0, keep_best=0) == []
 
 
-def selected(root="."):
+def selected(root=".", leave_out=()):
     root = Path(root).resolve()
-    return [path.relative_to(root).as_posix() for path in snapshot.select_files(root)]
+    return [path.relative_to(root).as_posix() for path in snapshot.select_files(root, leave_out)]
 
 
 def test_a_snapshot_honours_both_ignore_files():
@@ -116,6 +116,13 @@ def test_a_snapshot_honours_both_ignore_files():
     write("code/sub/.gitignore", "*.tmp\n")
     Path("code/.detignore").write_bytes(b"\xef\xbb\xbfdata/\r\n")
     assert selected("code") == ["a.py", "keep.log", "sub/.gitignore", "sub/b.py"]
+
+
+def test_a_withheld_file_takes_its_copies_along_and_no_other_file():
+    copies = ["a.yaml", "a.yaml~", ".a.yaml.swp", "#a.yaml#", "Copy of a.yaml"]
+    for name in (*copies, "data.yaml", "my_a.yaml"):
+        write(name, "")
+    assert selected(leave_out=[Path.cwd() / "a.yaml"]) == ["data.yaml", "my_a.yaml"]
 
 
 def test_a_snapshot_over_the_limit_names_the_largest_part():

@@ -1,6 +1,7 @@
 """Manifests for tests."""
 
 import csv
+import os
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import yaml
 from paceline.job.resource import PyTorchJob
 from support.cli import ROOT
 
-UPSTREAM = ROOT.parent / "shared/upstream"
+UPSTREAM = Path(os.environ.get("TEST_UPSTREAM") or ROOT.parent / "shared/upstream")
 """Other people's manifests and Kubeflow's CRDs, if they lie beside the checkout. Never run."""
 needs_upstream = pytest.mark.skipif(not UPSTREAM.exists(), reason="no third-party manifests here")
 

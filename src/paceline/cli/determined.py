@@ -173,10 +173,9 @@ def download_checkpoint(
     uuid: Annotated[str, Argument(metavar="UUID")], folder: _Folder = None, store: p.StoreUrl = None
 ) -> None:
     """Copy a checkpoint of any run."""
-    from paceline.client.lookup import local_store
     from paceline.client.trials import find_checkpoint
 
-    _copy(find_checkpoint(uuid, local_store(store)), folder or Path("checkpoints", uuid))
+    _copy(find_checkpoint(uuid, store), folder or Path("checkpoints", uuid))
 
 
 def _get(name: str, store: str | None) -> "Run":

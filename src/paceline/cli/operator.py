@@ -87,6 +87,6 @@ def _home(namespace: str | None, watch: str | None, **more: str | None) -> str:
     from paceline.job.cluster.profile import checked
     from paceline.operator.installation import DEFAULT_NAMESPACE
 
-    for name in (watch, namespace):
-        checked({"namespace": name, **more})
+    checked({"namespace": watch}, namespace="--watch")
+    checked({"namespace": namespace, **more})
     return namespace or watch or DEFAULT_NAMESPACE

@@ -50,15 +50,16 @@ def create(
     """Make a project, or change what is given of one."""
     from paceline.job.cluster.profile import checked
     from paceline.workspace import projects
-    from paceline.workspace.project_objects import Project
+    from paceline.workspace.project_objects import Project, namespace_of
 
     amounts = {"cpu": cpu, "memory": memory, "gpus": gpus, "storage": storage}
     quota = {key: amount for key, amount in amounts.items() if amount is not None}
     wanted = Project(name, workspace, quota, pod_security, registry_login)
-    store = checked({"storage_size": store_size, "storage_class": storage_class})
+    of_store = {"storage_size": store_size, "storage_class": storage_class}
+    store = checked(of_store, storage_size="--store-size")
     if obstacle := projects.create(_cluster(context), wanted, store):
         tell(f"it has no store claim, since {obstacle}. Give --storage-class, or use a bucket.")
-    print(f"the project {name} is the namespace p-{name}")
+    print(f"the project {name} is the namespace {namespace_of(name)}")
 
 
 @app.command()
@@ -72,7 +73,8 @@ def add_member(
     """Let a user or a group work in a project, or change their role."""
     from paceline.workspace import members, projects
 
-    members.add(projects.within(_cluster(context), project), members.Member(name, group, role))
+    member = members.Member(name, group, role)
+    members.add(projects.administered(_cluster(context), project), member)
     print(f"{name} is now {'an' if role == 'editor' else 'a'} {role} of {project}")
 
 
@@ -83,7 +85,7 @@ def remove_member(
     """End a member's access, their kubeconfigs and their notebooks. Their runs stay."""
     from paceline.workspace import members, projects
 
-    stopped = members.remove(projects.within(_cluster(context), project), name, group)
+    stopped = members.remove(projects.administered(_cluster(context), project), name, group)
     tell(*(f"stopped their notebook {notebook}." for notebook in stopped))
     print(f"{name} is no longer a member of {project}")
 
@@ -102,7 +104,8 @@ def kubeconfig(
     from paceline.job.render.targets import as_yaml
     from paceline.workspace import members, projects
 
-    config, expiry = members.kubeconfig(projects.within(_cluster(context), project), name, hours)
+    inside = projects.administered(_cluster(context), project)
+    config, expiry = members.kubeconfig(inside, name, hours)
     if output is None:
         print(as_yaml([config]), end="")
     else:
@@ -146,8 +149,8 @@ def rm(
     """Delete a project's namespace, with its jobs, claims, runs and models."""
     from paceline.workspace import projects
 
-    projects.within(cluster := _cluster(context), name)
-    warning = f"this deletes p-{name} with its jobs, claims, runs and models"
+    namespace = projects.within(cluster := _cluster(context), name).namespace
+    warning = f"this deletes {namespace} with its jobs, claims, runs and models"
     if not yes and not sys.stdin.isatty():
         raise InvalidValue(f"{warning}. Add --yes.")
     if yes or typer.confirm(f"{warning}. Go on?", abort=True):

@@ -38,9 +38,10 @@ def tensorboard(
 def _folder(url: str, where: dict[str, Any]) -> "Folder":
     from paceline.client.stores import claim_folder
     from paceline.client.tensorboard import events_in
+    from paceline.plan import CLAIM_SCHEME
     from paceline.store.folder import Folder
 
-    folder = claim_folder(url, where) if url.startswith("claim://") else Folder.at(url)
+    folder = claim_folder(url, where) if url.startswith(CLAIM_SCHEME) else Folder.at(url)
     if not events_in(folder):
         tell(f"{folder} has no events yet. If none are to come, check its spelling.")
     return folder

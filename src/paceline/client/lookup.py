@@ -81,7 +81,11 @@ def forget(name: str, *, store: PathLike | None = None) -> str:
     return entry.name
 
 
-def is_remote(location: PathLike | None) -> bool:
+def remote_store(url: str) -> Store:
+    return _home_at(url).store
+
+
+def is_remote(location: object) -> bool:
     return "://" in str(location) and not str(location).startswith("file://")
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from paceline.client.lookup import is_remote
 from paceline.errors import InvalidType, InvalidValue, did_you_mean
 from paceline.job.cluster import of_config
 from paceline.job.cluster.of_composed import sized
@@ -12,7 +13,7 @@ from paceline.job.cluster.of_manifest import namespace_of
 from paceline.job.cluster.profile import settings_from
 from paceline.job.cluster.settings import Settings
 from paceline.job.experiment_schema import stored_config
-from paceline.job.job import Composed
+from paceline.job.job import Composed, Job
 from paceline.job.options import Options
 from paceline.words import tell
 
@@ -32,10 +33,8 @@ def settings_for(
         raise InvalidValue(f"--on is '{on}'. Give local or k8s.")
     if stray := next((key for key in cluster if key not in _KEYWORDS), None):
         raise InvalidType(f"there is no option '{stray}'.{did_you_mean(stray, _KEYWORDS)}")
-    is_url = "://" in str(store) and not str(store).startswith("file://")
-    is_url |= bool(
-        re.match(r"(s3|claim|pvc|gs):", str(store), re.IGNORECASE)
-    )  # mistyped, so refused
+    is_mistyped_url = re.match(r"(s3|claim|pvc|gs):", str(store), re.IGNORECASE)  # to be refused
+    is_url = is_remote(store) or is_mistyped_url
     given = {_KEYWORDS[key]: value for key, value in cluster.items()}
     return settings_from({**given, "on": on, "store": store if is_url else None}, profile, base)
 
@@ -56,27 +55,38 @@ def for_cluster(
 ) -> tuple[Composed, Settings]:
     """For a new run. A resume keeps its size."""
     job, notes = composed.job, list(composed.notes)
+    settings = with_wishes_of(job, settings, cluster, notes)
     if job.manifest:
         if options.mounts or options.entrypoint:
             notes.append(
                 "--mount and --entrypoint have no effect on a cluster, which has the image."
             )
-        settings = for_manifest(settings, cluster)
-        if (named := namespace_of(job)) and not cluster.get("namespace"):
-            settings = settings.updated(namespace=named)
     elif job.plan.experiment:
         if ignored := stored_config(job.plan).keys_without_effect():
             notes.append(f"these keys have no effect here: {', '.join(ignored)}.")
-        if not cluster.get("image"):
-            settings = of_config.with_image(job, settings, notes)
         if options.nproc is None and options.nodes is None:
             job, settings = of_config.spread(job, settings, notes)
     elif options.nproc is None:
         job = sized(job, settings)
-    if (
-        not (job.manifest or job.plan.experiment)
-        and settings.gpus
-        and settings.gpus != job.plan.nproc
-    ):
-        notes.append(f"each pod has {settings.gpus} GPUs and {job.plan.nproc} ranks. See --nproc.")
+    if not (job.manifest or job.plan.experiment):
+        notes += notes_on_gpus(job, settings)
     return dataclasses.replace(composed, job=job, notes=notes), settings
+
+
+def with_wishes_of(
+    job: Job, settings: Settings, cluster: Mapping[str, Any], notes: list[str]
+) -> Settings:
+    """What a manifest or a config says of its pods comes after flags, and before a profile."""
+    if job.manifest:
+        settings, named = for_manifest(settings, cluster), namespace_of(job)
+        is_named = named and not cluster.get("namespace")
+        return settings.updated(namespace=named) if is_named else settings
+    if job.plan.experiment and not cluster.get("image"):
+        return of_config.with_image(job, settings, notes)
+    return settings
+
+
+def notes_on_gpus(job: Job, settings: Settings) -> list[str]:
+    if settings.gpus and settings.gpus != job.plan.nproc:
+        return [f"each pod has {settings.gpus} GPUs and {job.plan.nproc} ranks. See --nproc."]
+    return []

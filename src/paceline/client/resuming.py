@@ -10,7 +10,7 @@ from paceline.backends.local.backend import LocalBackend
 from paceline.backends.protocol import Backend
 from paceline.backends.trial import TrialBackend
 from paceline.client.lookup import local_store
-from paceline.client.placing import note_unused, settings_for
+from paceline.client.placing import note_unused, notes_on_gpus, settings_for, with_wishes_of
 from paceline.client.trials import as_own_run
 from paceline.errors import InvalidValue, store_errors
 from paceline.job.cluster.settings import Settings
@@ -19,6 +19,7 @@ from paceline.job.job import Job
 from paceline.job.options import Options
 from paceline.signals import interruptible
 from paceline.store.runs import RunFolder
+from paceline.words import tell
 
 
 def resume(
@@ -39,6 +40,8 @@ def resume(
         with store_errors():
             old = as_own_run(trial, lambda job: revise(job, options))
     if settings.on == "k8s":
+        if before is None:
+            settings = _for_first_move(old, options, settings, cluster)
         return _on_cluster(old, options, _without_stale_store(settings, before, store))
     if store is not None:
         raise InvalidValue(f"a local run cannot have the store {store}. Add --on k8s.")
@@ -57,6 +60,15 @@ def _earlier_settings(old: Backend) -> Settings | None:
     former = old.files.former_homes.read()
     settings = former.homes[-1].settings if former and former.homes else None
     return None if settings is None else Settings.model_validate({**settings, "on": "local"})
+
+
+def _for_first_move(
+    old: Backend, options: Options, settings: Settings, cluster: Mapping[str, Any]
+) -> Settings:
+    job, notes = revise(Job.from_json(old.files.read_job()), options).job, list[str]()
+    settings = with_wishes_of(job, settings, cluster, notes)
+    tell(*notes, *([] if job.manifest else notes_on_gpus(job, settings)))
+    return settings
 
 
 def _without_stale_store(

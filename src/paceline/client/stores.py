@@ -9,7 +9,8 @@ from typing import Any
 from paceline.client.lookup import is_remote, local_store
 from paceline.client.placing import settings_for
 from paceline.errors import InvalidValue, PacelineError
-from paceline.job.cluster.settings import CLAIM_SCHEME, Settings
+from paceline.job.cluster.settings import Settings
+from paceline.plan import CLAIM_SCHEME
 from paceline.states import State
 from paceline.store.folder import Folder
 from paceline.store.pointer import Pointer

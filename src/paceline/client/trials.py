@@ -10,7 +10,7 @@ from paceline.backends.local import claiming
 from paceline.backends.local.backend import LocalBackend
 from paceline.backends.trial import TrialBackend
 from paceline.client import lookup
-from paceline.errors import CheckpointNotFound, PacelineError, UsageError
+from paceline.errors import CheckpointNotFound, PacelineError, UsageError, store_errors
 from paceline.job.job import Composed, Job
 from paceline.job.names import dns_safe
 from paceline.records import to_json
@@ -21,10 +21,14 @@ from paceline.store.runs import RunFolder, Store
 from paceline.words import tell
 
 
-def find_checkpoint(wanted: str, local: Store) -> Folder:
-    """By its id, on this machine first and then in the stores of runs on clusters."""
-    if found := local.find_checkpoint(wanted):
-        return found
+def find_checkpoint(wanted: str, store: str | None) -> Folder:
+    """By its id: in `store`, on this machine, and then in the stores of runs on clusters."""
+    local = _store_here(store)
+    with store_errors():
+        named = [lookup.remote_store(str(store))] if lookup.is_remote(store) else []
+        for home in (*named, local):
+            if found := home.find_checkpoint(wanted):
+                return found
     for run in _runs_on_clusters(local):
         with contextlib.suppress(PacelineError, OSError):
             if found := run.find_checkpoint(wanted):
@@ -38,9 +42,9 @@ def run_or_checkpoint(
     wanted: str, other: Callable[[], Store], store: str | None
 ) -> tuple[RunFolder, str | None]:
     """A run and, if `wanted` is the id of a checkpoint, that. `other` may hold a teammate's run."""
-    local = lookup.local_store(None if lookup.is_remote(store) else store)
+    local = _store_here(store)
     if re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", wanted):
-        folder = find_checkpoint(wanted, local)
+        folder = find_checkpoint(wanted, store)
         return RunFolder(Folder(folder.fs, folder.path.rsplit("/", 2)[0])), wanted
     for home in dict.fromkeys((local.folder.path, Store.location(None))):
         try:
@@ -60,11 +64,13 @@ def with_warm_start(composed: Composed, local: Store) -> Composed:
         places = [plan.workdir, *filter(None, [plan.final.storage if plan.final else None])]
         paths = (Path(place, wanted) for place in places if "://" not in place)
         own = next((path for path in paths if path.is_dir()), None)
-        source = Folder.at(own) if own else find_checkpoint(wanted, local)
+        source = Folder.at(own) if own else find_checkpoint(wanted, local.folder.path)
     elif (trial := searcher.get("source_trial_id")) is not None:
         run = lookup.get_run(str(trial), store=local.folder.path)
         if not (saved := run.checkpoints()):
-            raise CheckpointNotFound(f"source_trial_id is {run.name}, which has no checkpoint.")
+            raise CheckpointNotFound(
+                f"source_trial_id is {run.name}, which has no checkpoint. Name a run that has one."
+            )
         source = run._files.checkpoints.folder / saved[-1].id
     else:
         return composed
@@ -104,6 +110,10 @@ def as_own_run(trial: TrialBackend, check: Callable[[Job], object]) -> LocalBack
         run.job.write(own.to_json())
     tell(f"{trial.files.name} goes on as a run of its own, {run.name}.")
     return LocalBackend(run)
+
+
+def _store_here(store: str | None) -> Store:
+    return lookup.local_store(None if lookup.is_remote(store) else store)
 
 
 def _runs_on_clusters(local: Store) -> Iterator[RunFolder]:

@@ -10,11 +10,12 @@ from paceline.core.checkpoint_context import CheckpointContext
 from paceline.core.cluster_info import get_cluster_info
 from paceline.core.current_run import next_fit
 from paceline.core.distributed import DistributedContext
-from paceline.core.notices import notice_once, reject
+from paceline.core.notices import notice_once
 from paceline.core.preempt_context import PreemptContext, PreemptMode
 from paceline.core.train_context import TrainContext
 from paceline.errors import InvalidCall, InvalidHP, InvalidValue
 from paceline.store.folder import Folder
+from paceline.trial_contract import reject
 
 Storage = str | os.PathLike[str] | Mapping[str, Any] | None
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from paceline import gpus
 from paceline.errors import UsageError, did_you_mean
 from paceline.job import hyperparameters
 from paceline.job.config_pods import variables_of
@@ -42,10 +43,7 @@ class ReadConfig:
         return bool(without_secrets(plain) != plain)
 
     def variables(self, has_gpus: bool | None = None) -> dict[str, str]:
-        is_here = has_gpus is None
-        return variables_of(
-            self.config, Path("/dev/nvidiactl").exists() if is_here else bool(has_gpus)
-        )
+        return variables_of(self.config, gpus.are_usable() if has_gpus is None else has_gpus)
 
 
 def read_config(document: Document, overrides: Sequence[str], context: Path) -> ReadConfig:

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from paceline.errors import did_you_mean
 from paceline.job.cluster.pod_patch import check_shape
 from paceline.job.names import IMAGE_NAME
-from paceline.plan import Plan
+from paceline.plan import DEFAULT_MAX_RESTARTS, Plan
 
 
 def _length_in(*units: str) -> Any:
@@ -203,7 +203,7 @@ class ExperimentConfig(Section):
     data: dict[Any, Any] = Field(default_factory=dict)
     hyperparameters: dict[str, Any] = Field(default_factory=dict)
     resources: Resources = Resources()
-    max_restarts: int = Field(default=5, ge=0)
+    max_restarts: int = Field(default=DEFAULT_MAX_RESTARTS, ge=0)
     preemption_timeout: int = Field(default=3600, ge=0)
     min_validation_period: Length = {"batches": 0}
     min_checkpoint_period: Annotated[dict[str, Any], _length_in(*_UNITS, "minutes")] = {

@@ -13,6 +13,7 @@ import types
 from pathlib import Path
 from typing import Any, NoReturn
 
+from paceline.errors import InvalidHP
 from paceline.launch.exceptions import report_exception, report_exit
 from paceline.launch.rank_files import RankFiles
 from paceline.plan import RUN_FOLDER_VARIABLE, Plan, Program
@@ -20,6 +21,7 @@ from paceline.pulse import PULSE_VARIABLE, Phase, own_pulse
 from paceline.seeds import rank_seed, seed_all
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
+from paceline.trial_contract import reject
 
 DUMP_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 
@@ -61,7 +63,10 @@ def _run(plan: Plan, files: RankFiles) -> int:
         seed_all(rank_seed(plan.seed, int(os.environ["RANK"])))
         os.chdir(plan.workdir)
         os.environ["PWD"] = plan.workdir
-        _run_as_main(plan.program)
+        try:
+            _run_as_main(plan.program)
+        except InvalidHP as rejection:  # raised outside `init`, as beside a Loop
+            reject(rejection)
     except SystemExit as exit_request:
         return report_exit(exit_request, files)
     except BaseException as error:

@@ -4,18 +4,14 @@ import gc
 import importlib
 import os
 import sys
-from pathlib import Path
 
+from paceline import gpus
 from paceline.plan import Plan
-
-_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 def can_fork(plan: Plan) -> bool:
     """Forking without exec is unsafe on macOS, and once a library has touched a GPU driver."""
-    has_gpu = any(Path(device).exists() for device in _GPU_DEVICES)
-    uses_gpu = has_gpu and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-    return sys.platform == "linux" and not plan.spawn and not uses_gpu
+    return sys.platform == "linux" and not plan.spawn and not gpus.are_usable()
 
 
 def up(plan: Plan) -> None:

@@ -48,6 +48,9 @@ class Loop:
     ) -> None:
         searcher = {"metric": metric, "smaller_is_better": smaller_is_better}
         self._context = make_context(exp_conf={"searcher": searcher})
+        used = self._context.get_experiment_config()["searcher"]
+        if metric and any(used.get(key) != value for key, value in searcher.items()):
+            notice_once(f"the config's searcher, not metric={metric!r}, ranks the checkpoints.")
         self.device, self.distributed = self._context.device, self._context.distributed
         self._period = checkpoint_period
         self._told = os.fspath(latest_checkpoint) if latest_checkpoint else None

@@ -111,8 +111,8 @@ def make_schedule(
 def _check(length: Any, checkpoint: Any, validation: Any, reporting: Any, policy: Any) -> None:
     if length is None:
         raise InvalidValue(
-            "fit needs max_length, such as Epoch(1) or Batch(100). In a run made from an "
-            "experiment config, searcher.max_length also serves."
+            "fit needs max_length, such as Epoch(1) or Batch(100), and a Loop's epochs a count or "
+            "steps=. In a run made from an experiment config, searcher.max_length also serves."
         )
     if not isinstance(length, Batch | Epoch) or not isinstance(length.value, int):
         raise InvalidType(f"max_length is {length!r}. Give Batch(n) or Epoch(n), with one number.")

@@ -11,10 +11,11 @@ from paceline.core import random_state
 from paceline.core.cluster_info import TrialInfo, get_cluster_info
 from paceline.core.current_run import current_run
 from paceline.core.distributed import DistributedContext
-from paceline.core.notices import notice_once, reject
+from paceline.core.notices import notice_once
 from paceline.errors import InvalidCall, InvalidHP, InvalidType, InvalidValue
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.seeds import seed_all
+from paceline.trial_contract import reject
 
 # torch draws 64 random bits for a process that nobody seeds. People choose smaller numbers.
 _SMALLEST_DRAWN_SEED = 2**44

@@ -59,7 +59,10 @@ def from_checkpoint(checkpoint: Folder, folder: Path) -> About:
             copy_folder(checkpoint, here := Folder.at(between) / checkpoint.name)
         manifest: Manifest | None = manifest_of(here).read()
         if not here.names() or (manifest and find_damage(here)):
-            raise CheckpointNotFound(f"{checkpoint} is not whole: {find_damage(here)}.")
+            raise CheckpointNotFound(
+                f"{checkpoint} is not whole: {find_damage(here)}. Use another: `paceline "
+                "checkpoints RUN` lists them."
+            )
         found = [name for name in here.tree() if name.endswith(_SUFFIXES)]
         if _STATE_FILE not in found and len(found) != 1:  # a script's own, by the Core API
             raise InvalidValue(f"{checkpoint} has no one model file. Give --from the path of one.")

@@ -112,7 +112,7 @@ def _is_wrapped(holder: Any, weights: Weights) -> bool:
 
 def _lazy(value: Any, shards_in: Folder | None) -> LazyTensor | None:
     if isinstance(value, torch.Tensor) and value.is_meta:
-        raise InvalidValue("the model is on the meta device, so it has no weights yet.")
+        raise InvalidValue("the model is on the meta device. Register it once it has weights.")
     if isinstance(value, torch.Tensor):
         return LazyTensor(value.dtype, tuple(value.shape), functools.partial(_whole, value))
     if shards_in and shards.key_of(value):

@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 from paceline.errors import FormatError
+from paceline.store.checkpoints import MANIFEST
 from paceline.store.folder import Folder
+from paceline.store.runs import JOB_FILE
 
 _PARALLEL_FILES = 4
 _UNCHANGING = ("checkpoints/", "code/")
-_PUBLISHING = ("manifest.json", "job.json")
+_PUBLISHING = (MANIFEST, JOB_FILE)
 
 
 def copy_folder(source: Folder, target: Folder, leave_alone: tuple[str, ...] = ()) -> None:

@@ -18,7 +18,7 @@ from paceline.store.searches import SearchFiles
 from paceline.store.used_data import UsedDatasets
 
 HOME_VARIABLE = "PACELINE_HOME"
-_JOB_FILE, _POINTER_FILE = "job.json", "pointer.json"
+JOB_FILE, _POINTER_FILE = "job.json", "pointer.json"
 
 
 class RunFolder:
@@ -26,7 +26,7 @@ class RunFolder:
         self.folder = folder
         self.name = folder.name
         self.job: Document[dict[str, Any]] = Document(
-            folder, _JOB_FILE, Format("paceline.job"), dict
+            folder, JOB_FILE, Format("paceline.job"), dict
         )
         self.status: Document[dict[str, Any]] = Document(
             folder, "status.json", Format("paceline.status"), dict
@@ -48,10 +48,10 @@ class RunFolder:
         self.output = folder / "output"
 
     def exists(self) -> bool:
-        return any(self.folder.size(name) is not None for name in (_JOB_FILE, _POINTER_FILE))
+        return any(self.folder.size(name) is not None for name in (JOB_FILE, _POINTER_FILE))
 
     def remove(self) -> None:
-        for name in (_JOB_FILE, _POINTER_FILE):  # first, so that a half-removed run is absent
+        for name in (JOB_FILE, _POINTER_FILE):  # first, so that a half-removed run is absent
             self.folder.delete(name)
         self.folder.remove()
 
@@ -117,8 +117,6 @@ class Store:
         """The volumes of manifests that outlive their jobs, by namespace and name."""
         self.datasets = Catalog(self.folder / "datasets", "dataset", "data")
         self.models = Catalog(self.folder / "models", "model", "models")
-        self.staged = self.folder / "staged"
-        """Copies of datasets that local runs share."""
         self._runs = self.folder / "runs"
 
     @staticmethod
@@ -128,6 +126,10 @@ class Store:
     @classmethod
     def holding(cls, run: RunFolder) -> "Store":
         return cls(Folder(run.folder.fs, run.folder.path.rsplit("/", 2)[0]))
+
+    def staged(self, digest: str) -> Folder:
+        """The copy of a dataset that local runs share."""
+        return self.folder / "staged" / digest[:16]
 
     def run(self, name: str) -> RunFolder:
         return RunFolder(self._runs / name)

@@ -101,10 +101,10 @@ def _walk(
 
 
 def _is_or_copies(path: Path, other: Path) -> bool:
-    """As `job.yaml~` and `.job.yaml.swp` copy `job.yaml`."""
-    return path == other or (
-        bool(other.suffix) and path.parent == other.parent and other.name in path.name
-    )
+    """As `job.yaml~`, `.job.yaml.swp` and `Copy of job.yaml` do, and `my_job.yaml` does not."""
+    if not other.suffix or path.parent != other.parent:
+        return path == other
+    return bool(re.search(rf"(^[.#~_]*|\s){re.escape(other.name)}", path.name))
 
 
 def _holds_kubernetes_secret(path: Path) -> bool:

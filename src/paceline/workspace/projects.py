@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from paceline.backends.kubernetes import default_claim
 from paceline.backends.kubernetes.api import Cluster, Json, Refused
 from paceline.backends.kubernetes.objects import is_leaving, name_of
-from paceline.errors import InvalidValue, NotFound
+from paceline.errors import ClusterError, InvalidValue, NotFound
 from paceline.job.cluster.settings import Settings
 from paceline.workspace import project_objects as own
 from paceline.workspace.members import Member, members_of
@@ -47,6 +47,13 @@ def within(cluster: Cluster, project: str) -> Cluster:
     if found is None or not _is_project(found):
         raise NotFound(f"there is no project '{project}'. `paceline project ls` lists them.")
     return cluster.within(name_of(found))
+
+
+def administered(cluster: Cluster, project: str) -> Cluster:
+    """As `within`, for someone who may change its members."""
+    if not (inside := within(cluster, project)).may("create", "RoleBinding"):
+        raise ClusterError(f"only an admin of the cluster manages {project}'s members. Ask one.")
+    return inside
 
 
 def summaries(cluster: Cluster) -> list[Summary]:

@@ -104,7 +104,10 @@ class ClaimFileSystem(AbstractFileSystem):  # type: ignore[misc]
             except BaseException:  # after Ctrl-C, half an answer would be taken for the next
                 self.disconnect()
                 raise
-        raise Unreachable(f"the pod that holds the store's claim does not answer ({trouble}).")
+        raise Unreachable(
+            f"the pod that holds the store's claim does not answer ({trouble}). Try again, or "
+            "look at that pod with kubectl."
+        )
 
 
 def _read_reply(channel: Channel) -> tuple[Any, Any, bytes]:

@@ -10,8 +10,9 @@ from paceline.backends.kubernetes.home import Home
 from paceline.backends.kubernetes.objects import name_of
 from paceline.errors import InvalidValue
 from paceline.job.cluster.helper_job import OWN_CLAIM_LABEL
-from paceline.job.cluster.settings import CLAIM_SCHEME, Settings
+from paceline.job.cluster.settings import Settings
 from paceline.job.job import Job
+from paceline.plan import CLAIM_SCHEME
 from paceline.words import tell
 
 SHARED, SINGLE = "shared", "single"

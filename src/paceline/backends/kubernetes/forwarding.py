@@ -10,9 +10,9 @@ import socketserver
 import threading
 from collections.abc import Callable
 
-from paceline.backends.kubernetes.api import Cluster
+from paceline.backends.kubernetes.api import Cluster, Refused
 from paceline.backends.kubernetes.channel import open_websocket
-from paceline.errors import InvalidValue, PacelineError
+from paceline.errors import InvalidValue, NotFound, PacelineError
 from paceline.words import tell
 
 
@@ -25,14 +25,23 @@ class Forwarder(socketserver.ThreadingTCPServer):
     ) -> None:
         self._cluster, self._find_pod, self._remote_port = cluster, find_pod, remote_port
         self._pod = find_pod()
+        self._final_error: PacelineError | None = None
         try:
             super().__init__(("127.0.0.1", port), socketserver.BaseRequestHandler)
         except OSError as error:
             raise InvalidValue(f"port {port}: {error.strerror}. Give another --port.") from None
 
+    def service_actions(self) -> None:
+        """Ends `serve_forever` once the pod, or the right to reach it, has gone for good."""
+        if self._final_error:
+            raise self._final_error
+
     def finish_request(self, request: socket.socket, client_address: object) -> None:  # type: ignore[override]
         try:
             far = self._connect()
+        except (Refused, NotFound) as error:
+            self._final_error = error
+            return
         except (ConnectionError, PacelineError) as error:
             tell(f"a connection has failed: {error}")
             return
@@ -41,9 +50,9 @@ class Forwarder(socketserver.ThreadingTCPServer):
             _pass_on(far, request)
 
     def _connect(self) -> socket.socket:
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError, Refused):
             return self._open()
-        self._pod = self._find_pod()
+        self._pod = self._find_pod()  # which also renews a login that has expired
         return self._open()
 
     def _open(self) -> socket.socket:

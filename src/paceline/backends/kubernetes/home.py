@@ -6,7 +6,8 @@ import functools
 from paceline.backends.kubernetes.api import Cluster
 from paceline.backends.kubernetes.claim_files import ClaimFileSystem
 from paceline.backends.kubernetes.helper import HELPERS_SETTINGS, Helper
-from paceline.job.cluster.settings import CLAIM_SCHEME, Settings
+from paceline.job.cluster.settings import Settings
+from paceline.plan import CLAIM_SCHEME
 from paceline.store.folder import Folder
 from paceline.store.pointer import Pointer
 from paceline.store.runs import Store

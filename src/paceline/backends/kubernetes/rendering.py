@@ -7,9 +7,10 @@ import uuid
 from paceline.backends.code import first_snapshot
 from paceline.backends.kubernetes import default_claim
 from paceline.backends.kubernetes.describing import launch_of, placed
-from paceline.job.cluster.settings import CLAIM_SCHEME, Settings
+from paceline.job.cluster.settings import Settings
 from paceline.job.job import Composed, Placement
 from paceline.job.render.rendered import Rendered
+from paceline.plan import CLAIM_SCHEME
 from paceline.store.pointer import Pointer
 from paceline.store.runs import Store
 from paceline.store.s3_client import configured_endpoint, configured_region

@@ -21,7 +21,7 @@ def data_bindings(plan: Plan, store: Store) -> list[Binding]:
                 f"{wish.source}:./data. The script finds the folder in $PACELINE_DATA."
             )
         key = wish.digest or hashlib.sha256(wish.source.encode()).hexdigest()
-        (folder := Path(store.staged.path, key[:16])).mkdir(parents=True, exist_ok=True)
+        (folder := Path(store.staged(key).path)).mkdir(parents=True, exist_ok=True)
         bindings.append(Binding(PurePosixPath(wish.path), folder))
     return bindings
 

@@ -25,21 +25,27 @@ _FILE, _DEFAULT, _VERSION = "paceline.toml", "default", 1
 def settings_from(given: Mapping[str, Any], profile: str | None, base: Settings | None) -> Settings:
     """`base` is what a run already has. It takes a profile only if one is asked for by name."""
     nodes = {} if base and profile is None else _profile(profile or os.getenv(PROFILE_VARIABLE))
-    for key, value in given.items():
-        if value is not None:
-            text = os.fspath(value) if isinstance(value, os.PathLike) else value
-            nodes[key] = _with_patch_read(key, from_plain(text), Path(), _flag(key))
-    settings = validated(Settings, Document("an option", Node(nodes, 0)))
+    settings = _laid_over(nodes, given, {})
     return base.updated(**settings.given()) if base else settings
 
 
-def checked(given: Mapping[str, Any]) -> Settings:
-    """Without any profile."""
-    return settings_from(given, None, Settings())
+def checked(given: Mapping[str, Any], **flags: str) -> Settings:
+    """Without any profile. `flags` are those of keys that a command calls otherwise."""
+    return _laid_over({}, given, flags)
+
+
+def _laid_over(nodes: dict[str, Node], given: Mapping[str, Any], flags: dict[str, str]) -> Settings:
+    for key, value in given.items():
+        if value is not None:
+            text = os.fspath(value) if isinstance(value, os.PathLike) else value
+            nodes[key] = _with_patch_read(key, from_plain(text), Path(), flags.get(key, _flag(key)))
+    return validated(Settings, Document("an option", Node(nodes, 0)))
 
 
 def _flag(key: str) -> str:
-    return "--" + key.replace("_", "-").removesuffix("s" if key != "gpus" else "")
+    """That of a list is in the singular."""
+    is_list = isinstance(Settings.model_fields[key].default, list)
+    return "--" + key.replace("_", "-").removesuffix("s" if is_list else "")
 
 
 def _profile(name: str | None) -> dict[str, Node]:

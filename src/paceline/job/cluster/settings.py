@@ -9,8 +9,7 @@ from paceline.job.cluster.pod_patch import check_patch
 from paceline.job.names import IMAGE_NAME
 from paceline.job.quantity import parse_quantity
 from paceline.masking import looks_secret
-
-CLAIM_SCHEME = "claim://"
+from paceline.plan import CLAIM_SCHEME
 
 _NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
 _LABEL_KEY = r"([-a-z0-9.]+/)?[A-Za-z0-9]([-\w.]*[A-Za-z0-9])?"
