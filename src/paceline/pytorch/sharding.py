@@ -44,6 +44,10 @@ def shard_model(
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    if device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        raise InvalidValue(
+            f"torch {torch.__version__} cannot shard on the CPU. Upgrade it, or leave out shard=."
+        )
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for unit in (*units, model):
         materialize(unit)
