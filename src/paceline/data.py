@@ -4,6 +4,7 @@
 """
 
 import os
+from pathlib import Path
 from typing import Any
 
 from paceline.errors import store_errors
@@ -19,6 +20,8 @@ __all__ = ["DataFile", "Version", "files", "ls", "pull", "push", "rm"]
 
 def push(name: str, source: str | os.PathLike[str], **where: Any) -> Version:
     """Store a folder, a file or a URL as the next version, unless the latest has these files."""
+    if os.path.lexists(source):  # or `push NAME NAME` would find the dataset, the second time
+        source = Path(source)
     with store_errors():
         datasets = store_at(where, to_write=True).datasets
         version, is_new = pushing.push(datasets, datasets.checked(name), source_in(source, where))

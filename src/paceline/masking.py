@@ -1,8 +1,9 @@
 """Keep secrets out of what is stored."""
 
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 SECRETS_VARIABLE = "PACELINE_SECRETS"
@@ -17,7 +18,7 @@ _SECRET_NAME = re.compile(
 _SECRET_DATA_KEY = re.compile(
     r"(.*_)?(secret|password|passwd|(api|access|secret|private)_?key|(api|auth|access|hf)_token)|token"
 )
-_URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]+@")
+_URL_WITH_PASSWORD = re.compile(r"(://[^/\s]*:|https?://)[^/\s]+@")  # or with a token alone
 _SHORTEST_MASKED = 4
 
 _kept_secret: set[str] = set()
@@ -38,6 +39,22 @@ def with_data_secrets(data: Any, change: Callable[[str, str], str], place: str =
     return (
         change(variable, data) if is_named or data == REDACTED or looks_secret("", data) else data
     )
+
+
+def masked_arguments(words: Sequence[str]) -> list[str]:
+    """Without the values of flags such as --hf-token."""
+
+    def is_secret(flag: str) -> bool:
+        name = flag.lstrip("-").replace("-", "_").lower()
+        return flag.startswith("-") and bool(_SECRET_DATA_KEY.fullmatch(name))
+
+    def masked(before: str, word: str) -> str:
+        flag, equals, _ = word.partition("=")
+        if equals and is_secret(flag):
+            return f"{flag}={REDACTED}"
+        return REDACTED if is_secret(before) or looks_secret("", word) else word
+
+    return [masked(*pair) for pair in itertools.pairwise(["", *words])]
 
 
 def keep_secret(texts: Iterable[str]) -> None:
@@ -70,7 +87,7 @@ def without_secrets(config: Any) -> Any:
 
 def _masked(value: Any) -> Any:
     if isinstance(value, Mapping):
-        names_secret = looks_secret(str(value.get("name", "")))  # an entry of a pod's env
+        names_secret = looks_secret(*(str(value.get(k, "")) for k in ("name", "value")))  # of env
         hidden = (*_SECRET_KEYS, "value") if names_secret else _SECRET_KEYS
         return {k: REDACTED if k in hidden and v else _masked(v) for k, v in value.items()}
     if isinstance(value, list):

@@ -45,7 +45,7 @@ def register(
 
     is_named = source is None or isinstance(source, str | os.PathLike) or hasattr(source, "_files")
     if os.environ.get("RANK", "0") != "0":
-        if not is_named and weights.is_sharded(source):
+        if not is_named and weights.has_shards(source):
             weights.write_models(None, [weights.weights_of(source, "the source")])
         return None
     with store_errors(), tempfile.TemporaryDirectory(prefix="paceline-") as between:
@@ -128,13 +128,16 @@ def _from_named(source: Any, folder: Path, where: Mapping[str, Any]) -> dict[str
         )
     try:
         if job:
-            return origins.from_run(Store.holding(job.search_run()).find(text), folder)
-        from paceline.client.trials import run_or_checkpoint
+            run, checkpoint = Store.holding(job.search_run()).find(text), None
+        else:
+            from paceline.client.trials import run_or_checkpoint
 
-        run, checkpoint = run_or_checkpoint(text, lambda: store_at(where), where.get("store"))
+            run, checkpoint = run_or_checkpoint(text, lambda: store_at(where), where.get("store"))
     except UsageError:
         if not os.path.isdir(text) and not re.search(r"\.[a-z]{2,}$", text):  # noqa: PTH112
             raise
+        return origins.from_source(source_in(Path(text), where), folder)
+    if run.name != text and checkpoint is None and Path(text).is_dir():  # a mere prefix yields
         return origins.from_source(source_in(Path(text), where), folder)
     return origins.from_run(run, folder, checkpoint)
 

@@ -1,4 +1,4 @@
-"""What `torch.load(weights_only=True)` may accept beside tensors."""
+"""What both the Trainer and the registry know of tensors and their files."""
 
 import importlib
 from contextlib import AbstractContextManager
@@ -7,11 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
+STATE_FILE = "state_dict.pth"
+
 _NUMPY_2 = int(np.__version__.partition(".")[0]) >= 2
 
 
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "to_local")  # a DTensor, whose module is slow to import
+
+
 def plain_data_allowed() -> AbstractContextManager[Any]:
-    """Determined's checkpoints hold NumPy arrays."""
+    """For `torch.load(weights_only=True)`: Determined's checkpoints hold NumPy arrays."""
     core = importlib.import_module(
         "numpy._core.multiarray" if _NUMPY_2 else "numpy.core.multiarray"
     )

@@ -234,6 +234,9 @@ def test_a_bad_job_says_why_and_holds_up_no_other(site):
         assert words in until_state(site, name, state)["conditions"][-1]["message"]
     site.kubectl("create", "serviceaccount", "later")
     assert "ReplicaFailure" not in str(until_state(site, "account", "Running"))
+    apply(site, job("account", workers=0, pod={"serviceAccountName": "later", "dnsPolicy": "No"}))
+    site.kubectl("delete", "pod", "account-master-0")
+    until_state(site, "account", "ReplicaFailure")  # not Failed: it has work to lose
     until_state(site, "deleted", "Running")
     site.kubectl("delete", "pod", "deleted-master-0")
     until_state(site, "deleted", "Failed")

@@ -1,16 +1,20 @@
+import dataclasses
 import hashlib
 import itertools
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-from support.servers import web_server
+from support.cli import ROOT
+from support.servers import free_port, web_server
 from support.trees import make_tree, tree
 
 from paceline import data
 from paceline.errors import FormatError, NotFound, SourceChanged, Unreachable, UsageError
 from paceline.job.data_wishes import data_wishes
+from paceline.launch.staging import stage
 from paceline.store.runs import Store
 from paceline.store.used_data import INCOMPLETE
 from paceline.transfer import fetching
@@ -40,6 +44,26 @@ def test_the_commands_keep_versions(cli):
     assert "add --all" in cli("data", "rm", "d", status=2)
     data.rm("d:2")
     assert data.push("d", source).number == 3
+
+
+def test_a_folder_that_is_named_as_its_dataset_is_pushed_anew():
+    for number, content in enumerate((b"one", b"two"), start=1):
+        make_tree("d", {"a": content})
+        assert data.push("d", "d").number == number
+
+
+def test_a_push_mends_the_list_of_files():
+    version = data.push("d", make_tree("src", FILES))
+    (listing,) = Path(Store().datasets.folder.path).rglob("files.json")
+    listing.unlink()
+    assert data.push("d", "src") == version
+    data.pull("d", "copy")
+    assert tree("copy") == FILES
+
+
+def test_an_unfinished_copy_is_no_source_at_any_depth():
+    with pytest.raises(UsageError, match="unfinished copy"):
+        data.push("d", make_tree("src", {"a": b"", f"part/{INCOMPLETE}/lock": b""}))
 
 
 def test_a_digest_can_be_checked_with_sha256sum():
@@ -206,3 +230,14 @@ def test_a_wish_is_split_at_its_path(text, source, path):
 def test_a_wish_that_cannot_work_is_refused(texts):
     with pytest.raises(UsageError):
         data_wishes(texts, 1)
+
+
+@pytest.mark.parametrize(("has_run", "error"), [(True, Unreachable), (False, UsageError)])
+def test_an_outage_is_final_only_before_the_first_attempt(has_run, error):
+    shutil.copytree(ROOT / "tests/formats/v1/store", os.environ["PACELINE_HOME"])
+    run = Store().run("line")
+    if not has_run:
+        (run.folder / "attempts").remove()
+    wishes = data_wishes([f"http://127.0.0.1:{free_port()}/f:{Path.cwd()}/copy"], 1)
+    with pytest.raises(error, match="could not be staged"):
+        stage(run, dataclasses.replace(run.plan(), data=wishes))

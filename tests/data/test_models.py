@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.cli import ROOT
+from support.cli import ROOT, write
 from torch import nn
 
-from paceline import models
+import paceline
+from paceline import data, models
 from paceline.errors import FormatError, NotFound, UsageError
 from paceline.store.runs import Store
 
@@ -53,6 +54,22 @@ def test_a_checkpoint_of_determineds_is_registered():
     version = models.register("m", ROOT / "tests/traces/checkpoint")
     assert version.about["hparams"]
     assert not any(key.startswith("module.") for key in pulled("m"))
+
+
+def test_a_folder_with_one_model_file_comes_before_a_run_that_only_starts_like_it():
+    paceline.submit(write("t.py", ""), name="saved-sweep", paused=True)
+    write("saved/metadata.json", "{}")
+    torch.save({"w": torch.ones(2)}, "saved/model.pt")
+    models.register("m", "saved")
+    assert pulled("m")["w"].tolist() == [1, 1]
+
+
+def test_a_model_does_not_replace_the_copy_of_a_dataset_of_its_name():
+    data.push("m", write("rows.csv", "1"))
+    data.pull("m", "here")
+    models.register("m", {"w": torch.ones(2)})
+    with pytest.raises(UsageError, match="holds a copy of m:1"):
+        models.pull("m", "here")
 
 
 def test_what_is_no_model_is_refused_and_takes_no_number():

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import subprocess
 import sys
 import zipfile
@@ -10,8 +11,10 @@ from pathlib import Path
 import pytest
 from support.cli import ROOT, write
 from support.experiments import experiment
+from support.manifests import manifest, shell
 
 import paceline
+from paceline.backends.kubernetes import objects
 from paceline.client import resuming
 from paceline.client.placing import settings_for
 from paceline.client.rendering import render
@@ -89,12 +92,16 @@ def test_a_wrong_profile_is_placed_and_explained(text, words):
 
 
 def test_wrong_options_are_refused_before_any_cluster_is_asked():
-    patch = {"spec": {"containers": [{"env": [{"name": "HF_TOKEN", "value": "hush"}]}]}}
+    def patch_with(name, value):
+        return {"spec": {"containers": [{"env": [{"name": name, "value": value}]}]}}
+
+    patch = patch_with("HF_TOKEN", "hush")
     for options, words in (
         ({"imgae": "x"}, "Did you mean 'image'"),
         ({"on": "kubernetes"}, "local or k8s"),
         ({"profile": "big"}, "needs a paceline.toml"),
         ({"pod_patch": patch}, "--secret HF_TOKEN"),
+        ({"pod_patch": patch_with("DB", "postgres://u:hush@h")}, "--secret DB"),
         ({"store": "s3://bucket"}, "--on k8s"),
         ({"store": "s3:/bucket", "on": "k8s"}, "--store: store is 's3:/bucket'"),
         ({"pip": "absent.txt", "on": "k8s"}, "absent.txt is no file"),
@@ -166,6 +173,19 @@ def test_a_profile_does_not_replace_a_manifests_image_and_a_flag_does():
         for flags in ({}, {"image": "i"})
     ]
     assert images == ["fashion-mnist:1", "i"]
+
+
+def test_flags_reach_all_of_a_manifests_pod():
+    own = shell("true", resources={"limits": {"nvidia.com/gpu": 1, "cpu": 1}})
+    job = manifest(own, workers=0, pod={"initContainers": [shell("true", name="first")]})
+    spec = pod_of(write("job.yaml", json.dumps(job)), gpus=0, user=1000)["spec"]
+    assert list(spec["containers"][0]["resources"]["limits"]) == ["cpu"]
+    assert spec["initContainers"][0]["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+
+
+@pytest.mark.parametrize("time", ["00:00:01.25Z", "08:00:01.250000000+08:00"])
+def test_the_stamp_of_a_log_is_read_in_any_time_zone(time):
+    assert objects.seconds(f"1970-01-01T{time}") == 1.25
 
 
 def test_a_patch_merges_lists_by_name_and_removes_by_null():

@@ -125,6 +125,13 @@ def test_a_withheld_file_takes_its_copies_along_and_no_other_file():
     assert selected(leave_out=[Path.cwd() / "a.yaml"]) == ["data.yaml", "my_a.yaml"]
 
 
+def test_a_package_that_was_pulled_into_keeps_only_its_code():
+    code = ["data/loading.py", "data/sub/__init__.py"]
+    for name in (*code, "data/.paceline-data.json", "data/rows.csv", "data/images/1.png"):
+        write(name, "")
+    assert selected() == code
+
+
 def test_a_snapshot_over_the_limit_names_the_largest_part():
     with Path(write("data/big.bin", "")).open("wb") as file:
         file.truncate(snapshot.MAX_BYTES + 1)

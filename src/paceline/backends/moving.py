@@ -69,7 +69,7 @@ def remove_former_homes(entry: RunFolder) -> None:
         try:
             with store_errors():
                 copy = home.store.run(entry.name)
-                is_gone = default_claim.delete_if_single(home)
+                is_gone = default_claim.delete_if_single(home, entry.name)
                 if not is_gone and copy.pointer.read():
                     copy.remove()
         except PacelineError as error:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from paceline.cli import lifecycle, reading
 from paceline.cli import parameters as p
 from paceline.cli.cluster_options import with_cluster_options
-from paceline.errors import InvalidCall, InvalidValue
+from paceline.errors import InvalidCall
 
 if TYPE_CHECKING:
     from paceline.client import Run
@@ -185,18 +185,9 @@ def _get(name: str, store: str | None) -> "Run":
 
 
 def _copy(source: "Folder", target: Path) -> None:
-    from paceline.store.checkpoints import MANIFEST
-    from paceline.store.copying import copy_folder
-    from paceline.store.folder import Folder
+    from paceline.client.trials import download_checkpoint
 
-    is_copy = Folder.at(target).read(MANIFEST) == source.read(MANIFEST)
-    if not is_copy:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise InvalidValue(f"{target} exists and is not an empty folder. Give a new one by -o.")
-        try:
-            copy_folder(source, Folder.at(target))
-        except (PermissionError, NotADirectoryError) as error:
-            raise InvalidValue(f"{target} cannot be written: {error.strerror}.") from None
+    download_checkpoint(source, target)
     print(target)
 
 

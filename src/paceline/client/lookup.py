@@ -128,7 +128,10 @@ def _by_number(store: Store, number: int) -> tuple[RunFolder, str] | None:
             plan = run.plan()
             if 0 <= (place := number - plan.number) <= (plan.search.trials if plan.search else 0):
                 fitting.append((place, run))
-    place, found = min(fitting, key=lambda each: each[0], default=(0, None))
+    if len(fitting) > 1:  # a search that was extended has outgrown the numbers kept for it
+        names = " and ".join(f"{run.name}.{n}" if n else run.name for n, run in fitting)
+        raise InvalidValue(f"{names} have the number {number}. Give the name.")
+    place, found = fitting[0] if fitting else (0, None)
     return (found, str(place or "")) if found else None
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,11 +11,17 @@ from paceline.backends.local import claiming
 from paceline.backends.local.backend import LocalBackend
 from paceline.backends.trial import TrialBackend
 from paceline.client import lookup
-from paceline.errors import CheckpointNotFound, PacelineError, UsageError, store_errors
+from paceline.errors import (
+    CheckpointNotFound,
+    InvalidValue,
+    PacelineError,
+    UsageError,
+    store_errors,
+)
 from paceline.job.job import Composed, Job
 from paceline.job.names import dns_safe
 from paceline.records import to_json
-from paceline.store.checkpoints import find_damage, manifest_of
+from paceline.store.checkpoints import MANIFEST, find_damage, manifest_of
 from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder, Store
@@ -36,6 +43,25 @@ def find_checkpoint(wanted: str, store: str | None) -> Folder:
     raise CheckpointNotFound(
         f"no run has a checkpoint '{wanted}'. `paceline checkpoints RUN` lists those of one."
     )
+
+
+def download_checkpoint(source: Folder, target: Path) -> None:
+    """`target` appears once it is whole. One of Determined's has no manifest to check it by."""
+    manifest = source.read(MANIFEST)
+    if manifest and Folder.at(target).read(MANIFEST) == manifest:
+        return
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InvalidValue(f"{target} exists and is not an empty folder. Give a new one by -o.")
+    draft = target.absolute().with_name(f".{target.absolute().name}.draft")
+    try:
+        copy_folder(source, Folder.at(draft))
+        if manifest and (damage := find_damage(Folder.at(draft))):
+            raise CheckpointNotFound(f"{source} is not whole: {damage}. Use another.")
+        draft.replace(target.absolute())
+    except (PermissionError, NotADirectoryError) as error:
+        raise InvalidValue(f"{target} cannot be written: {error.strerror}.") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def run_or_checkpoint(
@@ -88,7 +114,7 @@ def as_own_run(trial: TrialBackend, check: Callable[[Job], object]) -> LocalBack
     local = Store.holding(search) if is_here else lookup.local_store(None)
     with claiming.new_run(local, dns_safe(job.name), exact_name=False) as (run, _):
         copy_folder(trial.files.folder, run.folder, leave_alone=(".", run.job.name))
-        for part in (search.code, search.warm_start):
+        for part in (search.code, search.warm_start, search.data.folder):
             copy_folder(part, run.folder / part.name)
         assert job.plan.experiment is not None
         config = job.plan.experiment.config

@@ -10,7 +10,9 @@ from paceline.masking import looks_secret
 from paceline.plan import DataWish
 
 _WISH = re.compile(r"(?P<source>.+):(?P<path>(?:/(?!/)|\./)[^:]*)")
-_SIGNED = re.compile(r"[?&][-\w]*(sig|signature|token|key|credential)=", re.IGNORECASE)
+_SIGNED = re.compile(
+    r"[?&][-\w]*(sig|signature|token|key|credential|password|auth)=", re.IGNORECASE
+)
 _TAKEN = ("/", "/bin", "/dev", "/etc", "/lib", "/opt", "/paceline", "/tmp", "/usr")
 
 

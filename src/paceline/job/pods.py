@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from paceline.job.kubeflow import DEFAULT_JOB_PORT, JOB_PORT_NAME
+from paceline.job.kubeflow import CONTROLLER_NAME, DEFAULT_JOB_PORT, JOB_PORT_NAME
 from paceline.job.resource import EnvVar, PodSpec, PyTorchJob, ReplicaSpec, ReplicaType
 
 LABEL_PREFIX = "training.kubeflow.org/"
@@ -32,7 +32,7 @@ def pods(job: PyTorchJob) -> list[Pod]:
 def _pod(job: PyTorchJob, replica_type: ReplicaType, replica: ReplicaSpec, index: int) -> Pod:
     template = replica.template
     labels = {
-        "operator-name": "pytorchjob-controller",
+        "operator-name": CONTROLLER_NAME,
         "job-name": job.metadata.name,
         "replica-type": replica_type.lower(),
         "replica-index": str(index),

@@ -1,15 +1,16 @@
 import os
 import sys
 
-from paceline.errors import UsageError
+from paceline.errors import Unreachable, UsageError
 from paceline.launch import startup_hook
 from paceline.launch.lane import Lane
 from paceline.launch.launcher import Launcher, Pod
 from paceline.masking import mask
-from paceline.plan import EXIT_FAILED, RUN_FOLDER_VARIABLE
+from paceline.plan import EXIT_CRASHED, EXIT_FAILED, RUN_FOLDER_VARIABLE
 from paceline.store.attempts import PodTrouble
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
+from paceline.words import tell
 
 
 def main() -> int:
@@ -25,6 +26,9 @@ def main() -> int:
     except UsageError as error:
         run.trouble.write(PodTrouble(plan.launch, mask(str(error)), is_final=True))
         return EXIT_FAILED
+    except Unreachable as error:
+        tell(mask(str(error)))
+        return EXIT_CRASHED
     return (Lane(run, pod) if plan.search else Launcher(run, pod.index, pod)).serve()
 
 

@@ -4,7 +4,14 @@ import os
 from pathlib import Path
 from typing import IO
 
-from paceline.errors import InvalidValue, NotFound, PacelineError, UsageError, store_errors
+from paceline.errors import (
+    InvalidValue,
+    NotFound,
+    PacelineError,
+    Unreachable,
+    UsageError,
+    store_errors,
+)
 from paceline.plan import DATA_VARIABLE, DataWish, Plan
 from paceline.store.runs import RunFolder, Store
 from paceline.store.used_data import UsedData
@@ -25,7 +32,10 @@ def stage(run: RunFolder, plan: Plan) -> None:
             with store_errors():
                 _stage(run, wish, target)
         except PacelineError as error:
-            raise UsageError(f"--data {wish.source} could not be staged: {error}") from None
+            # A source that has served this run will be back. Any other may be a wrong address.
+            may_pass = isinstance(error, Unreachable) and run.attempts.history()
+            kind = Unreachable if may_pass else UsageError
+            raise kind(f"--data {wish.source} could not be staged: {error}") from None
         _in_use.append(target.use())
         if index == 0:
             os.environ[DATA_VARIABLE] = str(target.path)

@@ -8,6 +8,7 @@ import queue
 from paceline.backends.kubernetes import objects
 from paceline.backends.kubernetes.api import Cluster, Json, Refused
 from paceline.errors import ClusterError
+from paceline.job.kubeflow import CONTROLLER_NAME
 from paceline.operator.informer import Key
 
 _MOST_WAITING = 5000
@@ -40,7 +41,7 @@ class Events:
             # By its name, the API server refuses one that an earlier leader has sent.
             "metadata": {"name": f"{metadata['name']}.{mark}", "namespace": metadata["namespace"]},
             "involvedObject": {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", **subject},
-            "source": {"component": "pytorchjob-controller"},
+            "source": {"component": CONTROLLER_NAME},
             "type": kind,
             "reason": reason,
             "message": message[:_LONGEST_MESSAGE],

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from paceline.backends.kubernetes import objects
 from paceline.backends.kubernetes.api import Json
 from paceline.job.job_status import Phase, SeenPod
+from paceline.job.kubeflow import CONTROLLER_NAME
 from paceline.job.pods import LABEL_PREFIX
 
-OPERATOR_LABELS = {f"{LABEL_PREFIX}operator-name": "pytorchjob-controller"}
+OPERATOR_LABELS = {f"{LABEL_PREFIX}operator-name": CONTROLLER_NAME}
 JOB_LABEL = f"{LABEL_PREFIX}job-name"
 DIGEST_ANNOTATION, STOPPED_ANNOTATION = "paceline/digest", "paceline/stopped"
 

@@ -23,6 +23,7 @@ from paceline.operator.events import Events
 from paceline.operator.facts import Owned, OwnedPod
 from paceline.operator.informer import Informer
 from paceline.operator.reading import Malformed, read_job
+from paceline.states import State
 
 AUTOSCALER, POD_GROUP = "HorizontalPodAutoscaler", "PodGroup"
 
@@ -68,7 +69,8 @@ class JobPass:
         try:
             self._act(job, its_pods, decision, is_active, is_admitted)
         except _NotCreated as error:
-            if error.refusal.status in (400, 422) and not self._pods:  # only an edit could mend it
+            is_new = not self._pods and all(c.type is State.CREATED for c in before.conditions)
+            if error.refusal.status in (400, 422) and is_new:  # only an edit could mend it
                 message = f"PyTorchJob {self._name} is failed because {error}"
                 self._fail(decision.status, message, now)
                 return None
@@ -190,7 +192,7 @@ class JobPass:
         written = stored_status.written_status(status, self._name)
         if is_held:
             written["lastReconcileTime"] = self._stored.get("lastReconcileTime", objects.stamp(now))
-        obstacle = stored_status.obstacle_in(self._stored) if is_active else None
+        obstacle = objects.obstacle_in(self._stored) if is_active else None
         self._write(stored_status.with_obstacle(written, obstacle))
 
     def _report_malformed(self, status: JobStatus, problem: str, now: float) -> None:
@@ -207,8 +209,8 @@ class JobPass:
             self._event("Warning", "PyTorchJobFailed", message)
 
     def _set_obstacle(self, reason: str, message: str, now: float) -> None:
-        if (stored_status.obstacle_in(self._stored) or {}).get("message") != message:
-            obstacle = stored_status.condition(stored_status.OBSTACLE, reason, message, now)
+        if (objects.obstacle_in(self._stored) or {}).get("message") != message:
+            obstacle = stored_status.condition(objects.OBSTACLE, reason, message, now)
             self._write(stored_status.with_obstacle(self._stored, obstacle))
 
     def _write(self, status: Json) -> None:

@@ -1,5 +1,6 @@
 """The operator as a process: it stands by until it leads, and answers probes."""
 
+import contextlib
 import http.server
 import logging
 import signal
@@ -11,7 +12,7 @@ import uuid
 from collections.abc import Callable
 
 from paceline.backends.kubernetes.api import Cluster
-from paceline.errors import ClusterError
+from paceline.errors import ClusterError, Unreachable
 from paceline.job.operated.gang import Gang
 from paceline.operator.controller import Controller
 from paceline.operator.job_pass import POD_GROUP
@@ -73,7 +74,8 @@ def serve(
                     "the operator has lost its Lease or a thread, and must start anew."
                 )
             if beat - checked > _RIVAL_SECONDS:
-                refuse_beside_kubeflow(cluster)
+                with contextlib.suppress(Unreachable):  # the Lease says when that has gone on
+                    refuse_beside_kubeflow(cluster)
                 checked = beat
             must_stop.wait(_LEASE_SECONDS)
     finally:

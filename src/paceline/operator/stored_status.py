@@ -11,8 +11,6 @@ from paceline.operator.facts import JOB_LABEL, OPERATOR_LABELS
 from paceline.records import from_json, to_json
 
 OWN_KEY = "paceline"
-OBSTACLE = "ReplicaFailure"
-"""A condition that Kubeflow lacks: the API server refuses a pod, or the spec cannot be read."""
 
 _VERSION = 1
 _OWN_FIELDS = ("past_failures", "replacements", "dismissed")
@@ -53,13 +51,9 @@ def condition(kind: str, reason: str, message: str, moment: float, holds: bool =
     return {"type": kind, "status": str(holds), "reason": reason, "message": message, **times}
 
 
-def obstacle_in(stored: Json) -> Json | None:
-    return next((each for each in stored.get("conditions") or () if each["type"] == OBSTACLE), None)
-
-
 def with_obstacle(stored: Json, obstacle: Json | None) -> Json:
     """It goes last, so that `kubectl get` shows it as the state."""
-    others = [each for each in stored.get("conditions") or () if each["type"] != OBSTACLE]
+    others = [each for each in stored.get("conditions") or () if each["type"] != objects.OBSTACLE]
     return {"replicaStatuses": {}, **stored, "conditions": [*others, *filter(None, [obstacle])]}
 
 

@@ -10,7 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from paceline.core.notices import notice_once
 from paceline.pytorch.parallel import ParallelModel, average_gradients, share_buffers
-from paceline.pytorch.sharding import is_sharded
+from paceline.tensor_files import is_sharded
 
 
 class Gradients:

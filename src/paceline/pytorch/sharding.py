@@ -9,13 +9,10 @@ import torch.distributed as dist
 from torch import nn
 
 from paceline.errors import InvalidType, InvalidValue
+from paceline.tensor_files import is_sharded
 
 Shard = bool | type[nn.Module] | Sequence[type[nn.Module]]
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-
-
-def is_sharded(tensor: object) -> bool:
-    return hasattr(tensor, "to_local")  # a DTensor, whose module is slow to import
 
 
 def units_of(model: nn.Module, shard: Shard) -> list[nn.Module]:

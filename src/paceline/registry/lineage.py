@@ -6,6 +6,7 @@ import json
 import zipfile
 from typing import Any
 
+from paceline.masking import masked_arguments
 from paceline.records import to_json
 from paceline.store.catalog import digest_of
 from paceline.store.checkpoints import Manifest
@@ -31,7 +32,7 @@ def of_run(run: RunFolder, checkpoint: Manifest | None = None) -> dict[str, Any]
         **({} if step is None else {"step": step}),
         "hparams": plan.experiment.hparams if plan.experiment else {},
         "metrics": without_counters(metrics),
-        "args": [] if plan.experiment else plan.program.args,
+        "args": [] if plan.experiment else masked_arguments(plan.program.args),
         "seed": plan.seed,
         "code": _code_digest(top.code, launch),
         "data": [to_json(used) for used in top.data.up_to(launch)],

@@ -12,13 +12,13 @@ from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
 from paceline.store.retention import best_first
 from paceline.store.runs import RunFolder
+from paceline.tensor_files import STATE_FILE
 from paceline.transfer.from_folder import PathSource
 from paceline.transfer.pulling import pull
 from paceline.transfer.source import Source
 from paceline.words import tell
 
 About = dict[str, Any]
-_STATE_FILE = "state_dict.pth"
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 
@@ -64,9 +64,9 @@ def from_checkpoint(checkpoint: Folder, folder: Path) -> About:
                 "checkpoints RUN` lists them."
             )
         found = [name for name in here.tree() if name.endswith(_SUFFIXES)]
-        if _STATE_FILE not in found and len(found) != 1:  # a script's own, by the Core API
+        if STATE_FILE not in found and len(found) != 1:  # a script's own, by the Core API
             raise InvalidValue(f"{checkpoint} has no one model file. Give --from the path of one.")
-        name = _STATE_FILE if _STATE_FILE in found else found[0]
+        name = STATE_FILE if STATE_FILE in found else found[0]
         weights.convert_file(Path(here.path, name), folder, f"{checkpoint}/{name}")
         return lineage.of_checkpoint(here, manifest)
 
@@ -81,7 +81,7 @@ def from_source(source: Source, folder: Path) -> About:
         about: About = {}
         if len(names) == 1:
             weights.convert_file(here / names[0], folder, source.label)
-        elif _STATE_FILE in names:
+        elif STATE_FILE in names:
             about = from_checkpoint(Folder.at(here), folder)
         elif stored := [name for name in names if name.endswith(".safetensors")]:
             for name in stored:
@@ -90,6 +90,8 @@ def from_source(source: Source, folder: Path) -> About:
             for name in names:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(here / name, folder / name)
+        elif sum(name.endswith(_SUFFIXES) for name in names) == 1:
+            about = from_checkpoint(Folder.at(here), folder)
         else:
             raise InvalidValue(
                 f"{source.label} is no checkpoint, and has no .safetensors. Name the one file that "

@@ -14,7 +14,7 @@ from paceline.errors import FormatError, InvalidType, InvalidValue
 from paceline.registry.safetensors_file import LazyTensor, write_safetensors
 from paceline.store import shards
 from paceline.store.folder import Folder
-from paceline.tensor_files import plain_data_allowed
+from paceline.tensor_files import is_sharded, plain_data_allowed
 from paceline.words import tell
 
 WEIGHTS_FILE = "model.safetensors"
@@ -53,9 +53,9 @@ def with_own_keys(weights: Weights, is_wrapped: bool = False) -> Weights:
     return {k.removeprefix("module."): v for k, v in bare.items()} if is_wrapped else bare
 
 
-def is_sharded(holder: Any) -> bool:
+def has_shards(holder: Any) -> bool:
     state = holder.state_dict() if isinstance(holder, torch.nn.Module) else holder
-    return isinstance(state, Mapping) and any(hasattr(v, "full_tensor") for v in state.values())
+    return isinstance(state, Mapping) and any(map(is_sharded, state.values()))
 
 
 def convert_file(file: Path, folder: Path, where: str) -> None:
@@ -122,5 +122,5 @@ def _lazy(value: Any, shards_in: Folder | None) -> LazyTensor | None:
 
 
 def _whole(tensor: Any) -> torch.Tensor:
-    whole: torch.Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    whole: torch.Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return whole

@@ -64,7 +64,7 @@ def is_reference(text: str) -> bool:
 
 class Catalog:
     def __init__(self, folder: Folder, noun: str, command: str) -> None:
-        self.folder, self._noun, self._command = folder, noun, command
+        self.folder, self.noun, self._command = folder, noun, command
 
     def versions(self, name: str | None = None) -> list[Version]:
         """Of one name or of all, oldest first."""
@@ -77,7 +77,7 @@ class Catalog:
         if not (versions := {each.number: each for each in self.versions(self.checked(name))}):
             known = {each.name for each in self.versions()}
             raise NotFound(
-                f"no {self._noun} is named '{name}' in {self.folder}.{did_you_mean(name, known)} "
+                f"no {self.noun} is named '{name}' in {self.folder}.{did_you_mean(name, known)} "
                 f"`paceline {self._command} ls` lists them."
             )
         labels = {**self.aliases(name), LATEST: max(versions)}
@@ -107,11 +107,14 @@ class Catalog:
             )
         return listed.files
 
+    def list_files(self, name: str, folder: str, files: list[FileDigest]) -> None:
+        self._listing(name, folder).write(_Files(files))
+
     def publish(
         self, name: str, folder: str, files: list[FileDigest], about: dict[str, Any], first: int
     ) -> Version:
         """Once `content` is complete. Of writers that share a folder, all get the one version."""
-        self._listing(name, folder).write(_Files(files))
+        self.list_files(name, folder, files)
         digest, size = digest_of((f.path, f.sha256) for f in files), sum(f.size for f in files)
         version = Version(name, first, folder, digest, len(files), size, time.time(), about)
         while not (record := self._record(name, version.number)).create(version):
@@ -160,7 +163,7 @@ class Catalog:
     def checked(self, name: str) -> str:
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise InvalidValue(
-                f"{name!r} cannot name a {self._noun}. Use up to 100 small letters, digits, dots, "
+                f"{name!r} cannot name a {self.noun}. Use up to 100 small letters, digits, dots, "
                 "dashes and underscores."
             )
         return name

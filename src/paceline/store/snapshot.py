@@ -90,13 +90,14 @@ def _walk(
 ) -> Iterator[Path]:
     gitignores = [*gitignores, *_rules_in(folder, ".gitignore")]
     rules = [*gitignores, *detignore, (root, _ALWAYS_LEFT_OUT)]
-    for path in sorted(folder.iterdir()):
+    is_copy = folder != root and any((folder / sign).exists() for sign in (RECEIPT, INCOMPLETE))
+    for path in sorted(filter(_is_python, folder.iterdir()) if is_copy else folder.iterdir()):
         is_left_out = any(_is_or_copies(path, other) for other in leave_out)
         if is_left_out or not os.access(path, os.R_OK) or _is_ignored(path, rules):
             continue
         if path.is_file() and not _holds_kubernetes_secret(path):
             yield path
-        elif path.is_dir() and not path.is_symlink() and not _is_no_code(path):
+        elif path.is_dir() and not path.is_symlink() and not _is_environment(path):
             yield from _walk(root, path, gitignores, detignore, leave_out)
 
 
@@ -116,10 +117,13 @@ def _holds_kubernetes_secret(path: Path) -> bool:
     )
 
 
-def _is_no_code(folder: Path) -> bool:
-    """An environment, or a copy of a dataset or a model."""
-    signs = ("pyvenv.cfg", "conda-meta", RECEIPT, INCOMPLETE)
-    return any((folder / sign).exists() for sign in signs)
+def _is_environment(folder: Path) -> bool:
+    return any((folder / sign).exists() for sign in ("pyvenv.cfg", "conda-meta"))
+
+
+def _is_python(path: Path) -> bool:
+    """A dataset or a model may have been pulled into a package, such as `data` or `model`."""
+    return path.suffix == ".py" or os.path.exists(path / "__init__.py")  # noqa: PTH110
 
 
 def _is_ignored(path: Path, rules: _Rules) -> bool:

@@ -22,19 +22,19 @@ class UsedData:
 
 class UsedDatasets:
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+        self.folder = folder
 
     def record(self, wish: DataWish) -> Document[UsedData]:
         """The first pod to look at the source creates it, and so decides for all."""
         name = f"{wish.launch:06d}.{wish.index}.json"
-        return Document(self._folder, name, Format("paceline.used-data"), UsedData)
+        return Document(self.folder, name, Format("paceline.used-data"), UsedData)
 
     def of(self, plan: Plan) -> list[UsedData]:
         return list(filter(None, (self.record(wish).read() for wish in plan.data)))
 
     def up_to(self, launch: int) -> list[UsedData]:
         """All that has had a part in the weights of that launch."""
-        places = (name.split(".")[:2] for name in self._folder.names())
+        places = (name.split(".")[:2] for name in self.folder.names())
         wishes = (DataWish("", "", int(number), int(index)) for number, index in places)
         used = (self.record(wish).read() for wish in wishes if wish.launch <= launch)
         return list(dict.fromkeys(filter(None, used)))

@@ -85,7 +85,7 @@ class StoredSource(FolderSource):
 
     @property
     def family(self) -> str:
-        return self.version.name
+        return f"the {self._catalog.noun} {self.version.name}"
 
     def _list(self) -> Iterator[Entry]:
         return (Entry(f.path, f.size, f.sha256) for f in self._catalog.files(self.version))

@@ -29,6 +29,7 @@ def push(catalog: Catalog, name: str, source: Source) -> tuple[Version, bool]:
         folder = latest[0].folder if latest and latest[0].digest == digest else None
         _upload(local, catalog.content(name, folder or f"{first}-{digest[:16]}"), bool(folder))
     if folder:
+        catalog.list_files(name, folder, files)
         return latest[0], False
     about = {"source": source.label}
     return catalog.publish(name, f"{first}-{digest[:16]}", files, about, first), True
@@ -78,8 +79,8 @@ def _upload(local: PathSource, content: Folder, mending: bool) -> None:
         def put(entry: Entry) -> None:
             own, stored = Path(local.folder.path, entry.path), f"{content.path}/{entry.path}"
             is_there = present.get(entry.path) == entry.size
-            if is_there and mending and content.is_local:
-                is_there = hash_of(own, "sha256") == hash_of(Path(stored), "sha256")
+            if is_there and mending:  # to check a remote file would cost as much as to send it
+                is_there = content.is_local and _are_alike(own, Path(stored))
             if not is_there:
                 _copy(own, Path(stored)) if content.is_local else content.fs.put_file(own, stored)
                 if not local.is_unchanged(entry):
@@ -88,6 +89,10 @@ def _upload(local: PathSource, content: Folder, mending: bool) -> None:
             progress.add(entry.size or 0)
 
         for_each(local.entries, put)
+
+
+def _are_alike(one: Path, other: Path) -> bool:
+    return hash_of(one, "sha256") == hash_of(other, "sha256")
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -83,8 +83,8 @@ class Source(abc.ABC):
                 f"{self.label} holds {path!r}, which is no path inside a folder, so nothing is "
                 "copied. Rename it there."
             )
-        if path.partition("/")[0] == INCOMPLETE:
-            raise InvalidValue(f"{self.label} is itself an unfinished copy. Pull that again first.")
+        if INCOMPLETE in path.split("/"):
+            raise InvalidValue(f"{self.label} holds an unfinished copy. Pull that again first.")
         return path
 
 

@@ -113,11 +113,13 @@ class ClusterBackend:
         from paceline.backends.moving import remove_former_homes
 
         if not force:
-            claiming.check_at_rest(self.status(), claiming.TO_REMOVE)
+            claiming.check_at_rest(status := self.status(), claiming.TO_REMOVE)
+            if self.entry is None and not self.home.settings.claim:
+                self._check_is_not_elsewhere(status)
         job = self._remembered()[0]
         assert job.cluster is not None
         self._end_pods(job)
-        if not default_claim.delete_if_single(self.home):
+        if not default_claim.delete_if_single(self.home, self.name):
             stored = self.files.job.read()
             if stored is None or (stored.get("cluster") or {}).get("id") == job.cluster.id:
                 self.files.remove()
@@ -144,6 +146,16 @@ class ClusterBackend:
         if seen.job is None and (moved := self.files.pointer.read()):
             raise UsageError(f"{self.name} has moved to {moved.store}. Look for it there.")
         return stored, observing.status_of_composed(before, stored, seen, self.files)
+
+    def _check_is_not_elsewhere(self, status: RunStatus) -> None:
+        """A bucket does not say which cluster its runs are on. On any other, one looks lost."""
+        placement, ours = self._job().cluster, self.home.cluster.login.context
+        is_lost = status.cause is not None and status.cause.kind == "pod" and not status.pods
+        if is_lost and placement and (theirs := placement.settings.get("context")) != ours:
+            raise InvalidCall(
+                f"{self.name} was sent through the context {theirs}, and has no pods in {ours}. "
+                "It may be running on another cluster. If it is not, add --force."
+            )
 
     def _remembered(self) -> tuple[Job, RunStatus]:
         if self.entry:

@@ -126,5 +126,6 @@ def _read_reply(channel: Channel) -> tuple[Any, Any, bytes]:
     return header[0], header[1], bytes(received)
 
 
-def _entry(path: str, size: int, is_folder: bool) -> dict[str, Any]:
-    return {"name": path, "size": size, "type": "directory" if is_folder else "file"}
+def _entry(path: str, size: int, is_folder: bool, changed: float) -> dict[str, Any]:
+    kind = "directory" if is_folder else "file"
+    return {"name": path, "size": size, "type": kind, "mtime": changed}

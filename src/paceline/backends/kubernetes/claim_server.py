@@ -19,7 +19,8 @@ IDLE_CLIENT_SECONDS, IDLE_POD_SECONDS = 30, 60
 
 
 def describe(path: Path) -> list[Any]:
-    return [path.name, path.stat().st_size, path.is_dir()]
+    facts = path.stat()
+    return [path.name, facts.st_size, path.is_dir(), facts.st_mtime]
 
 
 def write(path: Path, data: bytes, draft: str, offset: int, publish: str | None) -> None:

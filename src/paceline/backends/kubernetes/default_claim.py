@@ -87,16 +87,18 @@ def claim_for(settings: Settings, use: str) -> Json:
     return {"apiVersion": "v1", "kind": _KIND, "metadata": metadata, "spec": spec}
 
 
-def delete_if_single(home: Home) -> bool:
-    """Whether the store was a claim made for one run, which is now gone."""
+def delete_if_single(home: Home, run: str | None) -> bool:
+    """Whether the store was a claim made for one run, held no more than `run`, and is now gone."""
     cluster, settings = home.cluster, home.settings
     claim = settings.claim and cluster.get(_KIND, settings.claim[0])
     if not claim or claim["metadata"].get("labels", {}).get(OWN_CLAIM_LABEL) != SINGLE:
         return False
-    with contextlib.suppress(HelperFailed):  # then no pod can have written to it either
-        if home.store.models.versions():
-            tell(f"{settings.store} stays, since it holds models. Reach them by --store.")
-            return False
+    is_in_a_folder = settings.claim and settings.claim[1]  # so the claim is another run's
+    if is_in_a_folder or any(each.name != run for each in home.store.runs()):
+        return False
+    if home.store.models.versions():
+        tell(f"{settings.store} stays, since it holds models. Reach them by --store.")
+        return False
     Helper(cluster, settings).release()
     cluster.delete(_KIND, name_of(claim))
     return True

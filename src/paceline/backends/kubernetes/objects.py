@@ -1,6 +1,7 @@
 """Small readings of Kubernetes's objects."""
 
 import datetime
+import re
 import time
 from collections.abc import Iterator
 
@@ -8,6 +9,12 @@ from paceline.backends.kubernetes.api import Json
 from paceline.job.conditions import Condition
 from paceline.job.kubeflow import main_container
 from paceline.states import State
+
+OBSTACLE = "ReplicaFailure"
+"""A condition that Kubeflow lacks: the API server refuses a pod, or the spec cannot be read."""
+
+# A log's stamps have nine decimals, and are in the node's time zone.
+_STAMP = re.compile(r"([-\d]+T[:\d]+)(\.\d+)?([-+][:\d]+)?")
 
 
 def name_of(data: Json) -> str:
@@ -17,8 +24,9 @@ def name_of(data: Json) -> str:
 def seconds(stamp: str | None) -> float:
     if not stamp:
         return 0.0
-    whole, _, fraction = stamp.rstrip("Z").partition(".")
-    return datetime.datetime.fromisoformat(f"{whole}+00:00").timestamp() + float(f"0.{fraction}")
+    whole, fraction, zone = _STAMP.findall(stamp)[0]
+    moment = datetime.datetime.fromisoformat(whole + (zone or "+00:00"))
+    return moment.timestamp() + float(f"0{fraction}")
 
 
 def stamp(moment: float) -> str:
@@ -37,6 +45,10 @@ def kubeflow_conditions(status: Json) -> list[Condition]:
         for each in status.get("conditions") or ()
         if each["type"] in set(State)
     ]
+
+
+def obstacle_in(status: Json) -> Json | None:
+    return next((each for each in status.get("conditions") or () if each["type"] == OBSTACLE), None)
 
 
 def created_at(data: Json) -> float:

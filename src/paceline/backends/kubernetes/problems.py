@@ -9,7 +9,7 @@ from paceline.backends.kubernetes.objects import name_of, seconds
 from paceline.backends.status import Problem
 from paceline.job.cluster.launch import QUEUE_LABEL
 from paceline.job.kubeflow import main_container
-from paceline.plan import EXIT_CRASHED
+from paceline.plan import EXIT_CRASHED, EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME
 from paceline.signals import describe_exit
 
 _SETTLING_SECONDS = 5.0
@@ -108,13 +108,17 @@ def _of_job(
     if refusal and _time_of(refusal) >= newest_pod and len(_live(pods)) < _size_of(job):
         message = re.sub(r'^Error creating: (pods "[^"]*" is forbidden: )?', "", refusal["message"])
         yield Problem("refused", f"the cluster refuses its pods: {message}", remedy_for(message))
+    elif job["kind"] == "PyTorchJob" and (obstacle := objects.obstacle_in(job.get("status") or {})):
+        message = obstacle["message"]  # which outlasts the event
+        yield Problem("refused", message, remedy_for(message))
     last = max(
         (pod for pod in pods if not objects.is_live(pod)), key=objects.created_at, default=None
     )
     ending = last and objects.main_status(last).get("state", {}).get("terminated", {})
     is_short = sum(map(objects.is_running, pods)) < _size_of(job)
     code = ending["exitCode"] if ending else 0
-    if last and ending and (code == EXIT_CRASHED or (is_short and code not in (0, 1, 143))):
+    is_meant = code in (EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME)
+    if last and ending and (code == EXIT_CRASHED or (is_short and not is_meant)):
         is_oom = ending.get("reason") == "OOMKilled"
         remedy = "Raise --memory" if is_oom else "Another pod will try again"
         yield Problem("crash", how_it_ended(last) or "", remedy)

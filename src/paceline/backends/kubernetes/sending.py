@@ -6,7 +6,7 @@ from paceline.backends.kubernetes.api import Cluster, Json, Refused, selector
 from paceline.backends.kubernetes.objects import name_of
 from paceline.backends.kubernetes.problems import OPERATOR_SECONDS
 from paceline.backends.kubernetes.sighting import look
-from paceline.errors import InvalidValue
+from paceline.errors import InvalidValue, Unreachable
 from paceline.job.cluster.launch import Launch, templates_of
 from paceline.job.cluster.settings import Settings
 from paceline.job.conditions import holds, is_finished
@@ -20,7 +20,8 @@ def choose_kind(cluster: Cluster, settings: Settings) -> str:
     is_served = settings.form != "job" and cluster.serves("PyTorchJob")
     if settings.form == "pytorchjob" and not is_served:
         raise InvalidValue("the cluster serves no PyTorchJob. Leave out --form.")
-    return "PyTorchJob" if is_served and cluster.may("create", "PyTorchJob") else "Job"
+    is_wanted = is_served and (settings.form == "pytorchjob" or cluster.may("create", "PyTorchJob"))
+    return "PyTorchJob" if is_wanted else "Job"
 
 
 def refusal_of_pods(cluster: Cluster, launch: Launch) -> Refused | None:
@@ -85,11 +86,18 @@ def _is_taken_up(cluster: Cluster, job: Json) -> bool:
 
 
 def _wait_for_success(cluster: Cluster, job: Json) -> bool:
-    tell(f"waiting for the {job['kind']} {name_of(job)}, which comes before the training.")
+    tell(f"waiting for the {job['kind']} {name_of(job)}, which comes first. Keep this running.")
     labels = {k: v for k, v in job["metadata"]["labels"].items() if k.startswith("paceline/")}
-    told = set()
+    told = set[str]()
     while True:
-        seen = look(cluster, selector(labels), (job["kind"],))
+        try:
+            seen = look(cluster, selector(labels), (job["kind"],))
+        except Unreachable as error:
+            if (note := f"{error} Trying again.") not in told:
+                tell(note)
+            told.add(note)
+            time.sleep(_POLL_SECONDS)
+            continue
         if seen.job is None or is_finished(seen.conditions):
             return holds(seen.conditions, State.SUCCEEDED)
         tell(*(str(problem) for problem in seen.problems if problem.remedy not in told))

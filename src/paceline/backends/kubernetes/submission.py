@@ -54,7 +54,7 @@ def create(
             _create_in(store.run(entry.name), entry, home, composed, code)
     except BaseException:
         with contextlib.suppress(PacelineError):
-            default_claim.delete_if_single(home)
+            default_claim.delete_if_single(home, None)
         raise
     return ClusterBackend(entry.name, home, entry)
 

@@ -56,7 +56,7 @@ def helper_job(
             "fsGroupChangePolicy": "OnRootMismatch",
         }
     taken = {key: patch[key] for key in _TAKEN_FROM_THE_PATCH if key in patch}
-    template = patched(with_placement({"spec": spec}, settings, _NAME), {"spec": taken})
+    template = patched(with_placement({"spec": spec}, settings), {"spec": taken})
     if not is_choosing and (selector := template["spec"].pop("nodeSelector", None)):
         terms = [{"key": k, "operator": "In", "values": [v]} for k, v in selector.items()]
         wish = [{"weight": 1, "preference": {"matchExpressions": terms}}]

@@ -54,7 +54,7 @@ def check_shape(patch: dict[str, Any]) -> PodSpec:
 def check_patch(patch: dict[str, Any]) -> dict[str, Any]:
     spec = check_shape(patch)
     for entry in (e for each in (*spec.init_containers, *spec.containers) for e in each.env):
-        if entry.value and looks_secret(entry.name):
+        if entry.value and looks_secret(entry.name, entry.value):
             raise ValueError(
                 f"sets {entry.name}, which would be stored. Use --secret {entry.name}."
             )

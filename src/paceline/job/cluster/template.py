@@ -14,10 +14,12 @@ def with_settings(template: Json, settings: Settings, main: str) -> Json:
     """`main` names the container that trains."""
     resources = {"cpu": settings.cpu, "memory": settings.memory}
     limits = {**resources, settings.gpu_resource: settings.gpus and str(settings.gpus)}
-    amounts = {name: value for name, value in limits.items() if value}
+    amounts: Json = {name: value for name, value in limits.items() if value}
     claims = {f"claim-{i}": CLAIM.fullmatch(text) for i, text in enumerate(settings.claims)}
     mounted = {name: claim for name, claim in claims.items() if claim}
     own = next(each for each in template["spec"]["containers"] if each["name"] == main)
+    if settings.gpus == 0 and own.get("resources"):
+        amounts[settings.gpu_resource] = None  # which removes a manifest's
     container = {
         "name": main,
         "image": settings.image,
@@ -36,11 +38,11 @@ def with_settings(template: Json, settings: Settings, main: str) -> Json:
         for name, claim in mounted.items()
     ]
     spec = _without_empty({"containers": [_without_empty(container)], "volumes": volumes})
-    template = with_placement(patched(template, {"spec": spec}), settings, main)
+    template = with_placement(patched(template, {"spec": spec}), settings)
     return with_registry(patched(template, _aimed_at(settings.pod_patch, main)), settings.registry)
 
 
-def with_placement(template: Json, settings: Settings, main: str) -> Json:
+def with_placement(template: Json, settings: Settings) -> Json:
     """What every pod of ours needs in order to be admitted and scheduled."""
     spec = {
         "nodeSelector": settings.node_selector,
@@ -55,7 +57,9 @@ def with_placement(template: Json, settings: Settings, main: str) -> Json:
         identity: Json = {"runAsUser": settings.user, "runAsGroup": settings.user}
         if settings.user:  # all that the Pod Security level `restricted` asks for
             identity |= {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
-            spec["containers"] = [{"name": main, "securityContext": _HARDENED}]
+            for key in ("initContainers", "containers"):
+                names = (each["name"] for each in template["spec"].get(key, ()))
+                spec[key] = [{"name": name, "securityContext": _HARDENED} for name in names]
         spec["securityContext"] = identity
     result: Json = patched(template, {"spec": _without_empty(spec)})
     return result

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InvalidValue, UsageError
-from paceline.job.kubeflow import RESTART_POLICIES
+from paceline.job.kubeflow import LAST_APPLIED, RESTART_POLICIES
 from paceline.job.manifest.check import check_objects
 from paceline.job.manifest.objects import Finding, KubeObject, containers_of, objects_in
 from paceline.job.manifest.pod_warnings import refusals
@@ -24,7 +24,6 @@ _SET_BY_THE_SERVER = (
     *("creationTimestamp", "generation", "managedFields", "resourceVersion", "selfLink", "uid"),
     "ownerReferences",
 )
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class ReadManifest:
             for container in (c for template in own.templates() for c in containers_of(template)):
                 for entry in container["env"]:
                     text = entry["value"].text
-                    if looks_secret(entry["name"].text) and text and "$(" not in text:
+                    if looks_secret(entry["name"].text, text) and text and "$(" not in text:
                         key = ".".join(map(str, (len(jobs), *entry.place[:-1], entry["name"].text)))
                         inline[key] = _encode(entry.value.pop("value"))
                         reference = {"name": INLINE_SECRETS, "key": key}
@@ -91,7 +90,7 @@ def as_submitted(each: KubeObject, options: Options) -> dict[str, Any]:
     metadata = data.setdefault("metadata", {})
     for key in _SET_BY_THE_SERVER:
         metadata.pop(key, None)
-    metadata.get("annotations", {}).pop(_LAST_APPLIED, None)
+    metadata.get("annotations", {}).pop(LAST_APPLIED, None)
     return with_options(data, options)
 
 

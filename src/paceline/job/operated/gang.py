@@ -5,13 +5,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from paceline.job.kubeflow import LAST_APPLIED
 from paceline.job.pods import Pod, pods
 from paceline.job.quantity import parse_quantity
 from paceline.job.resource import PyTorchJob
 
 Json = dict[str, Any]
-
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Gang:
             spec["priorityClassName"] = policy.get("priorityClass")
         else:
             spec["scheduleTimeoutSeconds"] = policy.get("scheduleTimeoutSeconds")
-        annotations = {k: v for k, v in job.metadata.annotations.items() if k != _LAST_APPLIED}
+        annotations = {k: v for k, v in job.metadata.annotations.items() if k != LAST_APPLIED}
         return {
             "apiVersion": self.api_version,
             "kind": "PodGroup",

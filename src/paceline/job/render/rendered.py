@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.job.pods import pod_host_pattern
-from paceline.job.resource import PyTorchJob
+from paceline.job.resource import RESTART_TOGETHER_ANNOTATION, PyTorchJob
 
 Json = dict[str, Any]
 
@@ -30,10 +30,11 @@ def headless_service(job: PyTorchJob, name: str, selector: dict[str, str]) -> Js
 
 
 def lost(job: PyTorchJob, *policies: str) -> list[str]:
-    """A note for each of these keys of `runPolicy` that is set, and for an autoscaler."""
+    """A note for each of these keys of `runPolicy` that is set, and for what needs an operator."""
     written, elastic = job.spec.run_policy.to_json(), job.spec.elastic_policy
     keys = [f"runPolicy.{key}" for key in policies if written.get(key) not in (None, "None", False)]
     keys += ["elasticPolicy.metrics"] if elastic and elastic.others.get("metrics") else []
+    keys += [RESTART_TOGETHER_ANNOTATION] if job.restarts_together else []
     return [f"{key} does not carry over." for key in keys]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
 
 _SEND_SECONDS = 5.0
+_PATIENCE_SECONDS = 600.0
 
 
 class Mirror:
@@ -55,4 +57,13 @@ def mirrored(root: Path, run: RunFolder) -> Iterator[None]:
     finally:
         done.set()
         sender.join()
-        mirror.send_changes()
+        _send_the_last(mirror)
+
+
+def _send_the_last(mirror: Mirror) -> None:
+    """What is not sent now goes with the pod, so an outage is waited out."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(ConnectionError):  # after the client's own pauses
+            return mirror.send_changes()
+    return mirror.send_changes()

@@ -81,7 +81,7 @@ def set_environment(run: RunFolder, shipped: Shipped, library: Path) -> None:
 def mask_what_looks_secret() -> None:
     """Variables from the cluster's own Secrets were not known when the job was sent."""
     known = os.environ.get(SECRETS_VARIABLE, "").split(",")
-    found = (name for name in os.environ if looks_secret(name) and name != SECRETS_VARIABLE)
+    found = (k for k, v in os.environ.items() if looks_secret(k, v) and k != SECRETS_VARIABLE)
     # Kubernetes adds the address of each Service, which may be named token-server.
     secrets = (name for name in found if not re.search(r"_(SERVICE_HOST|PORT)(_|$)", name))
     os.environ[SECRETS_VARIABLE] = ",".join([*known, *secrets])

@@ -11,9 +11,8 @@ import torch
 from paceline import __version__
 from paceline.errors import CheckpointNotFound, FormatError
 from paceline.store.folder import Folder
-from paceline.tensor_files import plain_data_allowed
+from paceline.tensor_files import STATE_FILE, plain_data_allowed
 
-STATE_FILE = "state_dict.pth"
 RANKS_FILE = "ranks.pth"
 LOAD_DATA_FILE = "load_data.json"
 _COUNTERS_FILE = "trial_state.pkl"

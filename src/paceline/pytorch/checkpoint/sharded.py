@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from paceline.pytorch.sharding import is_sharded
 from paceline.store import shards
 from paceline.store.folder import Folder
+from paceline.tensor_files import is_sharded
 
 
 def split(state: Any) -> tuple[Any, dict[str, Any]]:

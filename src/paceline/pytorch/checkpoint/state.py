@@ -20,9 +20,9 @@ from paceline.pytorch.data.feed import Feed
 from paceline.pytorch.metrics import TrainingWindow
 from paceline.pytorch.parallel import unwrapped
 from paceline.pytorch.progress import Progress
-from paceline.pytorch.sharding import is_sharded
 from paceline.seeds import derive, seed_all
 from paceline.store.folder import Folder
+from paceline.tensor_files import is_sharded
 
 
 @dataclass
