@@ -26,7 +26,7 @@ def push(name: str, source: str | os.PathLike[str], **where: Any) -> Version:
         datasets = store_at(where, to_write=True).datasets
         version, is_new = pushing.push(datasets, datasets.checked(name), source_in(source, where))
     if not is_new:
-        tell(f"{version} already has these files, and any damaged ones are mended.")
+        tell(f"{version} already has these files, and is whole.")
     return version
 
 

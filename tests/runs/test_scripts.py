@@ -115,6 +115,30 @@ def test_the_reading_commands(cli):
     assert cli.json("ls") == []
 
 
+def test_a_model_that_outlives_its_process_group_is_freed_without_a_deadlock(cli):
+    program = """
+        import os, torch, torch.distributed as dist
+
+        def train(place):
+            dist.init_process_group("gloo", place, rank=int(os.environ["RANK"]), world_size=3)
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for _ in range(3):
+                model(torch.ones(2)).sum().backward()
+                optimizer.step()
+            dist.destroy_process_group()
+
+        for number in range(40):
+            train(f"file://{os.environ['PACELINE_OUTPUT']}/{number}")
+    """
+    cli("run", write("t.py", program), "--nproc", 3, "--max-restarts", 0, "--hang-timeout", 30)
+
+
+def test_a_paused_run_is_no_failure(cli):
+    assert "paceline resume t" in cli("run", write("t.py", ""), "--paused")
+    assert cli.json("describe", "t")["state"] == "Suspended"
+
+
 def test_only_exec_and_run_know_determined(cli):
     assert subprocess.run([sys.executable, "-c", "import determined"], check=False).returncode == 1
     program = """

@@ -38,7 +38,7 @@ def select(reports: list[Report], names: Sequence[str] | None) -> list[Report]:
 
 def render(reports: list[Report], every_row: bool, plot_all: bool) -> str:
     if not reports:
-        return "No metrics have been reported. They come from paceline's Trainer."
+        return "No metrics have been reported. They come from a trial, a Loop or the Core API."
     parts = []
     for fit, group in dict.fromkeys((report.fit, report.group) for report in reports):
         own = [report for report in reports if (report.fit, report.group) == (fit, group)]

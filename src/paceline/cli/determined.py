@@ -86,14 +86,15 @@ def list_trials(name: _Id, as_json: p.AsJson = False, store: p.StoreUrl = None) 
 
 
 @experiment.command()
-def config(name: _Id, store: p.StoreUrl = None) -> None:
+def config(name: _Id, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """The config, with its defaults filled in."""
+    from paceline.cli.text import print_json
     from paceline.job.render.targets import as_yaml
 
     run = _get(name, store)
     if (stored := run._files.plan().experiment) is None:
         raise InvalidCall(f"{run.name} was not made from an experiment config. Use `describe`.")
-    print(as_yaml([stored.config]), end="")
+    print_json(stored.config) if as_json else print(as_yaml([stored.config]), end="")
 
 
 @experiment.command()

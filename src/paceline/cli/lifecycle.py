@@ -79,6 +79,9 @@ def run(
         )
         if store and not is_remote(store):
             tell(f"other commands find this run with --store {store}.")
+        if paused and not detach:
+            tell(f"{started.name} is Suspended. Start it with `paceline resume {started.name}`.")
+            return
         raise typer.Exit(follower.follow(started))
 
 

@@ -26,6 +26,7 @@ from paceline.trial_contract import reject
 DUMP_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 
 # Its frames are still on the stack, so it must outlive its place in sys.modules.
+_held_group: list[object] = []
 _launchers_main: list[types.ModuleType] = []
 
 
@@ -114,8 +115,21 @@ def _watch(files: RankFiles) -> None:
             last_step_at.append(now)
             pulse.step += 1
             pulse.beat(Phase.OWN_LOOP)
+            _hold_process_group()
 
     register_optimizer_step_post_hook(count_step)
+
+
+def _hold_process_group() -> None:
+    """Or a DDP model may be the last to hold it, and deadlock as it is freed.
+
+    It would wait for gloo's threads with the GIL held, which one of them may still need.
+    """
+    import torch.distributed as dist
+
+    group = dist.group.WORLD
+    if group is not None and group not in _held_group and dist.get_backend() == "gloo":
+        _held_group[:] = [group]
 
 
 if __name__ == "__main__":
