@@ -22,6 +22,8 @@ def draw(results: dict[str, dict[str, list[float]]], path: Path) -> None:
         axes.set_yticks(range(len(results[name])), list(reversed(results[name])))
         better = "more" if "rows/s" in name else "less"
         axes.set_title(f"{name} ({better} is better)", fontsize=9, loc="left")
+        axes.locator_params(axis="x", nbins=5)
+        axes.xaxis.set_major_formatter("{x:,g}")
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=130)
