@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,11 @@ for name in [name for name in os.environ if name.startswith("AWS_") and "METADAT
 os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
 os.environ.pop("PACELINE_PROFILE", None)
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+
+# Under nohup or in the background these are ignored, which children inherit. A handler they do not.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
