@@ -139,6 +139,13 @@ def test_a_paused_run_is_no_failure(cli):
     assert cli.json("describe", "t")["state"] == "Suspended"
 
 
+def test_a_paused_run_is_at_rest_when_submit_returns():
+    run = paceline.submit(write("t.py", ""), paused=True)
+    assert run.status().state == "Suspended"
+    run.resume()
+    assert run.wait().state == "Succeeded"
+
+
 def test_only_exec_and_run_know_determined(cli):
     assert subprocess.run([sys.executable, "-c", "import determined"], check=False).returncode == 1
     program = """

@@ -88,7 +88,10 @@ def submit(
         )
     if not is_sent:
         note_unused(cluster)
-        return Run(LocalBackend.create(local, composed, exact_name=name is not None, detach=detach))
+        run = Run(LocalBackend.create(local, composed, exact_name=name is not None, detach=detach))
+        if paused:  # it counts as active until its controller has looked at it
+            run.wait()
+        return run
     from paceline.backends.kubernetes import submission
     from paceline.client.placing import for_cluster
     from paceline.signals import interruptible
