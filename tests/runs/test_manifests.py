@@ -224,6 +224,13 @@ def test_a_suspended_job_waits_and_stop_honours_the_grace_period(cli, both_ways)
     assert "[j-master-0] got TERM" in cli("logs", "j")
 
 
+def test_a_suspended_job_is_at_rest_when_submit_returns(cli):
+    run = paceline.submit(save(alone(shell("true"), runPolicy={"suspend": True})))
+    assert run.status().state == "Suspended"
+    run.resume()
+    assert run.wait().state == "Succeeded"
+
+
 def test_a_resume_takes_a_manifest_that_has_been_mended(cli):
     cli("run", save(alone(shell("exit 3"))), status=1)
     save(alone(shell("true")))

@@ -89,7 +89,7 @@ def submit(
     if not is_sent:
         note_unused(cluster)
         run = Run(LocalBackend.create(local, composed, exact_name=name is not None, detach=detach))
-        if paused:  # it counts as active until its controller has looked at it
+        if composed.job.plan.suspended:  # it counts as active until its controller has looked
             run.wait()
         return run
     from paceline.backends.kubernetes import submission
