@@ -7,7 +7,7 @@ CONTEXT =
 IMAGE =
 SELECT = not thorough
 
-.PHONY: setup demo test test-services test-cluster test-all lint chaos bench bench-memory bench-operator bench-staging
+.PHONY: setup demo test test-services test-cluster test-gpu test-all lint chaos bench bench-gpu bench-memory bench-operator bench-staging
 
 # Where Python may not write bytecode, every process would compile the package anew.
 setup: .venv/.ready
@@ -24,7 +24,7 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal -m "$(SELECT)" \
-		--ignore tests/cluster --ignore tests/services
+		--ignore tests/cluster --ignore tests/services --ignore tests/gpu
 
 test-services: setup
 	tools/services $(BIN)/python -m pytest tests/services --numprocesses 2 -m "$(SELECT)"
@@ -34,14 +34,20 @@ test-cluster: setup
 	tools/testcluster/bed "$(CONTEXT)" "$(IMAGE)" \
 		$(BIN)/python -m pytest tests/cluster --numprocesses 3 --dist loadgroup -m "$(SELECT)"
 
+test-gpu: setup
+	$(BIN)/python -m pytest tests/gpu --numprocesses auto --maxprocesses 8 $(ARGS)
+
 test-all:
-	$(MAKE) test test-services test-cluster SELECT=
+	$(MAKE) test test-services test-cluster test-gpu SELECT=
 
 bench-operator: setup
 	tools/testcluster/bed "" "" $(BIN)/python tools/operator/bench.py
 
 bench: setup
 	$(BIN)/python tools/bench/run.py $(ARGS)
+
+bench-gpu: setup
+	$(BIN)/python tools/bench/gpu.py $(ARGS)
 
 bench-memory: setup
 	$(BIN)/python tools/bench/memory.py

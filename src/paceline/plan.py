@@ -40,6 +40,11 @@ DEFAULT_GRACE_SECONDS = 600
 DEFAULT_KEEP_LATEST = 3
 
 
+def patience_for(hang_timeout: float) -> float:
+    """How long the watch lets a job stand still outside its steps, as when it loads or saves."""
+    return max(5 * hang_timeout, 60.0)
+
+
 def draw_seed() -> int:
     return random.SystemRandom().randrange(2**31)
 
@@ -148,6 +153,8 @@ class Plan:
     keep_latest: int = DEFAULT_KEEP_LATEST
     keep_best: int = 1
     spawn: bool = False
+    snapshots: bool = True
+    deterministic: bool = False
     test: bool = False
     experiment: Experiment | None = None
     number: int = 0

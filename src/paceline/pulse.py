@@ -43,6 +43,10 @@ class Pulse(ctypes.Structure):
         ("writing", ctypes.c_bool),
         ("preempted", ctypes.c_bool),
         ("dumps_stacks", ctypes.c_bool),
+        ("from_snapshot", ctypes.c_bool),
+        ("uses_gpu", ctypes.c_bool),
+        ("asks_about_gpu", ctypes.c_bool),  # the one field that the launcher sets
+        ("gpu_is_busy", ctypes.c_bool),
     )
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Seeds for the three global generators: `random`, NumPy and torch."""
+"""What makes a run repeatable: seeds for `random`, NumPy and torch, and the choice of kernels."""
 
 import hashlib
 import random
@@ -30,3 +30,12 @@ def seed_all(seed: int) -> None:
 
     seed_host(seed)
     torch.manual_seed(seed)
+
+
+def use_deterministic_kernels() -> None:
+    import torch
+
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False  # timing would pick the kernels
+    # It costs a kernel for each `torch.empty`, and only helps code that reads what it never wrote.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

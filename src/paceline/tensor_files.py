@@ -16,6 +16,11 @@ def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "to_local")  # a DTensor, whose module is slow to import
 
 
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard, or all of a tensor that is not sharded."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def plain_data_allowed() -> AbstractContextManager[Any]:
     """For `torch.load(weights_only=True)`: Determined's checkpoints hold NumPy arrays."""
     core = importlib.import_module(

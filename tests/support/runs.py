@@ -1,6 +1,7 @@
 """Start the trainee, and read what it left."""
 
 import json
+import re
 from pathlib import Path
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -48,3 +49,24 @@ def outcome(name="t"):
     assert [step for step, _ in losses] == list(range(1, len(losses) + 1))
     history = [(r.group, r.step, r.metrics, r.per_step) for r in run.metrics()]
     return (output_of(name) / "bits").read_text(), history, losses
+
+
+def train_with_snapshots(cli, name, flags="", status=0, **options):
+    """The output of a run of the snapshot trainee, and what no fault may change."""
+    script = TRAINEE.with_name("snapshot_trainee.py")
+    words = ["run", script, "--name", name, "--seed", "1", *flags.split()]
+    output = cli(*words, "--", json.dumps(options), status=status)
+    return output, bits_and_history(name)
+
+
+def bits_and_history(name):
+    bits = [path.read_text() for path in sorted(output_of(name).glob("bits-*"))]
+    return bits, [
+        (r.group, r.step, r.metrics, r.per_step) for r in paceline.get_run(name).metrics()
+    ]
+
+
+def resumes(output):
+    """Each step that the run resumed at, and whether from a snapshot or a checkpoint."""
+    found = re.findall(r"resuming at step (\d+) from (?:a )?(\w+)", output)
+    return [(int(step), source) for step, source in found]

@@ -47,13 +47,6 @@ def test_odd_state_loads_with_weights_only_and_comes_back_as_it_was():
     assert [type(value) for value in back.values()] == [type(value) for value in odd.values()]
 
 
-def test_tied_weights_are_copied_once():
-    weight = torch.ones(3)
-    frozen = freeze({"a": weight, "b": weight.detach()})
-    assert frozen["a"] is frozen["b"]
-    assert frozen["a"].data_ptr() != weight.data_ptr()
-
-
 def test_state_that_cannot_be_saved_is_named():
     with pytest.raises(errors.InvalidType, match=r"\['callbacks'\]\['log'\] holds a lock"):
         freeze({"callbacks": {"log": threading.Lock()}})

@@ -17,8 +17,6 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from paceline import pytorch
 from paceline.errors import InvalidCall
 from paceline.launch.exceptions import _is_consequence
-from paceline.pytorch.checkpoint.copies import Copies
-from paceline.pytorch.checkpoint.portable import freeze
 from paceline.pytorch.data import gathering
 from paceline.pytorch.data.workers import KeyedLoader, SeededKeys
 
@@ -95,17 +93,6 @@ def test_a_tensor_dataset_is_not_read_by_rows_unless_it_has_a_collate_function(m
     monkeypatch.delattr(TensorDataset, "__getitem__")
     (batch,) = KeyedLoader(pytorch.DataLoader(PLAIN)).load(iter([SeededKeys([2, 1], 0, 0)]), 0)
     assert batch[1].tolist() == [2, 1]
-
-
-def test_the_next_checkpoint_is_copied_into_the_memory_of_the_last():
-    copies, tied, other = Copies(), torch.zeros(2**18), torch.ones(4)
-    first = freeze([tied, tied, other], copies)
-    places = {each.data_ptr() for each in first}
-    tied += 5
-    second = freeze([tied, tied, other, torch.full((4,), 7.0), other.int()], copies)
-    assert [each[0].item() for each in second] == [5, 5, 1, 7, 1]
-    assert second[0] is second[1] and second[4].dtype == torch.int32
-    assert {each.data_ptr() for each in second[:3]} == places
 
 
 def test_a_metric_stays_on_its_device_until_the_report():

@@ -55,9 +55,9 @@ class Job:
         return self.first(lambda step: step.ended >= moment)
 
     def seconds_to_recover(self) -> float:
-        """From a SIGKILL of rank 1 to the end of the next step."""
+        """From a SIGKILL of the last rank to the end of the next step."""
         before, killed_at = self.steps[-1].process, time.monotonic()
-        os.kill(int((self._folder / "rank-1").read_text()), signal.SIGKILL)
+        os.kill(int(max(self._folder.glob("rank-*")).read_text()), signal.SIGKILL)
         step = self.first(lambda step: step.ended > killed_at and step.process != before)
         return step.ended - killed_at
 
@@ -77,11 +77,12 @@ class Job:
 
 @contextlib.contextmanager
 def running(contender: str, workload: str, ranks: int = 2, **variables: str) -> Iterator[Job]:
-    """`contender` is such as "Lightning", or "paceline without shared memory"."""
+    """`contender` is such as "Lightning", "paceline without shared memory" or "paceline --flag"."""
     name, _, without = contender.lower().partition(" without ")
+    name, *flags = name.split()
     script = str(Path(__file__).parent / "contenders" / f"with_{name}.py")
     if name == "paceline":
-        words = [PACELINE, "run", script, "--nproc", str(ranks)]
+        words = [PACELINE, "run", script, "--nproc", str(ranks), *flags]
     else:
         torchrun = [PACELINE.with_name("torchrun"), "--standalone", "--local-addr", "127.0.0.1"]
         words = [*torchrun, "--nproc-per-node", str(ranks)]

@@ -56,16 +56,31 @@ def stall(contender: str) -> Figures:
 
 
 def kills(contender: str) -> Figures:
-    """Goodput is the share of the time that is spent on steps whose result is kept."""
-    with running(contender, "cnn", BENCH_SAVE_EVERY="2") as job:
-        began, recoveries = job.first(bool).ended, []
-        for number in (1, 2, 3):  # not on the dot, or each would hit one phase of the saves
-            job.at(began + 20 * number + random.uniform(-1, 1))
-            recoveries.append(job.seconds_to_recover())
-        *steps, last = job.steps[: job.steps.index(_first_of_last_attempt(job)) + 1]
-    loading = statistics.median(b.began - a.ended for a, b in itertools.pairwise(steps))
-    kept = {s.number: loading + s.ended - s.began for s in steps if 1 < s.number < last.number}
+    """paceline has its default settings. The hand-written loop saves every 2 s."""
+    saves = {"BENCH_SAVE_EVERY": "2"} if contender == "DDP" else {}
+    with running(contender, "cnn", **saves) as job:
+        yield from through_kills(job, every=20, count=3)
+
+
+def through_kills(job: Job, every: float, count: int) -> Figures:
+    """Goodput is the share of the time that is spent on steps whose result is kept.
+
+    It is taken from the first step to the first step after the last kill.
+    """
+    began, recoveries = job.first(bool).ended, []
+    for number in range(count):  # not on the dot, or each would hit one phase of the saves
+        job.at(began + every * (number + 1) + random.uniform(-1, 1))
+        recoveries.append(job.seconds_to_recover())
+    *steps, last = job.steps[: job.steps.index(_first_of_last_attempt(job)) + 1]
+    pairs = list(itertools.pairwise([*steps, last]))
+    loading = statistics.median(b.began - a.ended for a, b in pairs)
+    usual = statistics.median(b.ended - a.ended for a, b in pairs)
+    # On a GPU, a step's time includes its stalls, so each kept step counts as a usual one.
+    took = (lambda s: usual) if loading == 0 else (lambda s: loading + s.ended - s.began)
+    kept = {step.number: took(step) for step in steps if 1 < step.number < last.number}
+    redone = [max(a.number + 1 - b.number, 0) for a, b in pairs if a.process != b.process]
     yield "SIGKILL to the next step, s", statistics.median(recoveries)
+    yield "Steps redone after a kill, at most, s", max(redone) * usual
     yield "Goodput, %", 100 * sum(kept.values()) / (last.ended - began)
 
 

@@ -35,16 +35,16 @@ def measure(plan: dict, rounds: int) -> Results:
     return results
 
 
-def table(results: Results) -> str:
+def table(results: Results, baseline: str = BASELINE) -> str:
     columns = list(dict.fromkeys(name for row in results.values() for name in row))
-    lines = [["", *columns, f"{OURS} / {BASELINE}"], ["---"] * (len(columns) + 2)]
+    lines = [["", *columns, f"{OURS} / {baseline}"], ["---"] * (len(columns) + 2)]
     for name, row in results.items():
         medians = {contender: statistics.median(values) for contender, values in row.items()}
         cells = {
             contender: f"{_figure(medians[contender])} ({_figure(min(v))} to {_figure(max(v))})"
             for contender, v in row.items()
         }
-        ratio = f"{medians[OURS] / medians[BASELINE]:.2f}" if BASELINE in row else ""
+        ratio = f"{medians[OURS] / medians[baseline]:.3f}" if baseline in row else ""
         lines.append([name, *(cells.get(column, "") for column in columns), ratio])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

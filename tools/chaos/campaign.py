@@ -103,7 +103,10 @@ def main() -> int:
     parser.add_argument("--faults", type=int, default=120, help="over all subjects")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
+    parser.add_argument("--gpu", action="store_true", help="train on the GPUs that are visible")
     options = parser.parse_args()
+    if not options.gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     dice, sizes, began = random.Random(options.seed), itertools.cycle((1, 3)), time.monotonic()
     home = Path(tempfile.mkdtemp(prefix="paceline-chaos-"))
 

@@ -38,7 +38,7 @@ def write_bits(rank: int, model: nn.Module, optimizer: torch.optim.Optimizer) ->
     moments = [tensor for state in optimizer.state.values() for tensor in state.values()]
     tensors = [*model.state_dict().values(), *moments, torch.rand(4)]
     parts = (tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors)
-    digest = hashlib.sha256(b"".join(part.numpy().tobytes() for part in parts))
+    digest = hashlib.sha256(b"".join(part.cpu().numpy().tobytes() for part in parts))
     Path(os.environ["PACELINE_OUTPUT"], f"rank-{rank}.txt").write_text(digest.hexdigest())
 
 

@@ -38,7 +38,7 @@ class Victim:
         self._home, self._mark = home, uuid.uuid4().hex
         self.log = home / f"{name}.log"
         size = ["--nodes", str(nodes), "--nproc", str(3 // nodes)]
-        limits = ["--max-restarts", "1000", "--hang-timeout", "3"]
+        limits = ["--max-restarts", "1000", "--hang-timeout", "3", "--deterministic"]
         script, *arguments = SUBJECTS[subject]
         own = [str(Path(__file__).with_name(script)), "--name", name, "--seed", "7"]
         self._start("run", *own, *size, *limits, "--", *arguments)
@@ -100,7 +100,7 @@ class Victim:
         with self.log.open("ab") as log:
             self.command = subprocess.Popen(
                 [sys.executable, "-m", "paceline", *words],
-                env={**environment, "CHAOS_MARK": self._mark, "CUDA_VISIBLE_DEVICES": ""},
+                env={**environment, "CHAOS_MARK": self._mark},
                 stdout=log,
                 stderr=log,
             )

@@ -36,6 +36,12 @@ def run(
         Option(metavar="N", help="Latest checkpoints kept beside the best. [default: 3]"),
     ] = None,
     spawn: Annotated[bool, Option("--spawn", help="Start each rank as a fresh Python.")] = False,
+    no_snapshots: Annotated[
+        bool, Option("--no-snapshots", help="Keep no copies in memory; restart from checkpoints.")
+    ] = False,
+    deterministic: Annotated[
+        bool, Option("--deterministic", help="Use GPU kernels that give the same bits each time.")
+    ] = False,
     include: p.Includes = None,
     data: p.Data = None,
     paused: p.Paused = False,
@@ -69,6 +75,8 @@ def run(
             hang_timeout=hang_timeout,
             keep_checkpoints=keep_checkpoints,
             spawn=spawn,
+            snapshots=not no_snapshots,
+            deterministic=deterministic,
             include=include or (),
             data=data or (),
             paused=paused,

@@ -16,10 +16,15 @@ TIMER = "timer"
 _TIMER_SAVES_KEPT_OUTSIDE_A_RUN = 2
 
 
+class TornCopy(Exception):
+    """The state changed while it was copied, so nothing is written and the save is due again."""
+
+
 class CheckpointWriter:
     def __init__(self, run: CurrentRun | None, checkpoints: Checkpoints) -> None:
         self._run, self.checkpoints = run, checkpoints
         self.error: CheckpointError | None = None
+        self.was_torn = False
         self._thread: threading.Thread | None = None
         self._written: list[Manifest] = []
         self._number = 0
@@ -30,7 +35,7 @@ class CheckpointWriter:
     def write_in_background(self, manifest: Manifest, store: Callable[[Manifest], None]) -> None:
         """`store` runs in another thread, so it may only use copies of the training state."""
         self.wait()
-        own_pulse().writing = True
+        own_pulse().writing, self.was_torn = True, False
         self._thread = threading.Thread(
             target=self.write, args=(manifest, store), name="checkpoint-writer"
         )
@@ -45,6 +50,8 @@ class CheckpointWriter:
             store(manifest)
             self._written.append(manifest)
             self._prune()
+        except TornCopy:
+            self.was_torn = True
         except Exception as error:
             with contextlib.suppress(OSError):
                 if manifest not in self._written:

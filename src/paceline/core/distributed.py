@@ -9,9 +9,12 @@ import time
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from paceline.core.neighbours import Neighbours
-from paceline.errors import InvalidCall, InvalidValue
+from paceline.errors import InvalidValue
 
 if TYPE_CHECKING:
+    import mmap
+
+    from torch import Tensor
     from torch.distributed import ProcessGroup
 
 T = TypeVar("T")
@@ -20,6 +23,7 @@ T = TypeVar("T")
 _PATIENCE = datetime.timedelta(hours=24)
 _SECONDS_FOR_THREADS_TO_LET_GO = 0.02
 _OF_A_THREAD = range(0)
+_MOST_BYTES_AT_ONCE = 2**30
 
 
 class DistributedContext:
@@ -108,6 +112,13 @@ class DistributedContext:
         self._last_exchange = [own, *rows]
         return [row.tolist() for row in rows]
 
+    def _broadcast_bytes(self, buffer: "mmap.mmap") -> None:
+        """The chief's bytes overwrite those of every other rank."""
+        import torch
+
+        for piece in torch.frombuffer(buffer, dtype=torch.uint8).split(_MOST_BYTES_AT_ONCE):
+            torch.distributed.broadcast(piece, src=0, group=self._group(range(self.size)))
+
     @functools.cached_property
     def _neighbours(self) -> Neighbours | None:
         return self._meet_neighbours(_PATIENCE)
@@ -119,6 +130,10 @@ class DistributedContext:
         if self.cross_size > 1:
             return None
         return Neighbours.meet(self.allgather, self.rank, patience, shared_bytes)
+
+    def _group_for(self, tensor: "Tensor") -> "ProcessGroup | None":
+        """A default group that the script has made may have no backend for the CPU."""
+        return self._group(range(self.size)) if tensor.is_cpu else None
 
     def _group_for_a_thread(self) -> "ProcessGroup":
         """A collective. A group's calls must come in one order, so a thread needs its own."""
@@ -166,7 +181,9 @@ class DistributedContext:
         import torch.distributed as dist
 
         if not self._groups:
-            self._join()
+            from paceline.core import process_group
+
+            process_group.join(self.rank, self.size, self.local_rank)
             # torch wants every rank to make every group, in the same order.
             everyone = range(self.size)
             self._groups[everyone] = dist.new_group(backend="gloo", timeout=_PATIENCE)
@@ -184,31 +201,6 @@ class DistributedContext:
         """
         time.sleep(_SECONDS_FOR_THREADS_TO_LET_GO)
         self._groups.clear()
-
-    def _join(self) -> None:
-        """Start torch's default process group, unless the script has."""
-        import torch
-        import torch.distributed as dist
-
-        if dist.is_initialized():
-            return
-        if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-            raise InvalidCall(
-                f"this is rank {self.rank} of {self.size}, but MASTER_ADDR and MASTER_PORT do not "
-                "say where the ranks meet. Start the script with `paceline run` or torchrun."
-            )
-        use_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-        dist.init_process_group(
-            "nccl" if use_nccl else "gloo", rank=self.rank, world_size=self.size
-        )
-        atexit.register(_leave)
-
-
-def _leave() -> None:
-    import torch.distributed as dist
-
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def _variable(name: str, default: int) -> int:

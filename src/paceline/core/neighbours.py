@@ -1,8 +1,4 @@
-"""Ranks on one host reach each other through pipes and shared memory, far sooner than by TCP.
-
-Neither has a name or listens for anyone: a rank opens the descriptors of the others through /proc.
-So a killed job leaves nothing behind, and the size of /dev/shm does not matter.
-"""
+"""Ranks on one host reach each other through pipes and shared memory, far sooner than by TCP."""
 
 import datetime
 import mmap
@@ -16,11 +12,11 @@ from typing import Any
 
 from paceline.errors import InvalidCall
 from paceline.pulse import PEER_HAS_GONE
+from paceline.shared_files import Address, address_of, open_address
 
 _MOST_RANKS = 16  # each has a pipe to every other
 _SECONDS_AWAKE = 0.001  # waking from sleep takes longer than most waits do
 
-_Address = tuple[str, int]
 _living: "weakref.WeakSet[Neighbours]" = weakref.WeakSet()
 
 
@@ -95,7 +91,7 @@ class Neighbours:
         if not waiting.poll(self._patience.total_seconds() * 1000):
             raise TimeoutError(f"rank {self.rank} has waited {self._patience} for another.")
 
-    def _offer(self, lent: dict[int, int], shared_bytes: int) -> dict[int, _Address]:
+    def _offer(self, lent: dict[int, int], shared_bytes: int) -> dict[int, Address]:
         """For each peer, where it can write to this rank. Under rank 0's own number, the memory."""
         for peer in set(range(self.size)) - {self.rank}:
             self._from[peer], lent[peer] = os.pipe()
@@ -103,15 +99,13 @@ class Neighbours:
         if shared_bytes and self.rank == 0:
             lent[0] = os.memfd_create("paceline")
             os.posix_fallocate(lent[0], 0, shared_bytes)  # or a lack of it would be a SIGBUS later
-        return {
-            key: (f"/proc/{os.getpid()}/fd/{fd}", os.fstat(fd).st_ino) for key, fd in lent.items()
-        }
+        return {key: address_of(fd) for key, fd in lent.items()}
 
-    def _accept(self, offers: list[dict[int, _Address]], shared_bytes: int) -> bool:
+    def _accept(self, offers: list[dict[int, Address]], shared_bytes: int) -> bool:
         for peer in self._from:
-            self._to[peer] = _open(offers[peer][self.rank], os.O_WRONLY)
+            self._to[peer] = open_address(offers[peer][self.rank], os.O_WRONLY)
         if shared_bytes:
-            with os.fdopen(_open(offers[0][0], os.O_RDWR)) as file:
+            with os.fdopen(open_address(offers[0][0], os.O_RDWR)) as file:
                 self.memory = mmap.mmap(file.fileno(), shared_bytes)
         return True
 
@@ -130,13 +124,6 @@ def _host() -> tuple[str, int] | None:
         return boot, Path("/proc/self/ns/pid").stat().st_ino
     except OSError:
         return None
-
-
-def _open(address: _Address, flags: int) -> int:
-    path, inode = address
-    if Path(path).stat().st_ino != inode:  # this /proc numbers processes in another way
-        raise FileNotFoundError(path)
-    return os.open(path, flags)
 
 
 def _or_none(function: Callable[..., Any], *args: Any) -> Any:

@@ -48,10 +48,18 @@ class PartWriter:
         self._checkpoints, self._rank, self._gather = checkpoints, rank, gather
         self._thread: threading.Thread | None = None
 
-    def write_in_background(self, checkpoint_id: str, fill: Callable[[Path], None]) -> None:
+    def write_in_background(
+        self,
+        checkpoint_id: str,
+        fill: Callable[[Path], None],
+        goes_ahead: Callable[[], bool],
+    ) -> None:
+        """Both run in the thread. `goes_ahead` gives the same answer on every rank."""
+
         def write() -> None:
             try:
-                self._gather(write_part(self._checkpoints, checkpoint_id, self._rank, fill))
+                if goes_ahead():
+                    self._gather(write_part(self._checkpoints, checkpoint_id, self._rank, fill))
             except RuntimeError:  # a rank has gone, as the loop is about to learn
                 pass
             finally:

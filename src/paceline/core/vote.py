@@ -18,6 +18,7 @@ class Ballot:
     timer_due: int = 0
     save_failed: int = 0
     validating: int = 0
+    snapshot_not_due: int = 1
 
 
 class Vote:

@@ -113,6 +113,8 @@ def _refuse_launcher_options(options: Options) -> None:
         "--hang-timeout": options.hang_timeout,
         "--keep-checkpoints": options.keep_checkpoints,
         "--spawn": options.spawn or None,
+        "--no-snapshots": options.snapshots is False or None,
+        "--deterministic": options.deterministic or None,
     }
     if given := [flag for flag, value in flags.items() if value is not None]:
         raise InvalidValue(

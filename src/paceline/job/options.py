@@ -23,6 +23,8 @@ class Options:
     hang_timeout: float | None = None
     keep_checkpoints: int | None = None
     spawn: bool | None = None
+    snapshots: bool | None = None
+    deterministic: bool | None = None
     config: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     secrets: Sequence[str] = ()
@@ -57,6 +59,8 @@ class Options:
             "hang_timeout": self.hang_timeout,
             "keep_latest": self.keep_checkpoints,
             "spawn": self.spawn,
+            "snapshots": self.snapshots,
+            "deterministic": self.deterministic,
             **({} if self.nodes is None else _node_range(str(self.nodes))),
         }
         return {name: value for name, value in changes.items() if value is not None}

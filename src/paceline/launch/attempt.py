@@ -13,6 +13,7 @@ from paceline.launch.referee import Referee
 from paceline.launch.vitals import VitalsMeter, hung_for
 from paceline.masking import mask
 from paceline.plan import Plan
+from paceline.shared_files import SnapshotMemory
 from paceline.signals import describe_exit
 from paceline.store.attempts import KillRequest, Member, Outcome, PodReport, SaveRequest, Start
 from paceline.store.presence import PodState, Vitals
@@ -44,10 +45,16 @@ class PodAttempt:
         self._looked_at = 0.0
 
     def run(
-        self, scratch: Path, listener: socket.socket | None, must_leave: Callable[[], bool]
+        self,
+        scratch: Path,
+        listener: socket.socket | None,
+        snapshots: SnapshotMemory | None,
+        must_leave: Callable[[], bool],
     ) -> None:
         scratch = scratch / f"attempt-{self._start.number}"
-        ranks = self._ranks = Ranks(self._run, self._plan, self._start, self._me, scratch, listener)
+        ranks = self._ranks = Ranks(
+            self._run, self._plan, self._start, self._me, scratch, listener, snapshots
+        )
         meter = VitalsMeter(ranks)
         try:
             while any(rank.is_running for rank in ranks.all):
@@ -125,6 +132,8 @@ class PodAttempt:
             [vitals, *self._referee.vitals_of_others(self._me)], self._plan.hang_timeout
         ):
             return KillRequest(seconds)
+        if seconds := max(rank.output.waited_seconds for rank in ranks.all):
+            return KillRequest(seconds)  # NCCL has timed out, and the stacks may show on whom
         if self._saving_since is not None:  # a rank may well exit while another is still saving
             if now - self._saving_since > self._plan.grace_seconds:
                 self._problem = f"the ranks did not save within {self._plan.grace_seconds} s"

@@ -2,6 +2,7 @@
 
 import builtins
 import ctypes
+import datetime
 import faulthandler
 import importlib
 import os
@@ -15,10 +16,11 @@ from typing import Any, NoReturn
 
 from paceline.errors import InvalidHP
 from paceline.launch.exceptions import report_exception, report_exit
+from paceline.launch.gpu_faults import answer_about_gpu
 from paceline.launch.rank_files import RankFiles
 from paceline.plan import RUN_FOLDER_VARIABLE, Plan, Program
 from paceline.pulse import PULSE_VARIABLE, Phase, own_pulse
-from paceline.seeds import rank_seed, seed_all
+from paceline.seeds import rank_seed, seed_all, use_deterministic_kernels
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
 from paceline.trial_contract import reject
@@ -35,6 +37,8 @@ def become(plan: Plan, files: RankFiles, *, in_place: bool) -> NoReturn:
     os.environ[PULSE_VARIABLE] = str(files.pulse)
     os.environ["TORCHELASTIC_ERROR_FILE"] = str(files.folder / "error.json")
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if plan.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if plan.program.kind == "command":
         _exec(plan)
     if not in_place:
@@ -61,6 +65,9 @@ def _run(plan: Plan, files: RankFiles) -> int:
     own_pid = os.getpid()
     try:
         _watch(files)
+        _put_off_nccl_timeout(plan)
+        if plan.deterministic:
+            use_deterministic_kernels()
         seed_all(rank_seed(plan.seed, int(os.environ["RANK"])))
         os.chdir(plan.workdir)
         os.environ["PWD"] = plan.workdir
@@ -104,6 +111,7 @@ def _watch(files: RankFiles) -> None:
     faulthandler.enable()
     faulthandler.register(DUMP_SIGNAL, os.open(files.stack, os.O_WRONLY | os.O_CREAT, 0o600))
     pulse.dumps_stacks = True
+    answer_about_gpu(pulse)
     last_step_at: list[float] = []
 
     def count_step(*_: Any) -> None:
@@ -118,6 +126,15 @@ def _watch(files: RankFiles) -> None:
             _hold_process_group()
 
     register_optimizer_step_post_hook(count_step)
+
+
+def _put_off_nccl_timeout(plan: Plan) -> None:
+    """For groups that the script makes without a timeout: the watch comes first."""
+    from torch.distributed import distributed_c10d
+
+    if default := distributed_c10d.default_pg_nccl_timeout:  # type: ignore[attr-defined]
+        wanted = datetime.timedelta(seconds=2 * plan.hang_timeout)
+        distributed_c10d.default_pg_nccl_timeout = max(default, wanted)  # type: ignore[attr-defined]
 
 
 def _hold_process_group() -> None:

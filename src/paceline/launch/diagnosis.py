@@ -1,6 +1,7 @@
 """Find the first cause of a failure among the reports of all ranks and pods. No I/O."""
 
 import dataclasses
+import itertools
 import math
 import re
 import signal
@@ -15,14 +16,32 @@ from paceline.store.attempts import Cause, PodReport, RankReport
 _WAITING = re.compile(
     r"torch/(distributed|autograd|nn/parallel)/|paceline/(core|pytorch/(parallel|averaging))"
 )
+_BLOCKING = "run with --env CUDA_LAUNCH_BLOCKING=1"
+_ADVICE = {
+    r"(CUDA|HIP)( error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED": (
+        "The GPU's memory is full. Lower the batch size and accumulate gradients, train in "
+        "bfloat16, or shard the model. `nvidia-smi` shows whether another process holds some."
+    ),
+    r"does not have a deterministic implementation": (
+        "Replace that operation, or run without --deterministic."
+    ),
+    r"CUDA error: (an illegal|device-side assert|misaligned|unspecified launch)": (
+        f"CUDA reports a kernel's error at some later call. To see the line, {_BLOCKING}."
+    ),
+}
 _LAUNCHER_FRAME = re.compile(r'paceline/launch/|<frozen runpy>|/runpy\.py"')
 
 
 def first_cause(pods: Sequence[PodReport], hung_seconds: float | None) -> Cause | None:
     ranks = [rank for pod in pods for rank in pod.ranks]
-    if hung_seconds is not None and any(rank.exit_code is None for rank in ranks):
-        return _hang(ranks, hung_seconds)
+    if asserted := next((rank for rank in ranks if rank.gpu_assertion), None):
+        return _of_assertion(asserted)
     culprits = sorted(filter(_failed_by_itself, ranks), key=_when)
+    waiting = [rank for rank in ranks if rank.nccl_timeout]
+    if waiting and not any(rank.error for rank in culprits if rank not in waiting):
+        return _of_nccl_timeout(ranks, waiting)
+    if hung_seconds is not None and not waiting and any(rank.exit_code is None for rank in ranks):
+        return _hang(ranks, f"no progress for {hung_seconds:.0f} s")
     lost = [pod.problem for pod in pods if pod.problem and not pod.ranks]
     problems = [pod.problem for pod in pods if pod.problem]
     bereft = sorted((r for r in ranks if r.error and r.error.is_consequence), key=_when)
@@ -68,6 +87,8 @@ def _of_rank(rank: RankReport) -> Cause:
             return dataclasses.replace(base, kind="rejection", message=error.summary)
         verb = "raised" if error.traceback else "failed"
         message = f"{_who(rank)} {verb}{_at(rank.step)}: {error.summary}"
+        advice = (text for sign, text in _ADVICE.items() if re.search(sign, error.summary))
+        message = "\n".join([message.rstrip(), *itertools.islice(advice, 1)])
         return dataclasses.replace(
             base,
             kind="mistake" if error.is_mistake else "exception",
@@ -83,6 +104,37 @@ def _of_rank(rank: RankReport) -> Cause:
         )
     # A shell reports its child's death by a signal as 128 and up. That may be bad luck twice.
     return dataclasses.replace(base, message=message, place=f"exit {code}" if code < 128 else None)
+
+
+def _of_assertion(rank: RankReport) -> Cause:
+    """Whatever the rank raised or died of afterwards only follows from it."""
+    message = (
+        f"{_who(rank)} hit a device-side assert{_at(rank.step)}: {rank.gpu_assertion}\n"
+        "Most often an index is out of range, such as a label or a token id. CUDA reports it at "
+        f"some later call. To see the line, {_BLOCKING}."
+    )
+    traceback = (rank.error and rank.error.traceback) or None
+    where = (rank.rank, rank.pod, rank.step)
+    return Cause("exception", message, *where, traceback=traceback, place=rank.gpu_assertion)
+
+
+def _of_nccl_timeout(ranks: Sequence[RankReport], waiting: Sequence[RankReport]) -> Cause:
+    """NCCL ends the ranks that wait, so the one to blame is among the others."""
+    what = f"NCCL timed out in {waiting[0].nccl_timeout}"
+    advice = (
+        "Every rank must make the same collective calls in the same order. If a rank is only "
+        "slow, give init_process_group a longer timeout."
+    )
+    if absent := [rank for rank in ranks if rank not in waiting and rank.exit_code is None]:
+        cause = _hang(absent, what)
+        return dataclasses.replace(cause, message=f"{cause.message}\n{advice}")
+    if len(waiting) < len(ranks):
+        gone = min((rank for rank in ranks if rank not in waiting), key=_when)
+        cause = _of_rank(gone)
+        return dataclasses.replace(cause, message=f"{cause.message}, and then {what}")
+    step = furthest_step([PodReport(list(ranks))])
+    advice += " --env NCCL_DEBUG=INFO shows trouble with the network."
+    return Cause("hang", f"{what} on every rank{_at(step)}\n{advice}", step=step)
 
 
 def _of_lost_contact(ranks: Sequence[RankReport], first: RankReport) -> Cause:
@@ -106,19 +158,24 @@ def _in_brief(rank: RankReport) -> str:
     return f"rank {rank.rank} then {describe_exit(rank.exit_code or 0, rank.out_of_memory)}"
 
 
-def _hang(ranks: Sequence[RankReport], seconds: float) -> Cause:
+def _hang(ranks: Sequence[RankReport], what: str) -> Cause:
     stuck = [rank for rank in ranks if rank.exit_code is None]
     stacks = {rank.rank: _main_stack(rank.stack) for rank in stuck if rank.stack}
     shown = {str(number): stack for number, stack in stacks.items()}
-    message = f"no progress for {seconds:.0f} s"
     odd = _odd_one_out(stuck, stacks)
+    advice = ""
+    if all(rank.gpu_is_busy for rank in stuck):
+        others = ", or the ranks wait in different collectives" if len(stuck) > 1 else ""
+        advice = (
+            f"\nThe GPU has not finished its work: a kernel is stuck{others}. To see which, "
+            f"{_BLOCKING}. If it moves between runs, look for Xid errors in `dmesg`."
+        )
     if odd is None:
         step = furthest_step([PodReport(list(ranks))])
-        return Cause(
-            "hang", f"{message}{_at(step)}, and no rank stands out", step=step, stacks=shown
-        )
+        message = f"{what}{_at(step)}, and no rank stands out{advice}"
+        return Cause("hang", message, step=step, stacks=shown)
     how = "is stopped by a signal" if odd.frozen else "is the odd one out"
-    message = f"{message}: {_who(odd)} {how}{_at(odd.step)}"
+    message = f"{what}: {_who(odd)} {how}{_at(odd.step)}{advice}"
     return Cause(
         "hang", message, odd.rank, odd.pod, odd.step, traceback=stacks.get(odd.rank), stacks=shown
     )
@@ -127,10 +184,12 @@ def _hang(ranks: Sequence[RankReport], seconds: float) -> Cause:
 def _odd_one_out(stuck: Sequence[RankReport], stacks: dict[int, str]) -> RankReport | None:
     sharing = Counter(stacks.values())
 
-    def oddness(rank: RankReport) -> tuple[bool, bool, int, int]:
+    def oddness(rank: RankReport) -> tuple[bool, bool, bool, int, int]:
         stack = stacks.get(rank.rank, "")
         innermost = "".join(stack.splitlines()[-2:])
-        return rank.frozen, not _WAITING.search(innermost), -sharing[stack], -(rank.step or 0)
+        is_waiting = bool(_WAITING.search(innermost))
+        # A rank that waits in NCCL has a busy GPU, wherever its Python stands.
+        return rank.frozen, not rank.gpu_is_busy, not is_waiting, -sharing[stack], -(rank.step or 0)
 
     is_all_alike = len(stuck) > 1 and len(set(map(oddness, stuck))) == 1
     return None if is_all_alike else max(stuck, key=oddness)

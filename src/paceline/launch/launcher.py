@@ -14,11 +14,14 @@ from paceline.launch.attempt import PodAttempt
 from paceline.launch.peers import Peers
 from paceline.launch.referee import Referee
 from paceline.lifeline import when_parent_dies
+from paceline.memory import oom_kills
 from paceline.plan import EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
+from paceline.shared_files import SnapshotMemory
 from paceline.store.attempts import Attempt, End, Member, Outcome, SaveRequest, Start
 from paceline.store.final_checkpoints import settle_checkpoints
 from paceline.store.presence import PodState
 from paceline.store.runs import RunFolder
+from paceline.words import tell
 
 _POLL_SECONDS = 0.01
 _LAST_CALL_SECONDS = 5.0
@@ -61,6 +64,8 @@ class Launcher:
         self._peers = Peers(run.presences, self._me, self._launch, run.folder.slowness)
         self._listener: socket.socket | None = None
         self._enough_since: float | None = None
+        self._snapshots = SnapshotMemory()
+        self._is_short_of_memory = False
 
     def serve(self) -> int:
         """The pod's exit status."""
@@ -68,6 +73,7 @@ class Launcher:
         self._pod.warm_up(self._run.plan())
         while (status := self._advance()) is None:
             time.sleep(_POLL_SECONDS * self._run.folder.slowness)
+        self._snapshots.release()
         with contextlib.suppress(OSError):
             self._peers.publish(PodState.GONE)
         return status
@@ -76,6 +82,7 @@ class Launcher:
         history, plan = self._run.attempts.history(), self._run.plan()
         last = history[-1] if history else None
         if last and last.end is None and self._me in last.start.members:
+            self._keep_or_drop_snapshots(history)
             self._take_part(last.start, plan)
             return None
         if last and last.end and last.end.is_final and last.start.launch == self._launch:
@@ -95,12 +102,25 @@ class Launcher:
             self._try_to_start(len(history) + 1, plan)
         return None
 
+    def _keep_or_drop_snapshots(self, history: list[Attempt]) -> None:
+        """They serve only the very ranks of the attempt before."""
+        *earlier, new = history
+        for last in earlier[-1:]:
+            if last.start.members != new.start.members or (last.end and last.end.drops_snapshots):
+                self._snapshots.release()
+
     def _take_part(self, start: Start, plan: Plan) -> None:
         listener, self._listener, self._enough_since = self._listener, None, None
         referee = Referee(self._run, start, self._peers)
         self._pod.current = PodAttempt(self._run, plan, start, self._me, self._peers, referee)
-        self._pod.current.run(self._pod.scratch, listener, lambda: self._pod.must_leave)
+        kills = oom_kills()
+        snapshots = self._snapshots if plan.snapshots and not self._is_short_of_memory else None
+        self._pod.current.run(self._pod.scratch, listener, snapshots, lambda: self._pod.must_leave)
         self._pod.current = None
+        if snapshots and snapshots.is_used and oom_kills() > kills:
+            tell("memory ran out, so this node takes no more snapshots.")
+            self._is_short_of_memory = True
+            self._snapshots.release()
 
     def _wait_outside(self, start: Start, plan: Plan) -> None:
         """An attempt is open that this pod is no part of."""

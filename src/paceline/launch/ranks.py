@@ -11,10 +11,12 @@ from pathlib import Path
 
 from paceline.launch import bootstrap, warm
 from paceline.launch.child import Child
+from paceline.launch.gpu_faults import GpuOutput
 from paceline.launch.rank_files import RankFiles
-from paceline.oom import oom_kills
+from paceline.memory import oom_kills
 from paceline.plan import ECHO_VARIABLE, Plan
 from paceline.pulse import Phase, Pulse
+from paceline.shared_files import SNAPSHOTS_VARIABLE, SnapshotMemory
 from paceline.store.attempts import Member, RankError, RankReport, Start
 from paceline.store.log_pump import LogPump
 from paceline.store.logs import LogWriter
@@ -22,8 +24,11 @@ from paceline.store.runs import RunFolder
 
 
 class Rank:
-    def __init__(self, number: int, files: RankFiles, pulse: Pulse, process: Child) -> None:
+    def __init__(
+        self, number: int, files: RankFiles, pulse: Pulse, process: Child, output: GpuOutput
+    ) -> None:
         self.number, self.files, self.pulse, self.process = number, files, pulse, process
+        self.output = output
         self.signalled = False
         self.killed = False
         self.frozen = False
@@ -73,6 +78,10 @@ class Rank:
             signalled=self.signalled,
             total_steps=pulse.total_steps or None,
             train_seconds=pulse.train_seconds,
+            from_snapshot=pulse.from_snapshot,
+            gpu_assertion=self.output.assertion,
+            nccl_timeout=self.output.timed_out,
+            gpu_is_busy=pulse.gpu_is_busy,
         )
 
 
@@ -85,6 +94,7 @@ class Ranks:
         me: Member,
         scratch: Path,
         listener: socket.socket | None,
+        snapshots: SnapshotMemory | None,
     ) -> None:
         from paceline.launch.agent import run_agent  # not before `warm.up` has set the threads
 
@@ -110,7 +120,7 @@ class Ranks:
         if listener:
             listener.close()
 
-        def become_rank(gate: int, files: RankFiles) -> None:
+        def become_rank(gate: int, files: RankFiles, memory: str) -> None:
             self.logs.forget()
             for other, _ in gates.values():
                 os.close(other)
@@ -118,7 +128,7 @@ class Ranks:
                 line = pipe.readline()
             while not line:  # the agent has died, and the launcher will say so
                 signal.pause()
-            os.environ.update(json.loads(line))
+            os.environ.update({**json.loads(line), SNAPSHOTS_VARIABLE: memory})
             bootstrap.become(plan, files, in_place=warm.can_fork(plan))
 
         while gates:
@@ -126,10 +136,14 @@ class Ranks:
             files = RankFiles(scratch / f"rank-{number}")
             files.folder.mkdir()
             pulse = Pulse.at(files.pulse)
-            log = LogWriter(run.logs, me.name, number, start.number, echo=echo)
-            process = Child(functools.partial(become_rank, gate, files), self.logs.open(log))
+            output = GpuOutput(LogWriter(run.logs, me.name, number, start.number, echo=echo))
+            memory = (
+                snapshots.variable_for(number, start.world_size, start.number) if snapshots else ""
+            )
+            body = functools.partial(become_rank, gate, files, memory)
+            process = Child(body, self.logs.open(output))
             os.close(gate)
-            self.all.append(Rank(number, files, pulse, process))
+            self.all.append(Rank(number, files, pulse, process, output))
 
     def poll(self) -> None:
         self.agent.poll()
@@ -143,12 +157,14 @@ class Ranks:
     def dump_stacks(self) -> None:
         asked = [r for r in self.all if r.is_running and r.pulse.dumps_stacks and not r.frozen]
         for rank in asked:
+            rank.pulse.asks_about_gpu = rank.pulse.uses_gpu
             with contextlib.suppress(ProcessLookupError):
                 os.kill(rank.process.pid, bootstrap.DUMP_SIGNAL)
         deadline, before = time.monotonic() + 2, None
         while time.monotonic() < deadline:
             stacks = [rank.files.read_stack() for rank in asked]
-            if all(stacks) and stacks == before:
+            is_answered = not any(rank.pulse.asks_about_gpu for rank in asked)
+            if all(stacks) and stacks == before and is_answered:
                 return
             before = stacks
             time.sleep(0.05)

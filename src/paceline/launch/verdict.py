@@ -22,11 +22,14 @@ def decide(evidence: Evidence, earlier: Sequence[End], max_restarts: int, now: f
     cause = first_cause(evidence.pods, hung_seconds)
     step = furthest_step(evidence.pods)
     outcome = _outcome(evidence, cause)
-    gave_up, delay = None, 0.0
+    gave_up, delay, drops_snapshots = None, 0.0, False
     if outcome is Outcome.FAILED:
         assert cause is not None
         failures = [end for end in earlier if end.outcome is Outcome.FAILED]
-        gave_up = _reason_to_give_up(cause, failures, max_restarts)
+        is_repeat = _is_repeat(cause, failures)
+        drops_snapshots = is_repeat and any(rank.from_snapshot for rank in ranks)
+        is_hopeless = is_repeat and not drops_snapshots
+        gave_up = _reason_to_give_up(cause, is_hopeless, len(failures), max_restarts)
         delay = delay_before_retry(_fruitless_retries([*(end.step for end in failures), step]))
     elif cause and cause.kind == "lost":
         cause = None  # ranks that were not yet training just die of the request to save
@@ -39,6 +42,7 @@ def decide(evidence: Evidence, earlier: Sequence[End], max_restarts: int, now: f
         delay,
         total_steps=max((rank.total_steps or 0 for rank in ranks), default=0) or None,
         train_seconds=ranks[0].train_seconds if ranks else 0.0,
+        drops_snapshots=drops_snapshots,
     )
 
 
@@ -49,7 +53,8 @@ def announcement(end: End, earlier: Sequence[End], max_restarts: int) -> str | N
     if end.outcome is Outcome.FAILED and end.cause:
         count = 1 + sum(other.outcome is Outcome.FAILED for other in earlier)
         wait = f" in {end.delay:g} s" if end.delay else ""
-        return f"{end.cause.message}\npaceline: restart {count} of {max_restarts}{wait}"
+        why = ", without the snapshot that led to the same failure" if end.drops_snapshots else ""
+        return f"{end.cause.message}\npaceline: restart {count} of {max_restarts}{wait}{why}"
     at_step = "" if end.step is None else f" at step {end.step}"
     trouble = f" ({end.cause.message})" if end.cause else ""
     what = "changing size" if end.outcome is Outcome.RESIZED else "preempted"
@@ -73,13 +78,19 @@ def _outcome(evidence: Evidence, cause: Cause | None) -> Outcome:
     return requested if requested and is_excused else Outcome.FAILED
 
 
-def _reason_to_give_up(cause: Cause, failures: Sequence[End], max_restarts: int) -> str | None:
+def _is_repeat(cause: Cause, failures: Sequence[End]) -> bool:
+    earlier = [(end.cause.place, end.cause.step) for end in failures if end.cause]
+    return cause.place is not None and (cause.place, cause.step) in earlier
+
+
+def _reason_to_give_up(
+    cause: Cause, is_hopeless: bool, failures: int, max_restarts: int
+) -> str | None:
     if cause.kind == "mistake":
         return "a restart would not mend this"
-    same = (cause.place, cause.step)
-    if cause.place and any(e.cause and (e.cause.place, e.cause.step) == same for e in failures):
+    if is_hopeless:
         return "it failed in the same way at the same step twice"
-    if len(failures) >= max_restarts:
+    if failures >= max_restarts:
         return f"it has used up --max-restarts {max_restarts}"
     return None
 

@@ -7,11 +7,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from paceline.launch.ranks import Ranks
+from paceline.plan import patience_for
 from paceline.pulse import Phase
 from paceline.store.presence import Pace, Vitals
 
-_PATIENCE_FACTOR = 5
-_SHORTEST_PATIENCE = 60.0
 _SLOW_STEP_FACTOR = 3
 _SCAN_SECONDS = 0.5
 _BUSY_SHARE_OF_A_CORE = 0.05
@@ -32,7 +31,7 @@ def hung_for(pods: Sequence[Vitals], timeout: float) -> float | None:
     if pace is not Pace.STEPS:
         still = min(pod.since_activity for pod in pods)
     if pace is Pace.PATIENT:
-        limit = max(limit, _PATIENCE_FACTOR * timeout, _SHORTEST_PATIENCE)
+        limit = max(limit, patience_for(timeout))
     return still if still > limit else None
 
 

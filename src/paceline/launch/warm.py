@@ -10,8 +10,8 @@ from paceline.plan import Plan
 
 
 def can_fork(plan: Plan) -> bool:
-    """Forking without exec is unsafe on macOS, and once a library has touched a GPU driver."""
-    return sys.platform == "linux" and not plan.spawn and not gpus.are_usable()
+    """Forking without exec is unsafe on macOS, and once an import has touched a GPU's driver."""
+    return sys.platform == "linux" and not plan.spawn and not gpus.is_driver_open()
 
 
 def up(plan: Plan) -> None:
@@ -22,5 +22,7 @@ def up(plan: Plan) -> None:
     if can_fork(plan) and plan.program.kind != "command":
         importlib.import_module("torch._dynamo")  # the first optimizer would pull it in
         importlib.import_module("paceline.pytorch")
+        if plan.deterministic:
+            importlib.import_module("torch._inductor.config")  # as the switch would
     gc.freeze()  # a collection in a rank would otherwise copy the pages that all of them share
     gc.enable()

@@ -15,6 +15,7 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
 from paceline.core.distributed import DistributedContext
 from paceline.core.neighbours import Neighbours, out_of_step
+from paceline.core.process_group import collective_timeout
 
 _SLICE_BYTES = 2**20  # stays in the cache while it is written, added and read back
 _SLICES_IN_TURN = 2  # so that a rank may write the next while another still reads the last
@@ -25,7 +26,7 @@ Hook = Callable[[Any, Any], torch.futures.Future[torch.Tensor]]
 def hook_for(distributed: DistributedContext) -> Hook | None:
     """A collective: a communication hook for DDP, or None where its own way is as good."""
     shared_bytes = _SLICES_IN_TURN * distributed.size * _SLICE_BYTES
-    if neighbours := distributed._meet_neighbours(dist.default_pg_timeout, shared_bytes):
+    if neighbours := distributed._meet_neighbours(collective_timeout(), shared_bytes):
         return _as_hook(_SharedMemory(neighbours).average)
     return _as_hook(_average_by_gloo) if distributed.size > 2 else None
 

@@ -13,6 +13,8 @@ from paceline.errors import InvalidType, InvalidValue
 
 TorchData: TypeAlias = dict[str, torch.Tensor] | Sequence[torch.Tensor] | torch.Tensor
 
+_BYTES_SENT_INLINE = 64 * 2**10  # the driver queues these with the kernels
+
 
 def data_length(data: Any) -> int:
     """The rows in a batch: the length of its first array or tensor."""
@@ -44,10 +46,17 @@ def _sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _sent_ahead(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From pinned memory, the copy overlaps the kernels of the step before."""
+    """From pinned memory, the copy overlaps the kernels of the step before.
+
+    From other memory, the driver would make the host wait for them.
+    """
     is_dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
-    if not (is_dense and tensor.is_cpu and tensor.is_pinned()):
+    if not (is_dense and tensor.is_cpu):
         return tensor.to(device, non_blocking=True)
+    if tensor.nbytes <= _BYTES_SENT_INLINE:
+        return tensor.to(device, non_blocking=True)
+    if not tensor.is_pinned():
+        tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     computing, copying = torch.cuda.current_stream(device), _stream_for_copies(device)
     with torch.cuda.stream(copying):
         moved = tensor.to(device, non_blocking=True)

@@ -76,7 +76,7 @@ class PyTorchTrialContext(TrialSettings):
         self.experimental = Experimental(self)
         self._aggregation_frequency = aggregation_frequency
         self._averages: dict[int, bool] = {}
-        self._gradients = Gradients(self.models, self.optimizers, distributed.size)
+        self._gradients = Gradients(self.models, self.optimizers, distributed)
         self._reducers = WrappedReducers(distributed)
         self._scaler: Any = None
         self._scaler_has_stepped = False
@@ -91,6 +91,7 @@ class PyTorchTrialContext(TrialSettings):
         self._stop_requested = False
         info = get_cluster_info()
         self._initial_batch = info.trial._steps_completed if info else 0
+        self._initial_batch_was_read = False
 
     def wrap_model(
         self,
@@ -283,6 +284,7 @@ class PyTorchTrialContext(TrialSettings):
 
     def get_initial_batch(self) -> int:
         """The step that training resumes from."""
+        self._initial_batch_was_read = True
         return self._initial_batch
 
     def set_stop_requested(self, stop_requested: bool) -> None:

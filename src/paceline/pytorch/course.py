@@ -1,11 +1,15 @@
 """What `fit` and a hand-written loop share: the start, reports, votes, saves and the end."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from paceline.core.current_run import current_run, next_fit
+from paceline.core.notices import notice_once
 from paceline.core.preemption import Preemption
 from paceline.core.vote import Ballot, Vote
 from paceline.errors import InvalidCall
@@ -14,6 +18,7 @@ from paceline.pytorch import allocator
 from paceline.pytorch.callback import Callbacks
 from paceline.pytorch.checkpoint.resume import find_start
 from paceline.pytorch.checkpoint.saver import Saver
+from paceline.pytorch.checkpoint.snapshots import Snapshots
 from paceline.pytorch.checkpoint.state import TrainingState
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.data.feed import Feed
@@ -37,9 +42,17 @@ class Course:
         own_pulse().beat(Phase.PREPARING)
         self.context, self.schedule, self._fit = context, schedule, next_fit()
         self._launch = run.plan.launch if (run := current_run()) else None
-        self.start = find_start(context.distributed, self._fit, told_checkpoint)
+        if run and run.plan.deterministic and torch.backends.cudnn.benchmark:
+            notice_once(
+                "--deterministic turns cudnn.benchmark off, since it picks kernels by timing."
+            )
+            torch.backends.cudnn.benchmark = False
+        self._snapshots = Snapshots(context)
+        self.start = find_start(context, self._snapshots, self._fit, told_checkpoint)
         self.progress = self.start.progress
         self.callbacks = Callbacks(build_callbacks())
+        if context._initial_batch_was_read:  # it was told of a checkpoint, not of a snapshot
+            self._snapshots.turn_off()
         self.window = TrainingWindow(context.distributed)
         self.state = TrainingState(context, self.callbacks, self.window, self.progress)
         self.vote, self.agreed = Vote(context.distributed), Ballot()
@@ -56,7 +69,11 @@ class Course:
         if self.context.distributed.rank == 0:
             self.reporter = Reporter(self.context, self._fit, self.progress)
             cleanup.callback(self.reporter.close)
-        self.saver = Saver(description, self.state, self.start, self._fit, self.reporter)
+        cleanup.callback(self._snapshots.close)
+        self.saver = Saver(
+            description, self.state, self._snapshots, self.start, self._fit, self.reporter
+        )
+        self.start = dataclasses.replace(self.start, snapshot=None)  # to free its memory
         cleanup.callback(self.saver.wait)
         cleanup.enter_context(self.preemption)
 
@@ -74,6 +91,7 @@ class Course:
         pulse, seconds = own_pulse(), time.monotonic() - began
         pulse.step, pulse.step_seconds = self.progress.step, seconds
         pulse.train_seconds += seconds
+        self._snapshots.note_step()
         if self.reporter:
             self.reporter.display.advance(self.progress.step)
 
@@ -101,12 +119,14 @@ class Course:
         progress.checkpoint_due |= policy == "all" or (policy == "best" and is_best)
 
     def hold_vote(self, at_boundary: bool = False) -> None:
-        interval = self.schedule.seconds_between_saves
+        interval, saver = self.schedule.seconds_between_saves, self.saver
         own = Ballot(
             self.preemption.signal,
             (at_boundary and self.context.get_stop_requested()) or self.agreed.stop_requested,
-            interval is not None and self.saver.seconds_since_save >= interval,
-            self.saver.has_failed,
+            (interval is not None and saver.seconds_since_save >= interval)
+            or saver.must_save_again,
+            saver.has_failed,
+            snapshot_not_due=not saver.is_snapshot_due,
         )
         self.agreed = self.vote.hold(own)
         if self.agreed.save_failed:
@@ -128,18 +148,26 @@ class Course:
     def save_if_due(self) -> None:
         if self.progress.checkpoint_due:
             self.progress.checkpoint_due = False
-            self.saver.save("period")
+            self.saver.save("period", is_last=self.is_over or self.must_leave)
+            self.agreed = dataclasses.replace(self.agreed, snapshot_not_due=1)
 
     def save_on_timer(self) -> None:
-        if self.agreed.timer_due and not self.is_over and not self.must_leave:
-            self.saver.save("timer")
+        """A checkpoint or a snapshot, if the last vote has found one due."""
+        agreed = self.agreed
+        if (agreed.timer_due or not agreed.snapshot_not_due) and not (
+            self.is_over or self.must_leave
+        ):
+            if agreed.timer_due:
+                self.saver.save("timer")
+            else:
+                self.saver.take_snapshot()
             self.agreed = Ballot()
 
     def finish(self) -> None:
         """Save what is unsaved. After a signal, this does not return."""
         self.progress.checkpoint_due &= self.progress.validation_due
         if self.progress.step:
-            self.saver.save("signal" if self.agreed.signal else "end")
+            self.saver.save("signal" if self.agreed.signal else "end", is_last=True)
         self.saver.finish()
         self.hold_vote()
         if self.agreed.signal:

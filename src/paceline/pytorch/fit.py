@@ -41,7 +41,7 @@ class Fit:
             except InvalidHP:
                 # Another rank may not have raised it, and would not join a save.
                 if self._context.distributed.size == 1 and self._progress.step:
-                    self._course.saver.save("end")
+                    self._course.saver.save("end", is_last=True)
                 raise
             self._course.finish()
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
+from paceline.core.distributed import DistributedContext
 from paceline.core.notices import notice_once
 from paceline.pytorch.parallel import ParallelModel, average_gradients, share_buffers
 from paceline.tensor_files import is_sharded
@@ -15,9 +16,13 @@ from paceline.tensor_files import is_sharded
 
 class Gradients:
     def __init__(
-        self, models: list[torch.nn.Module], optimizers: list[torch.optim.Optimizer], ranks: int
+        self,
+        models: list[torch.nn.Module],
+        optimizers: list[torch.optim.Optimizer],
+        distributed: DistributedContext,
     ) -> None:
-        self._models, self._optimizers, self._ranks = models, optimizers, ranks
+        self._models, self._optimizers = models, optimizers
+        self._distributed, self._ranks = distributed, distributed.size
         self._weight = 1.0
         self._hooked: dict[torch.Tensor, tuple[Any, Any]] = {}
         self._ends_window: bool | None = None
@@ -138,7 +143,7 @@ class Gradients:
         missed = [p for p in parameters if p.requires_grad and p not in seen and not is_sharded(p)]
         if all(p in self._averaged and self._averaged[p] == _stamp(p) for p in missed):
             return False
-        average_gradients(missed)
+        average_gradients(missed, self._distributed)
         is_new = any(p not in self._averaged and p.grad is not None for p in missed)
         self._averaged.update({p: _stamp(p) for p in missed})
         return is_new

@@ -44,6 +44,13 @@ class TrainingWindow:
             )
         self._own.append(Weighted({name: _kept(v) for name, v in metrics.items()}, weight))
 
+    def state(self) -> tuple[list[Metrics], list[tuple[Metrics, float]]]:
+        """The steps that are combined, and this rank's part of those that are not yet."""
+        return self.settled, [(batch.metrics, batch.weight) for batch in self._own]
+
+    def load(self, settled: list[Metrics], own: list[tuple[Metrics, float]]) -> None:
+        self.settled, self._own = settled, [Weighted(*batch) for batch in own]
+
     def settle(self) -> list[Metrics]:
         """A collective: each step's metrics, combined over the ranks."""
         own = [Weighted(to_numpy(batch.metrics), batch.weight) for batch in self._own]

@@ -29,6 +29,9 @@ class ParallelModel(DistributedDataParallel):
         known = inspect.signature(DistributedDataParallel.__init__).parameters
         options[next(name for name in _BUFFER_OPTIONS if name in known)] = False
         super().__init__(module, device_ids=[device] if device.type == "cuda" else None, **options)
+        if self._has_fixed_buckets:
+            self.reducer._push_all_rebuilt_params()
+            self.reducer._rebuild_buckets()
         self._shares_buffers = shares_buffers
         is_ours_to_average = device.type == "cpu" and self.process_group is dist.group.WORLD
         self._own_hook = averaging.hook_for(distributed) if is_ours_to_average else None
@@ -37,6 +40,21 @@ class ParallelModel(DistributedDataParallel):
         # DDP never learns of a parameter that is unfrozen later.
         self._reduced = {p for p in module.parameters() if p.requires_grad}
         self.share_buffers()
+
+    @property
+    def _has_fixed_buckets(self) -> bool:
+        """A ring adds three or more ranks in an order that depends on a value's place in a bucket.
+
+        DDP lays its buckets out anew after the first step of each process, so that step would
+        differ after a resume. Here they get their last layout at once.
+        """
+        would_move = self.static_graph or not self.find_unused_parameters
+        return would_move and _uses_a_ring(self.device_type) and self.process_group.size() > 2
+
+    def _build_parameters_for_reducer(self) -> Any:
+        parameters, are_sparse = super()._build_parameters_for_reducer()  # type: ignore[misc]
+        order = -1 if self._has_fixed_buckets else 1  # gradients come last layer first
+        return parameters[::order], are_sparse[::order]
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -73,6 +91,10 @@ class ParallelModel(DistributedDataParallel):
             share_buffers(self.module)
 
 
+def _uses_a_ring(device_type: str) -> bool:
+    return device_type != "cpu"  # where `averaging` adds in rank order
+
+
 def share_buffers(module: torch.nn.Module) -> None:
     """Give every rank the chief's buffers, such as BatchNorm's statistics."""
     for buffers in _by_type(buffer.data for buffer in module.buffers()):
@@ -86,11 +108,11 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return model.module if isinstance(model, ParallelModel) else model
 
 
-def average_gradients(parameters: list[torch.Tensor]) -> None:
+def average_gradients(parameters: list[torch.Tensor], distributed: DistributedContext) -> None:
     """For gradients that DDP has not seen. A rank that lacks one counts as zero."""
-    device = parameters[0].device
-    present = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32).to(device)
-    dist.all_reduce(present)
+    has_gradient = [parameter.grad is not None for parameter in parameters]
+    present = torch.tensor(has_gradient, dtype=torch.int32, device="cpu")
+    dist.all_reduce(present, group=distributed._group_for(present))
     gradients = []
     for parameter, count in zip(parameters, present.tolist(), strict=True):
         if count and parameter.grad is None:
@@ -99,10 +121,10 @@ def average_gradients(parameters: list[torch.Tensor]) -> None:
             gradients.append(parameter.grad)
     for gradient in gradients:
         if gradient.is_sparse:
-            dist.all_reduce(gradient.div_(dist.get_world_size()))
+            dist.all_reduce(gradient.div_(distributed.size), group=distributed._group_for(gradient))
     for dense in _by_type(gradient for gradient in gradients if not gradient.is_sparse):
-        flat = _flatten(dense).div_(dist.get_world_size())
-        dist.all_reduce(flat)
+        flat = _flatten(dense).div_(distributed.size)
+        dist.all_reduce(flat, group=distributed._group_for(flat))
         _unflatten(flat, dense)
 
 

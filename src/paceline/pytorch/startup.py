@@ -12,9 +12,10 @@ from paceline.core.cluster_info import TrialInfo, get_cluster_info
 from paceline.core.current_run import current_run
 from paceline.core.distributed import DistributedContext
 from paceline.core.notices import notice_once
+from paceline.core.process_group import gpu_for
 from paceline.errors import InvalidCall, InvalidHP, InvalidType, InvalidValue
 from paceline.pytorch.context import PyTorchTrialContext
-from paceline.seeds import seed_all
+from paceline.seeds import seed_all, use_deterministic_kernels
 from paceline.trial_contract import reject
 
 # torch draws 64 random bits for a process that nobody seeds. People choose smaller numbers.
@@ -69,6 +70,8 @@ def make_context(
         exp_conf, hparams = info.trial._config, _trial_hparams(hparams, info.trial)
         if aggregation_frequency == 1:
             aggregation_frequency = exp_conf["optimizations"]["aggregation_frequency"]
+    if (run := current_run()) and run.plan.deterministic:  # a command's launcher could not
+        use_deterministic_kernels()
     distributed = distributed or DistributedContext.from_torch_distributed()
     context = PyTorchTrialContext(
         hparams,
@@ -109,13 +112,9 @@ def _trial_hparams(passed: dict[str, Any] | None, trial: TrialInfo) -> dict[str,
 def _claim_device(distributed: DistributedContext) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    if distributed.local_rank >= torch.cuda.device_count():
-        raise InvalidValue(
-            f"this node has {distributed.local_size} ranks and {torch.cuda.device_count()} GPUs. "
-            "Lower --nproc, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
-        )
-    torch.cuda.set_device(distributed.local_rank)
-    return torch.device("cuda", distributed.local_rank)
+    device = gpu_for(distributed.local_rank)
+    torch.cuda.set_device(device)
+    return device
 
 
 def _settle_seeds(distributed: DistributedContext) -> None:

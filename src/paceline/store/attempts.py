@@ -95,6 +95,13 @@ class RankReport:
     """Its launcher had passed on the request to save before it ended."""
     total_steps: int | None = None
     train_seconds: float = 0.0
+    from_snapshot: bool = False
+    gpu_assertion: str | None = None
+    """The first device-side assert that it printed."""
+    nccl_timeout: str | None = None
+    """The collective in which NCCL gave up waiting."""
+    gpu_is_busy: bool = False
+    """At a hang, its GPU still had work to finish."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +150,8 @@ class End:
     """Seconds to wait before the next attempt."""
     total_steps: int | None = None
     train_seconds: float = 0.0
+    drops_snapshots: bool = False
+    """The failure came back after a snapshot, which may hold its cause."""
 
     @property
     def is_final(self) -> bool:

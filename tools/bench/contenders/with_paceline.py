@@ -45,8 +45,8 @@ class Trial(pytorch.PyTorchTrial):
 
 
 period: pytorch.TrainUnit = pytorch.Minutes(min(workloads.SECONDS_BETWEEN_SAVES / 60, 5))
-if workloads.STEPS_BETWEEN_SAVES:
-    period = pytorch.Batch(workloads.STEPS_BETWEEN_SAVES)
+if steps := workloads.STEPS_BETWEEN_SAVES or workloads.STEPS_TO_SAVE_AT:
+    period = pytorch.Batch(steps)
 with pytorch.init() as context:
     pytorch.Trainer(Trial(context), context).fit(
         max_length=pytorch.Epoch(workloads.FOREVER),

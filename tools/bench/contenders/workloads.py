@@ -1,10 +1,13 @@
 """The models, data and stopwatch that every contender shares. Each trains until it is killed."""
 
 import os
+import queue
 import sys
+import threading
 import time
 from pathlib import Path
 
+import gpt
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -16,7 +19,10 @@ NAME = os.environ["BENCH_WORKLOAD"]
 FOLDER = Path(os.environ["BENCH_FOLDER"])
 SECONDS_BETWEEN_SAVES = float(os.environ.get("BENCH_SAVE_EVERY", "inf"))
 STEPS_BETWEEN_SAVES = 100 if NAME == "heavy" else None
-ROWS_PER_RANK = {"wide": 8, "long": 10_000}.get(NAME, 64)
+STEPS_TO_SAVE_AT = [int(n) for n in os.environ.get("BENCH_SAVE_AT", "").split(",") if n]
+GPT_SIZE = {"gpt": (12, 768), "gpt-1b": (20, 2048)}.get(NAME)
+ROWS_PER_RANK = 16 if GPT_SIZE else {"wide": 8, "long": 10_000}.get(NAME, 64)
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FOREVER = 10**6
 
 
@@ -29,6 +35,9 @@ def perceptron(*widths: int) -> nn.Sequential:
 
 def build_model() -> nn.Module:
     torch.manual_seed(0)
+    if GPT_SIZE:
+        with DEVICE:
+            return gpt.GPT(*GPT_SIZE)
     if NAME == "tiny":
         return perceptron(784, 32, 10)
     if NAME == "wide":
@@ -43,6 +52,10 @@ def build_model() -> nn.Module:
 
 
 def build_dataset() -> TensorDataset:
+    if GPT_SIZE:
+        tokens = torch.randint(gpt.VOCABULARY, (8000 + gpt.CONTEXT,))
+        windows = tokens.unfold(0, gpt.CONTEXT + 1, 1)
+        return TensorDataset(windows[:, :-1], windows[:, 1:])
     shape = (10**7, 1) if NAME == "long" else (12_800, 1, 28, 28)
     dice = torch.Generator().manual_seed(0)
     labels = torch.randint(10, shape[:1], generator=dice)
@@ -51,11 +64,13 @@ def build_dataset() -> TensorDataset:
 
 def build_optimizer(model: nn.Module) -> torch.optim.Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if GPT_SIZE:
+        return torch.optim.AdamW(trained, lr=1e-4, fused=True)
     return torch.optim.SGD(trained, lr=0.01, momentum=0.5)
 
 
 def loss_of(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
-    return nn.functional.cross_entropy(model(batch[0]), batch[1])
+    return model(*batch) if GPT_SIZE else nn.functional.cross_entropy(model(batch[0]), batch[1])
 
 
 class Stopwatch:
@@ -66,8 +81,29 @@ class Stopwatch:
         self._file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         (FOLDER / f"rank-{os.environ['RANK']}").write_text(str(os.getpid()))
 
+        self._queued: queue.SimpleQueue = queue.SimpleQueue()
+        self._follows_gpu = bool(GPT_SIZE) and DEVICE.type == "cuda"
+        if self._follows_gpu:
+            threading.Thread(target=self._follow_gpu, daemon=True).start()
+
     def begin(self) -> None:
         self._began = time.monotonic()
 
     def end(self, step: int) -> None:
-        os.write(self._file, f"{os.getpid()} {step} {self._began} {time.monotonic()}\n".encode())
+        if self._follows_gpu:
+            (finished := torch.cuda.Event(blocking=True)).record()
+            self._queued.put((step, finished))
+        else:
+            self._write(step, self._began, time.monotonic())
+
+    def _follow_gpu(self) -> None:
+        """The host runs ahead of a large model, so a step ends when the GPU says so."""
+        ended = time.monotonic()
+        while True:
+            step, finished = self._queued.get()
+            finished.synchronize()
+            began, ended = ended, time.monotonic()
+            self._write(step, began, ended)
+
+    def _write(self, step: int, began: float, ended: float) -> None:
+        os.write(self._file, f"{os.getpid()} {step} {began} {ended}\n".encode())

@@ -15,7 +15,7 @@ import psutil
 from paceline.backends.local import strays
 from paceline.lifeline import signal_me_when_parent_dies
 from paceline.masking import mask
-from paceline.oom import oom_kills
+from paceline.memory import oom_kills
 from paceline.signals import describe_exit
 from paceline.store.log_pump import LogPump
 from paceline.store.logs import LogWriter

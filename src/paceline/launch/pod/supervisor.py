@@ -12,7 +12,7 @@ from paceline.errors import UsageError
 from paceline.launch.pod import boot, preparation
 from paceline.launch.pod.mirror import mirrored
 from paceline.masking import mask
-from paceline.oom import oom_kills
+from paceline.memory import oom_kills
 from paceline.plan import EXIT_CRASHED, EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
 from paceline.signals import as_status, describe_exit
 from paceline.store.attempts import PodTrouble

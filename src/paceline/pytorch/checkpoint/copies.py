@@ -1,50 +1,185 @@
-"""Copy a state's tensors to the CPU as quickly as memory allows, since training waits for it."""
+"""Copy a state's tensors into a slot, with as short a stall of training as can be.
+
+On the CPU that is a plain copy. On CUDA the host never waits. What a forward pass may change is
+copied ahead of it, on the training stream. Weights and optimizer state stand still until the next
+optimizer step, so they are copied on a side stream, and only that step waits for them.
+"""
 
 import contextlib
-from collections.abc import Iterator
+import ctypes
+import functools
+import threading
+from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from paceline.pytorch.checkpoint.slots import Layout, Memory
 
 _THREADS = 4
 _BYTES_WORTH_A_THREAD = 2**20
+_BYTES_WORTH_A_SIDE_STREAM = 64 * 2**20
+_MOST_GROUPS = 16
+_WITH_A_NORM = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_RELAXED_CAPTURE = 2
+
+Pairs = list[tuple[torch.Tensor, torch.Tensor]]
+"""Each target, and its source."""
+
+_ahead_of_next_step: list["Copy"] = []
 
 
-class Copies:
-    """Uses the memory of the last state again: fresh pages take several times as long to fill."""
+class Copy:
+    """It begins here, and ends with `finish`, which another thread may call."""
 
-    def __init__(self) -> None:
-        self._made: dict[tuple[Any, ...], torch.Tensor] = {}
-        self._spare: dict[tuple[Any, ...], list[torch.Tensor]] = {}
-        self._unfilled: list[tuple[torch.Tensor, torch.Tensor]] = []
+    def __init__(
+        self, layout: Layout, memory: Memory, device: torch.device, still: Container[int]
+    ) -> None:
+        """`still` has the addresses of the tensors that only an optimizer should change."""
+        self._device = device
+        self._spans: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+        self._groups: list[Pairs] = []
+        pairs = [(memory.view(place), source) for place, source in layout.sources]
+        is_async = memory.is_pinned
+        _copy_now([pair for pair in pairs if not is_async or pair[1].device != device])
+        if is_async:
+            self._enqueue([pair for pair in pairs if pair[1].device == device], still)
+
+    @property
+    def is_async(self) -> bool:
+        return bool(self._spans)
+
+    @property
+    def uses_side_stream(self) -> bool:
+        return bool(self._groups)
+
+    @property
+    def gpu_seconds(self) -> float:
+        """How long it has held up the training stream."""
+        milliseconds = (start.elapsed_time(end) for start, end in self._spans if end.query())
+        return float(sum(milliseconds)) / 1000
+
+    def wait_for_training_stream(self) -> None:
+        """After this, all but the `still` tensors have arrived."""
+        if self._spans:
+            self._spans[0][1].synchronize()
+
+    def finish(self) -> bool:
+        """Wait until all has arrived. False if a `still` tensor changed while it was copied."""
+        if not self._groups:
+            self.wait_for_training_stream()
+            return True
+        try:
+            with torch.cuda.stream(stream := _side_stream(self._device)):
+                stream.wait_event(self._spans[0][1])
+                norms = []
+                for group in self._groups:
+                    for target, source in group:
+                        target.copy_(source, non_blocking=True)
+                    norms.append(_norms(group))
+                is_same = (torch.cat(norms) == self._norms).all().to("cpu", non_blocking=True)
+                self._arrived.record(stream)
+        finally:
+            self._is_enqueued.set()
+        self._arrived.synchronize()
+        for group in self._groups:
+            group.clear()
+        return bool(is_same)
+
+    def _enqueue(self, pairs: Pairs, still: Container[int]) -> None:
+        later = [p for p in pairs if p[1].data_ptr() in still and p[1].dtype in _WITH_A_NORM]
+        is_large = sum(source.nbytes for _, source in later) >= _BYTES_WORTH_A_SIDE_STREAM
+        if not (is_large and _can_use_side_stream(self._device)):
+            later = []
+        left_for_later = {id(pair) for pair in later}
+        with self._on_training_stream():
+            for pair in pairs:
+                if id(pair) not in left_for_later:
+                    pair[0].copy_(pair[1], non_blocking=True)
+            if later:
+                # Scripts do change weights outside the optimizer, often through `.data`, which
+                # leaves no trace on the host. The norms before and after the copy tell.
+                self._groups = _in_groups(later)
+                self._norms = torch.cat([_norms(group) for group in self._groups])
+                self._is_enqueued = threading.Event()
+                self._arrived = torch.cuda.Event(blocking=True)
+                _ahead_of_next_step[:] = [self]
+
+    def _hold_back_training(self) -> None:
+        self._is_enqueued.wait()
+        with self._on_training_stream() as stream:
+            stream.wait_event(self._arrived)
 
     @contextlib.contextmanager
-    def making(self) -> Iterator[None]:
-        """Overwrites the copies of the last block. Those of this one are whole once it ends."""
-        for (_, _, *form), copy in self._made.items():
-            self._spare.setdefault(tuple(form), []).append(copy)
-        self._made = {}
-        try:
-            yield
-            with ThreadPoolExecutor(_THREADS) as pool:
-                list(pool.map(lambda pair: pair[0].copy_(pair[1]), self._unfilled))
-        finally:
-            self._spare, self._unfilled = {}, []
+    def _on_training_stream(self) -> Iterator[torch.cuda.Stream]:
+        stream = torch.cuda.current_stream(self._device)
+        start, end = (torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2))
+        start.record(stream)
+        yield stream
+        end.record(stream)
+        self._spans.append((start, end))
 
-    def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
-        if not is_plain or tensor.layout != torch.strided:
-            return tensor.detach().to("cpu", copy=True)
-        form = (tensor.dtype, tensor.shape, tensor.stride())
-        key = (tensor.data_ptr(), tensor.device, *form)
-        if key not in self._made:  # tied weights are stored once
-            spare, source = self._spare.get(form), tensor.detach()
-            copy = spare.pop() if spare else torch.empty_like(source, device="cpu")
-            self._made[key] = copy
-            # Another thread would not follow this one's CUDA stream.
-            if source.is_cpu and source.nbytes >= _BYTES_WORTH_A_THREAD:
-                self._unfilled.append((copy, source))
-            else:
-                copy.copy_(source)
-        return self._made[key]
+
+def enter_background_thread(device: torch.device) -> None:
+    """A new thread would use GPU 0, and its calls would break the capture of a CUDA graph."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        with contextlib.suppress(OSError):  # not NVIDIA's
+            mode = ctypes.c_int(_RELAXED_CAPTURE)
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+def _copy_now(pairs: Pairs) -> None:
+    large = []
+    for target, source in pairs:
+        # Another thread would not follow this one's CUDA stream.
+        if source.is_cpu and source.nbytes >= _BYTES_WORTH_A_THREAD:
+            large.append((target, source))
+        else:
+            target.copy_(source)
+    if large:
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(lambda pair: pair[0].copy_(pair[1]), large))
+
+
+def _in_groups(pairs: Pairs) -> list[Pairs]:
+    """Each is checked right after its copy, to catch a change that is later undone."""
+    most = sum(source.nbytes for _, source in pairs) / _MOST_GROUPS
+    groups: list[Pairs] = []
+    for dtype in _WITH_A_NORM:
+        size = most
+        for pair in (pair for pair in pairs if pair[1].dtype is dtype):
+            if size >= most:
+                groups.append([])
+                size = 0
+            groups[-1].append(pair)
+            size += pair[1].nbytes
+    return groups
+
+
+def _norms(pairs: Pairs) -> torch.Tensor:
+    """As bits, so that a NaN equals itself."""
+    norms = torch._foreach_norm([source for _, source in pairs], 1, dtype=torch.float64)
+    return torch.stack(norms).view(torch.int64)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@functools.cache
+def _can_use_side_stream(device: torch.device) -> bool:
+    try:
+        for dtype in _WITH_A_NORM:
+            _norms([(probe := torch.ones(2, dtype=dtype, device=device), probe)])
+    except (RuntimeError, TypeError):
+        return False
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_optimizer_step))
+    return True
+
+
+def _before_optimizer_step(*_: object) -> None:
+    if _ahead_of_next_step and not torch.cuda.is_current_stream_capturing():
+        _ahead_of_next_step.pop()._hold_back_training()

@@ -1,25 +1,31 @@
 """Copy state into a form that `torch.load(weights_only=True)` accepts, and back."""
 
+import copy
 import pickle
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from paceline.errors import InvalidType
-from paceline.pytorch.checkpoint.copies import Copies
+from paceline.store import shards
 
 _TAG = "__paceline__"
-_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
+_PLAIN = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size))
 _MAPPINGS = (dict, OrderedDict, Counter)
 
+Keep = Callable[[torch.Tensor], Any]
 
-def freeze(value: Any, copies: Copies | None = None) -> Any:
-    """A deep copy on the CPU. Training may go on while it is written."""
-    copies = copies or Copies()
-    with copies.making():
-        return _freeze(value, copies, "the checkpoint")
+
+def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def freeze(value: Any, keep: Keep = on_cpu) -> Any:
+    """A deep copy, with what `keep` gives in place of each tensor."""
+    return _freeze(value, keep, "the checkpoint")
 
 
 def thaw(value: Any) -> Any:
@@ -41,28 +47,40 @@ def thaw(value: Any) -> Any:
     return array[()] if value[_TAG] == "numpy-scalar" else array
 
 
-def _freeze(value: Any, tensors: Copies, where: str) -> Any:
+def mapped(value: Any, change: Callable[[Any, str], Any], path: str = "") -> Any:
+    """With `change(leaf, path)` in place of each leaf. A shard's stand-in is a leaf."""
+    if type(value) in (list, tuple):
+        return type(value)(mapped(item, change, f"{path}/{i}") for i, item in enumerate(value))
+    if not isinstance(value, dict) or shards.key_of(value):
+        return change(value, path)
+    changed = copy.copy(value)  # with a state dict's `_metadata`
+    for name, item in value.items():
+        changed[name] = mapped(item, change, f"{path}/{name}")
+    return changed
+
+
+def _freeze(value: Any, keep: Keep, where: str) -> Any:
     kind = type(value)
     if kind in _PLAIN and not (kind is int and value.bit_length() > 2000):
         return value
     if isinstance(value, torch.Tensor):
-        return tensors.of(value)
+        return keep(value)
     if kind in (list, tuple):
-        return kind(_freeze(item, tensors, where) for item in value)
+        return kind([_freeze(item, keep, where) for item in value])
     if kind in _MAPPINGS and all(type(key) in _PLAIN for key in value):
         frozen: Any = kind()
         for key, item in value.items():
-            frozen[key] = _freeze(item, tensors, f"{where}[{key!r}]")
+            frozen[key] = _freeze(item, keep, f"{where}[{key!r}]")
         if hasattr(value, "_metadata"):  # a state_dict's versions of its modules
-            frozen._metadata = _freeze(value._metadata, tensors, where)
+            frozen._metadata = _freeze(value._metadata, keep, where)
         return frozen
     if kind is bytes:
-        return _tagged("bytes", value)
+        return _tagged("bytes", value, keep)
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
-        tag = "numpy" if kind is np.ndarray else "numpy-scalar"
-        return {**_tagged(tag, value.tobytes()), "dtype": value.dtype.str, "shape": value.shape}
+        tagged = _tagged("numpy" if kind is np.ndarray else "numpy-scalar", value.tobytes(), keep)
+        return {**tagged, "dtype": value.dtype.str, "shape": value.shape}
     try:
-        return _tagged("pickle", pickle.dumps(value))
+        return _tagged("pickle", pickle.dumps(value), keep)
     except (pickle.PickleError, TypeError, AttributeError) as error:
         raise InvalidType(
             f"{where} holds a {kind.__name__}, which cannot be saved: {error}. Save tensors, "
@@ -70,5 +88,5 @@ def _freeze(value: Any, tensors: Copies, where: str) -> Any:
         ) from None
 
 
-def _tagged(tag: str, data: bytes) -> dict[str, Any]:
-    return {_TAG: tag, "data": torch.from_numpy(np.frombuffer(data, dtype=np.uint8).copy())}
+def _tagged(tag: str, data: bytes, keep: Keep) -> dict[str, Any]:
+    return {_TAG: tag, "data": keep(torch.from_numpy(np.frombuffer(data, dtype=np.uint8).copy()))}

@@ -1,9 +1,10 @@
-"""Decide where a `fit` starts: afresh, from the run's newest checkpoint, or from a given one."""
+"""Decide where a `fit` starts: afresh, from a snapshot, the newest checkpoint or a given one."""
 
 import dataclasses
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,11 +15,15 @@ from paceline.core.notices import notice
 from paceline.core.recorder import RecordMark
 from paceline.errors import CheckpointNotFound, PacelineError
 from paceline.pytorch.checkpoint.files import RANKS_FILE, read_counters, state_file
+from paceline.pytorch.checkpoint.snapshots import Found, Label, Snapshots
+from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.progress import Progress
 from paceline.records import from_json
 from paceline.store.checkpoints import MANIFEST, Manifest, find_damage, manifest_of
 from paceline.store.folder import Folder
 from paceline.store.runs import Store
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,32 +39,48 @@ class StartingPoint:
     """It is where this `fit` puts its checkpoints, so its step needs no second one."""
     train_seconds: float | None = None
     machine: dict[str, Any] = field(default_factory=dict)
+    newest_id: str | None = None
+    """Of this fit's checkpoints in the run."""
+    snapshot: Found | None = None
 
 
-def machine(distributed: DistributedContext) -> dict[str, Any]:
+def machine(context: PyTorchTrialContext) -> dict[str, Any]:
     """What must stay the same for a resume to give the same bits."""
+    distributed, on_gpu = context.distributed, context.device.type == "cuda"
     return {
         "ranks": distributed.size,
         "ranks per node": distributed.local_size,
         "threads per rank": torch.get_num_threads(),
         "torch build": str(torch.__version__),
         "CPU type": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "GPU type": torch.cuda.get_device_name(context.device) if on_gpu else "none",
+        **({"deterministic kernels": _has_deterministic_kernels()} if on_gpu else {}),
     }
 
 
-def find_start(distributed: DistributedContext, fit: int, told: str | None) -> StartingPoint:
+def find_start(
+    context: PyTorchTrialContext, snapshots: Snapshots, fit: int, told: str | None
+) -> StartingPoint:
     """A collective: the chief decides."""
-    decision: StartingPoint | PacelineError | None = None
-    if distributed.rank == 0:
-        try:
-            decision = _decide(current_run(), fit, told)
-            _announce(decision, machine(distributed))
-        except PacelineError as error:
-            decision = error
-    decision = distributed.broadcast(decision)
-    if not isinstance(decision, StartingPoint):
-        raise decision or AssertionError
-    return decision
+    distributed, run, info = context.distributed, current_run(), get_cluster_info()
+    if info and told == info.latest_checkpoint:
+        told = None  # the same wish, and the newest may turn out to be damaged
+
+    def follow_the_store(labels: list[Label]) -> list[bool]:
+        newest = _newest_id(run, fit)
+        return [
+            (each.manifest.fit, each.after) == (fit, newest)
+            and told in (None, each.manifest.origin)
+            for each in labels
+        ]
+
+    def from_the_store() -> StartingPoint:
+        return dataclasses.replace(_decide(run, fit, told), newest_id=_newest_id(run, fit))
+
+    found = snapshots.find(lambda labels: _by_chief(distributed, lambda: follow_the_store(labels)))
+    start = _from_snapshot(found) if found else _by_chief(distributed, from_the_store)
+    _announce(start, machine(context))
+    return start
 
 
 def locate(id_or_path: str) -> Folder:
@@ -77,10 +98,41 @@ def locate(id_or_path: str) -> Folder:
     return folder
 
 
+def _by_chief(distributed: DistributedContext, decide: Callable[[], T]) -> T:
+    """A collective. Every rank gets the chief's answer, or raises its error."""
+    answer: Any = None
+    if distributed.rank == 0:
+        try:
+            answer = decide()
+        except PacelineError as error:
+            answer = error
+    answer = distributed.broadcast(answer)
+    if isinstance(answer, PacelineError):
+        raise answer
+    return answer  # type: ignore[no-any-return]
+
+
+def _newest_id(run: CurrentRun | None, fit: int) -> str | None:
+    published = run.files.checkpoints.published() if run else []
+    return next((manifest.id for manifest in reversed(published) if manifest.fit == fit), None)
+
+
+def _from_snapshot(found: Found) -> StartingPoint:
+    label, manifest = found.label, found.label.manifest
+    return StartingPoint(
+        from_json(Progress, manifest.state),
+        checkpoint_id=label.after,
+        origin=manifest.origin,
+        is_own=label.is_saved,
+        train_seconds=manifest.train_seconds,
+        machine=manifest.machine,
+        newest_id=label.after,
+        snapshot=found,
+    )
+
+
 def _decide(run: CurrentRun | None, fit: int, told: str | None) -> StartingPoint:
     info = get_cluster_info()
-    if info and told == info.latest_checkpoint:
-        told = None  # the same wish, and the newest may turn out to be damaged
     if run:
         newest, notices = run.files.checkpoints.newest_whole(fit)
         for text in notices:
@@ -135,12 +187,25 @@ def _from_determined(folder: Folder, told: str, trial_id: int) -> StartingPoint:
     return StartingPoint(progress, str(folder), folder.name, told, is_foreign=True)
 
 
+def _has_deterministic_kernels() -> bool:
+    """Timing picks cuDNN's kernels when it may benchmark, so a restart could pick others."""
+    return torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
+
+
 def _announce(start: StartingPoint, now: dict[str, Any]) -> None:
-    if start.location is None or (start.is_foreign and not start.progress.step):
+    if start.snapshot and not start.is_own:
+        notice(f"resuming at step {start.progress.step} from a snapshot in memory")
+    elif start.snapshot or (start.location and (start.progress.step or not start.is_foreign)):
+        notice(f"resuming at step {start.progress.step} from checkpoint {start.checkpoint_id}")
+    else:
         return
-    notice(f"resuming at step {start.progress.step} from checkpoint {start.checkpoint_id}")
     changes = [f"{k}: {v} -> {now[k]}" for k, v in start.machine.items() if now.get(k, v) != v]
     if changes:
         notice(f"the bits will differ from an unbroken run's ({'; '.join(changes)}).")
+    elif now.get("deterministic kernels") is False:
+        notice(
+            "the state and the data are exactly as they were. GPU kernels may round differently "
+            "from run to run; for the bits of an unbroken run, start it with --deterministic."
+        )
     if start.is_foreign:
         notice("Determined does not store its shuffle, so a shuffled epoch goes on in a new order.")

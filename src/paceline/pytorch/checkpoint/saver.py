@@ -2,27 +2,30 @@
 
 import time
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from paceline.core import random_state
-from paceline.core.checkpoint_writer import CheckpointWriter
+from paceline.core.checkpoint_writer import CheckpointWriter, TornCopy
 from paceline.core.cluster_info import get_cluster_info
 from paceline.core.current_run import current_run
-from paceline.core.parts import Part, PartWriter, files_of, write_part
+from paceline.core.parts import PartWriter, files_of, write_part
 from paceline.errors import CheckpointError
 from paceline.pulse import Phase, own_pulse
 from paceline.pytorch.checkpoint import sharded
 from paceline.pytorch.checkpoint.files import write_files
 from paceline.pytorch.checkpoint.resume import StartingPoint, machine
-from paceline.pytorch.checkpoint.state import TrainingState
+from paceline.pytorch.checkpoint.snapshots import Label, Snapshots, Taken
+from paceline.pytorch.checkpoint.state import TrainingState, paths_on_gpu
 from paceline.pytorch.metrics import Metrics
 from paceline.pytorch.reporting import Reporter
 from paceline.records import to_json
 from paceline.store.checkpoints import Manifest, new_checkpoint_id
 from paceline.store.runs import Store
 from paceline.util import jsonable
+
+T = TypeVar("T")
 
 _HOOKS_THAT_NEED_FILES = (
     "on_checkpoint_end",
@@ -36,12 +39,14 @@ class Saver:
         self,
         description: dict[str, bytes],
         state: TrainingState,
+        snapshots: Snapshots,
         start: StartingPoint,
         fit: int,
         reporter: Reporter | None,
     ) -> None:
         self._state, self._origin, self._fit, self._reporter = state, start.origin, fit, reporter
-        self._distributed = state.context.distributed
+        self._distributed, self._snapshots = state.context.distributed, snapshots
+        self._machine = machine(state.context)
         run, self._description = current_run(), description
         self._checkpoints = run.files.checkpoints if run else Store().loose_checkpoints
         self._writer = CheckpointWriter(run, self._checkpoints) if reporter else None
@@ -52,9 +57,15 @@ class Saver:
         self._is_synchronous = any(
             self._distributed.allgather(state.callbacks.use_any(*_HOOKS_THAT_NEED_FILES))
         )
+        # Such a hook is promised a checkpoint, and may act on that.
+        if self._is_synchronous or state.callbacks.use_any("on_checkpoint_save_start"):
+            snapshots.turn_off()
+        self._newest_id = start.newest_id
         self._saved_step = state.progress.step if start.is_own else None
         self._saved_id = start.checkpoint_id if start.is_own and current_run() else None
-        self._saved_at = time.monotonic()
+        # Or a run that is killed often would never reach its timer.
+        unsaved_seconds = start.snapshot.label.seconds_since_save if start.snapshot else 0.0
+        self._saved_at = time.monotonic() - unsaved_seconds
         self._validation: tuple[int, Metrics, float | None] | None = None
 
     @property
@@ -69,6 +80,15 @@ class Saver:
     def has_failed(self) -> bool:
         return bool(self._writer and self._writer.error)
 
+    @property
+    def must_save_again(self) -> bool:
+        return bool(self._writer and self._writer.was_torn)
+
+    @property
+    def is_snapshot_due(self) -> bool:
+        """Not while a checkpoint is written, since that reads one of the two slots."""
+        return not own_pulse().writing and self._snapshots.is_due
+
     def raise_failure(self) -> NoReturn:
         raise CheckpointError(self._distributed.broadcast(self._writer and str(self._writer.error)))
 
@@ -78,21 +98,31 @@ class Saver:
         if self._writer and self._saved_id and self._saved_step == step:
             self._writer.add_validation(self._saved_id, jsonable(metrics), score)
 
-    def save(self, reason: str) -> None:
-        """At most once for each step. Training stalls for one copy of the state."""
+    def take_snapshot(self) -> None:
+        own_pulse().beat(Phase.SAVING)
+        manifest = self._manifest("", "snapshot")
+        label = Label(manifest, self._newest_id, self.is_up_to_date, self.seconds_since_save)
+        self._snapshots.take(self._state.take, label, may_overlap=self._is_mid_epoch)
+
+    def save(self, reason: str, *, is_last: bool = False) -> None:
+        """At most once for each step. Training stalls for one copy of the state, or less."""
         state = self._state
         if self.is_up_to_date:
             return
-        self.wait()  # so that at most one copy is in memory
+        self.wait()  # since it still reads its slot
         own_pulse().beat(Phase.SAVING)
-        ranks = state.take_of_ranks()
+        if state.window:
+            state.window.settle()
+        manifest = self._manifest(self._distributed.broadcast(new_checkpoint_id()), reason)
+        may_overlap = self._is_mid_epoch and not is_last and manifest.validation is None
+        label = Label(manifest, manifest.id, is_saved=True, seconds_since_save=0.0)
+        taken = self._snapshots.take(state.take, label, is_checkpoint=True, may_overlap=may_overlap)
+        assert taken is not None
+        self._saved_id = self._newest_id = manifest.id
         with random_state.forked(state.context.device):  # a hook may draw numbers
-            self._saved_id = self._write(ranks, reason)
+            self._write(manifest, taken)
             if self._is_synchronous:
-                self._saved_id, failed = self._distributed.broadcast(
-                    (self._saved_id, self.has_failed)
-                )
-                if failed:
+                if self._distributed.broadcast(self.has_failed):
                     self.raise_failure()
                 state.callbacks.call("on_checkpoint_upload_end", uuid=self._saved_id)
         self._saved_step, self._saved_at = state.progress.step, time.monotonic()
@@ -112,22 +142,17 @@ class Saver:
             folder = self._writer.checkpoints.folder / self._saved_id
             self._reporter.display.say(f"checkpoint of step {self._saved_step}: {folder}")
 
-    def _write(self, ranks: dict[str, object], reason: str) -> str | None:
-        checkpoint_id = new_checkpoint_id()
-        if self._part_writer:
-            checkpoint_id = self._distributed.broadcast(checkpoint_id)
-        if self._writer is None or self._reporter is None:
-            if self._part_writer:
-                own = self._state.take_shared()[1]
-                self._part_writer.write_in_background(
-                    checkpoint_id, lambda folder: sharded.write(own, folder, self._group)
-                )
-            return None
-        state, progress, recorder = self._state, self._state.progress, self._reporter.recorder
-        shared, parts = state.take_shared()
-        progress.record = recorder.mark()
+    @property
+    def _is_mid_epoch(self) -> bool:
+        """Between epochs, the script's own code runs before the next step."""
+        return self._state.progress.position.steps > 0
+
+    def _manifest(self, checkpoint_id: str, reason: str) -> Manifest:
+        progress = self._state.progress
+        if self._reporter:
+            progress.record = self._reporter.recorder.mark()
         step, validation, score = self._validation or (None, None, None)
-        manifest = Manifest(
+        return Manifest(
             checkpoint_id,
             progress.step,
             fit=self._fit,
@@ -136,10 +161,29 @@ class Saver:
             score=score if step == progress.step else None,
             origin=self._origin,
             train_seconds=own_pulse().train_seconds,
-            machine=machine(self._distributed),
+            machine=self._machine,
             state=to_json(progress),
         )
-        info = get_cluster_info()
+
+    def _write(self, manifest: Manifest, taken: Taken) -> None:
+        state, progress, frozen = self._state, self._state.progress, taken.frozen
+        specs, is_chief = state.shard_specs, self._distributed.rank == 0
+        if not is_chief:
+            taken.copy.wait_for_training_stream()
+        ranks = self._distributed.gather(None if is_chief else frozen.views(frozen.state["own"]))
+
+        def is_whole() -> bool:
+            own = taken.is_whole.exception() is None and taken.is_whole.result()
+            return all(self._gather(own)) if self._group else own
+
+        def write_shards(folder: Path) -> None:
+            sharded.write(frozen.views(frozen.state["shards"]), specs, folder, self._group)
+
+        if self._writer is None or self._reporter is None or ranks is None:
+            if self._part_writer:
+                self._part_writer.write_in_background(manifest.id, write_shards, is_whole)
+            return
+        recorder, info = self._reporter.recorder, get_cluster_info()
         counters = {
             "trial_id": info.trial.trial_id if info else 0,
             "batches_trained": progress.step,
@@ -151,14 +195,22 @@ class Saver:
 
         def fill(folder: Path) -> None:
             if self._group:
-                sharded.write(parts, folder, self._group)
+                write_shards(folder)
             recorder.sync()  # a resume keeps these reports, so they must outlive a power cut
-            write_files(folder, shared, ranks, counters, self._description)
+            shared = frozen.state["shared"]
+            of_ranks = {
+                "ranks": [frozen.views(frozen.state["own"]), *ranks[1:]],
+                "window": frozen.views(frozen.state["window"][0]),
+                "on_gpu": paths_on_gpu(shared),
+            }
+            write_files(folder, frozen.views(shared), of_ranks, counters, self._description)
             if self._is_synchronous:
                 state.callbacks.call("on_checkpoint_end", str(folder))
                 state.callbacks.call("on_checkpoint_write_end", str(folder))
 
         def store(numbered: Manifest) -> None:
+            if not is_whole():
+                raise TornCopy
             if self._group:
                 part = write_part(self._checkpoints, numbered.id, 0, fill)
                 self._checkpoints.publish(numbered, files_of(self._gather(part)))
@@ -168,9 +220,8 @@ class Saver:
 
         write = self._writer.write if self._is_synchronous else self._writer.write_in_background
         write(manifest, store)
-        return manifest.id
 
-    def _gather(self, own: Part) -> list[Part]:
-        parts = [own] * self._distributed.size
-        torch.distributed.all_gather_object(parts, own, group=self._group)
-        return parts
+    def _gather(self, own: T) -> list[T]:
+        values: list[Any] = [own] * self._distributed.size
+        torch.distributed.all_gather_object(values, own, group=self._group)
+        return values

@@ -1,19 +1,18 @@
 """Take the sharded tensors out of a state for a checkpoint, and put them back at any world size."""
 
-import copy
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from paceline.pytorch.checkpoint.portable import mapped
 from paceline.store import shards
 from paceline.store.folder import Folder
-from paceline.tensor_files import is_sharded
+from paceline.tensor_files import is_sharded, local_part
 
 
 def split(state: Any) -> tuple[Any, dict[str, Any]]:
-    """The state with stand-ins, and copies of this rank's parts of what they stand for."""
+    """The state with stand-ins, and the sharded tensors that they stand for."""
     parts: dict[str, Any] = {}
 
     def take(value: Any, key: str) -> Any:
@@ -21,25 +20,34 @@ def split(state: Any) -> tuple[Any, dict[str, Any]]:
             return value
         if value.placements[0].is_partial():
             value = value.redistribute(placements=_placements(None))
-        parts[key] = value.detach().to("cpu", copy=True)
+        parts[key] = value
         return shards.stand_in(key, value, getattr(value.placements[0], "dim", None))
 
-    return _mapped(state, take), parts
+    return mapped(state, take), parts
 
 
-def write(parts: dict[str, Any], folder: Path, group: Any) -> None:
-    """A collective of `group`."""
+def write(parts: dict[str, Any], specs: dict[str, Any], folder: Path, group: Any) -> None:
+    """A collective of `group`. `parts` are this rank's, on the CPU, and `specs` say of what."""
     import torch.distributed.checkpoint as dcp
+    from torch.distributed.tensor import DTensor
 
-    writer = dcp.FileSystemWriter(folder / shards.SHARDS_FOLDER, sync_files=False)  # type: ignore[attr-defined]
+    parts = {key: DTensor(part, specs[key], requires_grad=False) for key, part in parts.items()}
+    writer = dcp.FileSystemWriter(  # type: ignore[attr-defined]
+        folder / shards.SHARDS_FOLDER,
+        sync_files=False,
+        per_thread_copy_ahead=0,  # or it would make a CUDA context on GPU 0, from every rank
+    )
     try:
         dcp.save(parts, storage_writer=writer, process_group=group)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         raise OSError(str(next(iter(error.failures.values()))[0])) from None
 
 
-def joined(state: Any, checkpoint: Folder, mesh: Any = None) -> Any:
-    """With this rank's part in place of each stand-in or, without a mesh, the whole tensor."""
+def joined(state: Any, source: Folder | dict[str, torch.Tensor], mesh: Any = None) -> Any:
+    """With this rank's part in place of each stand-in or, without a mesh, the whole tensor.
+
+    `source` is a checkpoint, or the parts that this very rank had.
+    """
     wanted: dict[str, Any] = {}
 
     def make(value: Any, _: str) -> Any:
@@ -52,9 +60,12 @@ def joined(state: Any, checkpoint: Folder, mesh: Any = None) -> Any:
         place = {"device_mesh": mesh, "placements": _placements(value["dim"])}
         return wanted.setdefault(key, empty(value["shape"], dtype=value["dtype"], **place))
 
-    state = _mapped(state, make)
-    if wanted:
-        shards.read_into(wanted, checkpoint)
+    state = mapped(state, make)
+    if isinstance(source, dict):
+        for key, tensor in wanted.items():
+            local_part(tensor).copy_(source[key])
+    elif wanted:
+        shards.read_into(wanted, source)
     return state
 
 
@@ -73,14 +84,3 @@ def _placements(dim: int | None) -> list[Any]:
     from torch.distributed.tensor import Replicate, Shard
 
     return [Replicate() if dim is None else Shard(dim)]
-
-
-def _mapped(value: Any, change: Callable[[Any, str], Any], key: str = "") -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(item, change, f"{key}/{i}") for i, item in enumerate(value))
-    if not isinstance(value, dict) or shards.key_of(value):
-        return change(value, key)
-    changed = copy.copy(value)  # with a state dict's `_metadata`
-    for name, item in value.items():
-        changed[name] = _mapped(item, change, f"{key}/{name}")
-    return changed

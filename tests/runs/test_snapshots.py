@@ -1,0 +1,62 @@
+"""A restart goes on from memory, and from the store where memory cannot be trusted."""
+
+import sys
+
+import pytest
+from support.runs import bits_and_history, resumes, train_with_snapshots
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="snapshots need memfd")
+
+
+def test_a_killed_loop_loses_no_step_and_has_the_bits_of_plain_pytorch(cli):
+    _, (plain, _) = train_with_snapshots(cli, "plain", api="plain")
+    mishaps = [("kill", 0, 9), ("kill", 0, 24)]  # inside an epoch, and between two
+    output, (bits, history) = train_with_snapshots(cli, "t", api="loop", mishaps=mishaps)
+    assert resumes(output) == [(9, "snapshot"), (24, "snapshot")]
+    assert bits == plain
+    assert sum(len(per_step["loss"]) for *_, per_step in history) == 30
+
+
+def test_a_cut_off_or_poisoned_snapshot_costs_one_snapshot_and_no_bit(cli):
+    _, expected = train_with_snapshots(cli, "calm", "--nproc 3 --no-snapshots", steps=40)
+    mishaps = [("kill", 0, 9), ("kill_in_snapshot", 2, 16), ("scribble", 0, 24)]
+    mishaps += [("nan", 0, 31), ("kill", 1, 34)]
+    output, outcome = train_with_snapshots(cli, "t", "--nproc 3", steps=40, mishaps=mishaps)
+    assert resumes(output) == [(step, "snapshot") for step in (9, 16, 23, 31)]
+    assert "skipping the damaged snapshot of step 24" in output
+    assert outcome == expected
+
+
+def test_shards_come_back_from_memory_on_every_node_and_from_the_store_once_one_is_lost(cli):
+    options = {"shard": True, "save_every": 10}
+    _, expected = train_with_snapshots(cli, "calm", "--nproc 2 --no-snapshots", **options)
+    mishaps = [("kill", 1, 8), ("kill_node", 1, 17), ("kill", 0, 27)]
+    output, outcome = train_with_snapshots(cli, "t", "--nodes 2", mishaps=mishaps, **options)
+    assert resumes(output) == [(8, "snapshot"), (10, "checkpoint"), (27, "snapshot")]
+    assert outcome == expected
+
+
+def test_a_failure_that_comes_back_after_a_snapshot_is_tried_from_the_checkpoint(cli):
+    mishaps = [("poison", 0, 15)]
+    output, outcome = train_with_snapshots(cli, "t", api="loop", save_every=11, mishaps=mishaps)
+    assert resumes(output) == [(20, "snapshot"), (11, "checkpoint")]
+    assert "without the snapshot that led to the same failure" in output
+    train_with_snapshots(cli, "plain", api="plain")
+    assert outcome[0] == bits_and_history("plain")[0]
+
+
+def test_without_room_a_run_says_so_once_and_restarts_from_checkpoints(cli):
+    options = {"save_every": 10, "free_bytes": 2**20, "mishaps": [("kill", 0, 17)]}
+    output, _ = train_with_snapshots(cli, "t", **options)
+    assert resumes(output) == [(10, "checkpoint")]
+    assert output.split("restart 1")[0].count("There will be none") == 1
+
+
+@pytest.mark.parametrize("binarizes", [False, True])
+def test_a_copy_beside_the_next_step_is_whole_or_dropped(cli, binarizes):
+    options = {"width": 256, "binarizes": binarizes}
+    _, (plain, _) = train_with_snapshots(cli, "plain", api="plain", **options)
+    options |= {"api": "loop", "fakes_cuda": True, "mishaps": [("kill", 0, 20)]}
+    output, (bits, _) = train_with_snapshots(cli, "t", **options)
+    assert resumes(output) == [(20, "snapshot")]
+    assert bits == plain
