@@ -38,7 +38,9 @@ def test_spawned_ranks_give_the_same_bits(cli, undisturbed):
 
 
 def test_the_same_exception_twice_ends_the_run_and_names_the_first_cause(cli):
-    output = cli(*trainee("--nodes 2 --nproc 2", mishaps=[("always_raise", 3, 7)]), status=1)
+    output = cli(
+        *trainee("--nodes 2 --nproc 2 --no-snapshots", mishaps=[("always_raise", 3, 7)]), status=1
+    )
     closing = output[output.index("t Failed") :]
     assert "the same step twice" in closing
     assert "rank 3 (pod t-worker-1) raised at step 7: ZeroDivisionError" in closing

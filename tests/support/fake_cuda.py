@@ -7,7 +7,7 @@ import contextlib
 
 import torch
 
-from paceline.pytorch.checkpoint import copies, slots
+from paceline.pytorch.checkpoint import copies, slots, snapshots
 
 
 class Anything:
@@ -19,8 +19,7 @@ class Anything:
 
 
 def install(patch):
-    grow = slots.Slot.grow
-    patch(slots.Slot, "grow", lambda slot, capacity, pin: grow(slot, capacity, pin=True))
+    patch(snapshots, "can_copy_ahead", lambda device: True)
     patch(slots.Memory, "pin", lambda memory: setattr(memory, "is_pinned", True))
     patch(copies, "_BYTES_WORTH_A_SIDE_STREAM", 1)
     for name in ("Event", "Stream", "current_stream"):

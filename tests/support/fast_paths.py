@@ -41,7 +41,7 @@ def meet_without(lack):
     distributed.allgather(None)
     rank, patch = {
         "memory": (0, mock.patch("os.posix_fallocate", side_effect=OSError)),
-        "proc": (1, mock.patch.object(neighbours, "_open", side_effect=PermissionError)),
+        "proc": (1, mock.patch.object(neighbours, "open_address", side_effect=PermissionError)),
         "host": (2, mock.patch.object(neighbours, "_host", return_value=("elsewhere", 1))),
     }[lack]
     if rank == distributed.rank:
@@ -89,3 +89,21 @@ def copies_of_a_wrapped_model():
 
 def _open_files():
     return len(list(Path("/proc/self/fd").iterdir()))
+
+
+def first_step_equals_later_ones(fixes_buckets, **options):
+    """gloo's ring stands in for NCCL's."""
+    mock.patch("paceline.pytorch.averaging.hook_for", return_value=None).start()
+    mock.patch("paceline.pytorch.parallel._uses_a_ring", return_value=fixes_buckets).start()
+    with pytorch.init() as context:
+        layers = nn.Sequential(*(nn.Linear(400, 400) for _ in range(6)))
+        model = context.wrap_model(layers, bucket_cap_mb=1, **options)
+        rows = torch.randn(
+            4, 400, generator=torch.Generator().manual_seed(context.distributed.rank)
+        )
+        steps = []
+        for _ in range(3):
+            model.zero_grad()
+            model(rows).square().sum().backward()
+            steps.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+    return torch.equal(steps[0], steps[2])

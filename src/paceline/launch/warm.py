@@ -3,15 +3,31 @@
 import gc
 import importlib
 import os
+import re
 import sys
+from pathlib import Path
 
 from paceline import gpus
 from paceline.plan import Plan
 
+# A line of Python that sets a variable which torch or its libraries read as they are imported.
+_SETS_A_VARIABLE_FOR_TORCH = re.compile(
+    rb"""environ(\[|\.setdefault\()["'](OMP|KMP|MKL|OPENBLAS|TRITON|TORCH|PYTORCH)"""
+    rb"""(?!_(CUDA_)?ALLOC_CONF(?!.*backend:)|_NCCL|_HOME|ELASTIC)\w*["'](\]\s*=[^=]|,)"""
+)
+
 
 def can_fork(plan: Plan) -> bool:
     """Forking without exec is unsafe on macOS, and once an import has touched a GPU's driver."""
-    return sys.platform == "linux" and not plan.spawn and not gpus.is_driver_open()
+    is_safe = sys.platform == "linux" and not gpus.is_driver_open()
+    return is_safe and not plan.spawn and not _configures_torch(plan.as_run_here())
+
+
+def _configures_torch(plan: Plan) -> bool:
+    """Such a script counts on running before torch is imported."""
+    script = Path(plan.workdir, plan.program.target)
+    is_there = plan.program.kind == "script" and script.is_file()
+    return is_there and bool(_SETS_A_VARIABLE_FOR_TORCH.search(script.read_bytes()))
 
 
 def up(plan: Plan) -> None:

@@ -15,7 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from paceline.pytorch.checkpoint.slots import Layout, Memory
+from paceline.core.notices import notice
+from paceline.pytorch.checkpoint.slots import Layout, Memory, Place, Slot
 
 _THREADS = 4
 _BYTES_WORTH_A_THREAD = 2**20
@@ -34,7 +35,12 @@ class Copy:
     """It begins here, and ends with `finish`, which another thread may call."""
 
     def __init__(
-        self, layout: Layout, memory: Memory, device: torch.device, still: Container[int]
+        self,
+        layout: Layout,
+        memory: Memory,
+        device: torch.device,
+        still: Container[int],
+        is_probe: bool = False,
     ) -> None:
         """`still` has the addresses of the tensors that only an optimizer should change."""
         self._device = device
@@ -44,7 +50,10 @@ class Copy:
         is_async = memory.is_pinned
         _copy_now([pair for pair in pairs if not is_async or pair[1].device != device])
         if is_async:
-            self._enqueue([pair for pair in pairs if pair[1].device == device], still)
+            self._enqueue([pair for pair in pairs if pair[1].device == device], still, is_probe)
+        if self._groups and not is_probe:
+            _hook_optimizers()
+            _ahead_of_next_step[:] = [self]
 
     @property
     def is_async(self) -> bool:
@@ -87,10 +96,9 @@ class Copy:
             group.clear()
         return bool(is_same)
 
-    def _enqueue(self, pairs: Pairs, still: Container[int]) -> None:
+    def _enqueue(self, pairs: Pairs, still: Container[int], is_probe: bool) -> None:
         later = [p for p in pairs if p[1].data_ptr() in still and p[1].dtype in _WITH_A_NORM]
-        is_large = sum(source.nbytes for _, source in later) >= _BYTES_WORTH_A_SIDE_STREAM
-        if not (is_large and _can_use_side_stream(self._device)):
+        if not is_probe and sum(p[1].nbytes for p in later) < _BYTES_WORTH_A_SIDE_STREAM:
             later = []
         left_for_later = {id(pair) for pair in later}
         with self._on_training_stream():
@@ -104,7 +112,6 @@ class Copy:
                 self._norms = torch.cat([_norms(group) for group in self._groups])
                 self._is_enqueued = threading.Event()
                 self._arrived = torch.cuda.Event(blocking=True)
-                _ahead_of_next_step[:] = [self]
 
     def _hold_back_training(self) -> None:
         self._is_enqueued.wait()
@@ -119,6 +126,29 @@ class Copy:
         yield stream
         end.record(stream)
         self._spans.append((start, end))
+
+
+@functools.cache
+def can_copy_ahead(device: torch.device) -> bool:
+    """Try all of it on a few numbers: the driver may refuse to pin, as in some sandboxes."""
+    if device.type != "cuda":
+        return False
+    try:
+        layout, slot = Layout(), Slot()
+        probes = [torch.arange(64, dtype=dtype, device=device) for dtype in _WITH_A_NORM]
+        ahead = torch.arange(64, device=device)
+        places = [layout.place(tensor) for tensor in (*probes, ahead)]
+        memory = slot.grow(layout.size, pin=True)
+        copy = Copy(layout, memory, device, {probe.data_ptr() for probe in probes}, is_probe=True)
+        if copy.finish() and copy.uses_side_stream:
+            values = [memory.view(place).tolist() for place in places if isinstance(place, Place)]
+            if values == [list(range(64))] * len(places):
+                return True
+        why = "the check did not pass"
+    except (RuntimeError, TypeError) as error:
+        why = str(error).partition("\n")[0]
+    notice(f"copies from the GPU cannot run beside training here ({why}), so saves stall it.")
+    return False
 
 
 def enter_background_thread(device: torch.device) -> None:
@@ -170,14 +200,8 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @functools.cache
-def _can_use_side_stream(device: torch.device) -> bool:
-    try:
-        for dtype in _WITH_A_NORM:
-            _norms([(probe := torch.ones(2, dtype=dtype, device=device), probe)])
-    except (RuntimeError, TypeError):
-        return False
+def _hook_optimizers() -> None:
     register_optimizer_step_pre_hook(torch.compiler.disable(_before_optimizer_step))
-    return True
 
 
 def _before_optimizer_step(*_: object) -> None:

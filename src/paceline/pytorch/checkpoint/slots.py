@@ -115,7 +115,7 @@ class Slot:
         """With what earlier ranks have left in it."""
         return self.capacity if self._file is None else os.fstat(self._file).st_size
 
-    def grow(self, capacity: int, pin: bool) -> None:
+    def grow(self, capacity: int, pin: bool) -> Memory:
         """Slow, since it touches every page. A file keeps its content."""
         self.memory = None
         flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
@@ -127,6 +127,7 @@ class Slot:
         if pin:
             memory.pin()
         self.memory = memory
+        return memory
 
     def release(self) -> None:
         self.memory = None

@@ -25,7 +25,7 @@ from paceline.core.notices import notice
 from paceline.errors import InvalidType
 from paceline.memory import available_bytes
 from paceline.pulse import own_pulse
-from paceline.pytorch.checkpoint.copies import Copy, enter_background_thread
+from paceline.pytorch.checkpoint.copies import Copy, can_copy_ahead, enter_background_thread
 from paceline.pytorch.checkpoint.portable import freeze, mapped
 from paceline.pytorch.checkpoint.slots import Layout, Memory, Place, Slot
 from paceline.pytorch.context import PyTorchTrialContext
@@ -184,7 +184,7 @@ class Snapshots:
             began, is_safe = time.monotonic(), self._side_stream_is_safe
             # A checkpoint does not try out the side stream, since a torn copy would put it off.
             may_overlap &= is_safe is True or (is_safe is None and not is_checkpoint)
-            taken = self._fill_slot(frozen, layout, label, may_overlap)
+            taken = self._fill_slot(frozen, layout, label, may_overlap, is_checkpoint)
             seconds += time.monotonic() - began
         if taken or frozen is None:
             self._costs.append(seconds)
@@ -221,7 +221,7 @@ class Snapshots:
 
     def _make_room(self, size: int, share_of_node: float) -> None:
         """Snapshots never take more memory than they leave free."""
-        capacity, pin = int(size * (1 + _SPARE_SHARE)) + _SPARE_BYTES, self._device.type == "cuda"
+        capacity, pin = int(size * (1 + _SPARE_SHARE)) + _SPARE_BYTES, can_copy_ahead(self._device)
         capacity += -capacity % mmap.PAGESIZE
         if not self._borrowed:
             self._slot.grow(capacity, pin)
@@ -241,7 +241,12 @@ class Snapshots:
         )
 
     def _fill_slot(
-        self, state: dict[str, Any], layout: Layout, label: Label, may_overlap: bool
+        self,
+        state: dict[str, Any],
+        layout: Layout,
+        label: Label,
+        may_overlap: bool,
+        is_checkpoint: bool,
     ) -> Taken:
         slot, memory, size = self._slot, self._slot.memory, layout.size
         assert memory is not None
@@ -267,7 +272,9 @@ class Snapshots:
                     self._is_sealed = True
             return is_whole
 
-        self._work = self._in_background(finish) if copy.is_async else _done(finish())
+        # On the CPU, a snapshot is sealed here, so that the pace counts what that costs.
+        is_later = copy.is_async or is_checkpoint
+        self._work = self._in_background(finish) if is_later else _done(finish())
         return Taken(Frozen(state, memory), copy, self._work)
 
     def _open(self, number: int, snapshot: Snapshot) -> Found | None:
