@@ -35,6 +35,13 @@ def test_the_first_cause_is_not_the_first_report():
     assert [line[:11] for line in end.cause.consequences] == ["rank 1 then", "rank 0 lost"]
 
 
+def test_a_failure_that_repeats_after_a_snapshot_gets_one_try_without_snapshots():
+    first = verdict(raised(0, time=1))
+    second = verdict(raised(0, time=2), rank(1, from_snapshot=True), earlier=[first])
+    assert (first.drops_snapshots, second.drops_snapshots, second.gave_up) == (False, True, None)
+    assert "twice" in verdict(raised(0, time=3), earlier=[first, second]).gave_up
+
+
 def test_a_rank_that_leaves_early_is_named():
     end = verdict(rank(0, 0), raised(1, time=1, is_consequence=True))
     assert (end.outcome, end.cause.rank) == (Outcome.FAILED, 0)

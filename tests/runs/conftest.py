@@ -1,5 +1,8 @@
+import os
+from pathlib import Path
+
 import pytest
-from support.cli import Cli
+from support.cli import Cli, wait_for
 from support.runs import outcome, trainee
 
 
@@ -10,3 +13,18 @@ def undisturbed(tmp_path_factory):
         patch.setenv("PACELINE_HOME", str(tmp_path_factory.mktemp("undisturbed")))
         Cli()(*trainee("--nproc 3"))
         return outcome()
+
+
+@pytest.fixture
+def small_cgroup():
+    lines = Path("/proc/self/cgroup").read_text().splitlines()
+    own = next((line.split(":")[2] for line in lines if ":memory:" in line), None)
+    group = Path(f"/sys/fs/cgroup/memory{own}/paceline-test-{os.getpid()}")
+    try:
+        group.mkdir()
+    except OSError:
+        pytest.skip("needs the right to make a cgroup (v1)")
+    (group / "memory.limit_in_bytes").write_text(str(2**30))
+    yield group
+    wait_for(lambda: not (group / "cgroup.procs").read_text())
+    group.rmdir()

@@ -128,21 +128,6 @@ def test_a_job_succeeds_only_if_every_rank_does(cli):
     assert "cause: rank 1 (pod late-worker-1) exited with status 1" in output
 
 
-@pytest.fixture
-def small_cgroup():
-    lines = Path("/proc/self/cgroup").read_text().splitlines()
-    own = next((line.split(":")[2] for line in lines if ":memory:" in line), None)
-    group = Path(f"/sys/fs/cgroup/memory{own}/paceline-test-{os.getpid()}")
-    try:
-        group.mkdir()
-    except OSError:
-        pytest.skip("needs the right to make a cgroup (v1)")
-    (group / "memory.limit_in_bytes").write_text(str(2**30))
-    yield group
-    wait_for(lambda: not (group / "cgroup.procs").read_text())
-    group.rmdir()
-
-
 def test_out_of_memory_is_said_when_the_kernel_says_so(small_cgroup, cli):
     command = cli.start(*trainee("--max-restarts 0", mishaps=[("fill_memory", 0, 3)]))
     (small_cgroup / "cgroup.procs").write_text(str(command.process.pid))

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support.runs import bits_and_history, resumes, train_with_snapshots
+from support.runs import bits_and_history, resumes, snapshot_trainee, train_with_snapshots
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="snapshots need memfd")
 
@@ -45,11 +45,24 @@ def test_a_failure_that_comes_back_after_a_snapshot_is_tried_from_the_checkpoint
     assert outcome[0] == bits_and_history("plain")[0]
 
 
-def test_without_room_a_run_says_so_once_and_restarts_from_checkpoints(cli):
-    options = {"save_every": 10, "free_bytes": 2**20, "mishaps": [("kill", 0, 17)]}
-    output, _ = train_with_snapshots(cli, "t", **options)
+def in_cgroup(group, cli, **options):
+    command = cli.start(*snapshot_trainee("t", save_every=10, steps=20, **options))
+    (group / "cgroup.procs").write_text(str(command.process.pid))
+    return command.finish()
+
+
+def test_under_a_tight_limit_a_run_says_so_and_restarts_from_checkpoints(small_cgroup, cli):
+    output = in_cgroup(small_cgroup, cli, width=2048, mishaps=[("kill", 0, 17)])
     assert resumes(output) == [(10, "checkpoint")]
     assert output.split("restart 1")[0].count("There will be none") == 1
+    assert "out of memory" not in output
+
+
+def test_once_memory_has_run_out_snapshots_give_theirs_up(small_cgroup, cli):
+    mishaps = [("kill", 0, 7), ("fill_memory", 0, 13), ("kill", 0, 19)]
+    output = in_cgroup(small_cgroup, cli, mishaps=mishaps)
+    assert resumes(output) == [(7, "snapshot"), (10, "checkpoint"), (10, "checkpoint")]
+    assert "takes no more snapshots" in output
 
 
 @pytest.mark.parametrize("binarizes", [False, True])

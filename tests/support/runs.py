@@ -51,12 +51,15 @@ def outcome(name="t"):
     return (output_of(name) / "bits").read_text(), history, losses
 
 
-def train_with_snapshots(cli, name, flags="", status=0, **options):
-    """The output of a run of the snapshot trainee, and what no fault may change."""
+def snapshot_trainee(name, flags="", **options):
+    """The words of a `paceline run`."""
     script = TRAINEE.with_name("snapshot_trainee.py")
-    words = ["run", script, "--name", name, "--seed", "1", *flags.split()]
-    output = cli(*words, "--", json.dumps(options), status=status)
-    return output, bits_and_history(name)
+    return ["run", script, "--name", name, "--seed", "1", *flags.split(), "--", json.dumps(options)]
+
+
+def train_with_snapshots(cli, name, flags="", **options):
+    """The run's output, and what no fault may change."""
+    return cli(*snapshot_trainee(name, flags, **options)), bits_and_history(name)
 
 
 def bits_and_history(name):

@@ -44,7 +44,6 @@ class Options:
     """Changes the weights through `.data` for each forward pass, and then changes them back."""
     forbids_sync: bool = False
     fakes_cuda: bool = False
-    free_bytes: int | None = None
     mishaps: tuple = ()
 
 
@@ -91,6 +90,9 @@ def suffer(what, model):
     elif what == "scribble":
         os.pwrite(newest_slot(), os.urandom(64), 2 * os.sysconf("SC_PAGE_SIZE") + 65536)
         die()
+    elif what == "fill_memory":
+        Path("/proc/self/oom_score_adj").write_text("1000")
+        list(iter(lambda: b"x" * SIZE * 2**24, None))
     elif what == "nan":
         model.head.bias.data.fill_(math.nan)
     elif what == "poison":  # finite, so that it gets into the snapshots
@@ -214,8 +216,6 @@ def main(options):
     vote._MOST_STEPS_BETWEEN_VOTES = 1
     if options.fakes_cuda:
         fake_cuda.install(setattr)
-    if options.free_bytes is not None:
-        snapshots.available_bytes = lambda: options.free_bytes
     if os.environ.get("ONE_NCCL_HOST_PER_RANK"):  # or NCCL would refuse ranks on one card
         os.environ.update(NCCL_HOSTID=f"host-{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     training = {"plain": plainly, "loop": in_a_loop, "trial": as_a_trial}[options.api](options)

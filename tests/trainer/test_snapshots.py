@@ -54,7 +54,7 @@ def test_tensors_of_every_layout_keep_their_values_and_tied_ones_are_stored_once
         torch.tensor(True),
         grid.cfloat().conj(),
     ]
-    tensors += [torch.ones(2**19), torch.eye(2).to_sparse()]
+    tensors += [torch.ones(2**23), torch.eye(2).to_sparse()]
     back = copied(tensors)
     for before, after in zip(tensors, back, strict=True):
         torch.testing.assert_close(after, before, rtol=0, atol=0)

@@ -71,8 +71,9 @@ class Launcher:
         """The pod's exit status."""
         self._peers.publish(PodState.WARMING)
         self._pod.warm_up(self._run.plan())
-        while (status := self._advance()) is None:
-            time.sleep(_POLL_SECONDS * self._run.folder.slowness)
+        status = None
+        while status is None:
+            status = self._advance()
         self._snapshots.release()
         with contextlib.suppress(OSError):
             self._peers.publish(PodState.GONE)
@@ -94,12 +95,15 @@ class Launcher:
         if self._pod.must_leave or plan.launch != self._launch:
             return EXIT_REPLACE_ME
         self._peers.publish(PodState.READY, len(history) + 1)
+        has_started = False
         if last and last.end is None:
             self._wait_outside(last.start, plan)
         elif plan.suspended and plan.trial:
             return EXIT_DONE  # its lane goes on to the next
         elif not plan.suspended and not self._is_backing_off(last):
-            self._try_to_start(len(history) + 1, plan)
+            has_started = self._try_to_start(len(history) + 1, plan)
+        if not has_started:
+            time.sleep(_POLL_SECONDS * self._run.folder.slowness)
         return None
 
     def _keep_or_drop_snapshots(self, history: list[Attempt]) -> None:
@@ -139,16 +143,16 @@ class Launcher:
             return False
         return time.time() < last.end.time + last.end.delay
 
-    def _try_to_start(self, number: int, plan: Plan) -> None:
+    def _try_to_start(self, number: int, plan: Plan) -> bool:
         """The ready pod with the lowest index opens the attempt, and hosts its store."""
         ready = [member for member in self._peers.ready_for(number) if member.index < plan.nodes]
         if len(ready) < plan.min_nodes:
             self._enough_since = None
-            return
+            return False
         self._enough_since = self._enough_since or time.monotonic()
         is_last_call = time.monotonic() - self._enough_since < _LAST_CALL_SECONDS
         if ready[0] != self._me or (len(ready) < plan.nodes and is_last_call):
-            return
+            return False
         # The port is held from here on, so no other job can take it.
         family = socket.AF_INET6 if ":" in self._pod.address else socket.AF_INET
         listener = socket.create_server((self._pod.address, 0), family=family, backlog=4096)
@@ -156,5 +160,6 @@ class Launcher:
         start = Start(number, self._launch, time.time(), ready, plan.nproc, self._pod.address, port)
         if self._run.attempts.files(number).start.create(start):
             self._listener = listener
-        else:
-            listener.close()
+            return True
+        listener.close()
+        return False

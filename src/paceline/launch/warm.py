@@ -1,5 +1,6 @@
 """Pay for importing torch once, so that every rank of every attempt can be forked warm."""
 
+import contextlib
 import gc
 import importlib
 import os
@@ -12,7 +13,7 @@ from paceline.plan import Plan
 
 # A line of Python that sets a variable which torch or its libraries read as they are imported.
 _SETS_A_VARIABLE_FOR_TORCH = re.compile(
-    rb"""environ(\[|\.setdefault\()["'](OMP|KMP|MKL|OPENBLAS|TRITON|TORCH|PYTORCH)"""
+    rb"""environ(\[|\.setdefault\()["'](OMP|KMP|MKL|OPENBLAS|PROTOCOL|TRITON|TORCH|PYTORCH)"""
     rb"""(?!_(CUDA_)?ALLOC_CONF(?!.*backend:)|_NCCL|_HOME|ELASTIC)\w*["'](\]\s*=[^=]|,)"""
 )
 
@@ -38,6 +39,9 @@ def up(plan: Plan) -> None:
     if can_fork(plan) and plan.program.kind != "command":
         importlib.import_module("torch._dynamo")  # the first optimizer would pull it in
         importlib.import_module("paceline.pytorch")
+        with contextlib.suppress(ImportError):  # the first report of each attempt would
+            importlib.import_module("tensorboard.compat.proto.event_pb2")
+            importlib.import_module("tensorboard.summary.writer.record_writer")
         if plan.deterministic:
             importlib.import_module("torch._inductor.config")  # as the switch would
     gc.freeze()  # a collection in a rank would otherwise copy the pages that all of them share

@@ -1,5 +1,6 @@
 """Combine the metrics of batches and ranks so that every row counts once."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,11 +45,17 @@ class TrainingWindow:
             )
         self._own.append(Weighted({name: _kept(v) for name, v in metrics.items()}, weight))
 
-    def state(self) -> tuple[list[Metrics], list[tuple[Metrics, float]]]:
+    def state(self) -> tuple[list[Metrics], Sequence[tuple[Metrics, float]]]:
         """The steps that are combined, and this rank's part of those that are not yet."""
-        return self.settled, [(batch.metrics, batch.weight) for batch in self._own]
+        own = [(batch.metrics, batch.weight) for batch in self._own]
+        for metrics, _ in own:
+            if tensors := {k: v for k, v in metrics.items() if isinstance(v, torch.Tensor)}:
+                if not all(tensor.is_cpu for tensor in tensors.values()):
+                    return self.settled, own
+                metrics.update(to_numpy(tensors))
+        return self.settled, deque(own)  # which a snapshot pickles in one go
 
-    def load(self, settled: list[Metrics], own: list[tuple[Metrics, float]]) -> None:
+    def load(self, settled: list[Metrics], own: Sequence[tuple[Metrics, float]]) -> None:
         self.settled, self._own = settled, [Weighted(*batch) for batch in own]
 
     def settle(self) -> list[Metrics]:

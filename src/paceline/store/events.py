@@ -24,7 +24,7 @@ class EventMark:
 
 
 class EventWriter:
-    """`write` raises ImportError without tensorboard, which is too slow to import at a restart."""
+    """`write` raises ImportError without tensorboard, which nothing else of a run needs."""
 
     def __init__(self, folder: Path, stream: int, keep: EventMark | None) -> None:
         folder.mkdir(parents=True, exist_ok=True)

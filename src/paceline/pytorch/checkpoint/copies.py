@@ -19,7 +19,7 @@ from paceline.core.notices import notice
 from paceline.pytorch.checkpoint.slots import Layout, Memory, Place, Slot
 
 _THREADS = 4
-_BYTES_WORTH_A_THREAD = 2**20
+_BYTES_FOR_A_THREAD, _BYTES_WORTH_THREADS = 2**20, 32 * 2**20
 _BYTES_WORTH_A_SIDE_STREAM = 64 * 2**20
 _MOST_GROUPS = 16
 _WITH_A_NORM = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -100,11 +100,9 @@ class Copy:
         later = [p for p in pairs if p[1].data_ptr() in still and p[1].dtype in _WITH_A_NORM]
         if not is_probe and sum(p[1].nbytes for p in later) < _BYTES_WORTH_A_SIDE_STREAM:
             later = []
-        left_for_later = {id(pair) for pair in later}
         with self._on_training_stream():
-            for pair in pairs:
-                if id(pair) not in left_for_later:
-                    pair[0].copy_(pair[1], non_blocking=True)
+            for target, source in _without(pairs, later):
+                target.copy_(source, non_blocking=True)
             if later:
                 # Scripts do change weights outside the optimizer, often through `.data`, which
                 # leaves no trace on the host. The norms before and after the copy tell.
@@ -161,16 +159,19 @@ def enter_background_thread(device: torch.device) -> None:
 
 
 def _copy_now(pairs: Pairs) -> None:
-    large = []
-    for target, source in pairs:
-        # Another thread would not follow this one's CUDA stream.
-        if source.is_cpu and source.nbytes >= _BYTES_WORTH_A_THREAD:
-            large.append((target, source))
-        else:
-            target.copy_(source)
-    if large:
+    # Another thread would not follow this one's CUDA stream.
+    on_cpu = [pair for pair in pairs if pair[1].is_cpu and pair[1].nbytes >= _BYTES_FOR_A_THREAD]
+    if sum(source.nbytes for _, source in on_cpu) >= _BYTES_WORTH_THREADS:
         with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(lambda pair: pair[0].copy_(pair[1]), large))
+            list(pool.map(lambda pair: pair[0].copy_(pair[1]), on_cpu))
+        pairs = _without(pairs, on_cpu)
+    for target, source in pairs:
+        target.copy_(source)
+
+
+def _without(pairs: Pairs, others: Pairs) -> Pairs:
+    left_out = set(map(id, others))
+    return [pair for pair in pairs if id(pair) not in left_out]
 
 
 def _in_groups(pairs: Pairs) -> list[Pairs]:

@@ -15,6 +15,7 @@ from paceline.store import shards
 _TAG = "__paceline__"
 _PLAIN = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size))
 _MAPPINGS = (dict, OrderedDict, Counter)
+_MOST_BITS = 2000  # torch refuses a longer integer
 
 Keep = Callable[[torch.Tensor], Any]
 
@@ -61,11 +62,13 @@ def mapped(value: Any, change: Callable[[Any, str], Any], path: str = "") -> Any
 
 def _freeze(value: Any, keep: Keep, where: str) -> Any:
     kind = type(value)
-    if kind in _PLAIN and not (kind is int and value.bit_length() > 2000):
+    if kind in _PLAIN and not (kind is int and value.bit_length() > _MOST_BITS):
         return value
     if isinstance(value, torch.Tensor):
         return keep(value)
     if kind in (list, tuple):
+        if _are_small_integers(value):  # such as the 625 of `random`
+            return kind(value)
         return kind([_freeze(item, keep, where) for item in value])
     if kind in _MAPPINGS and all(type(key) in _PLAIN for key in value):
         frozen: Any = kind()
@@ -86,6 +89,10 @@ def _freeze(value: Any, keep: Keep, where: str) -> Any:
             f"{where} holds a {kind.__name__}, which cannot be saved: {error}. Save tensors, "
             "arrays, numbers, text and containers of them."
         ) from None
+
+
+def _are_small_integers(values: Any) -> bool:
+    return set(map(type, values)) == {int} and max(map(int.bit_length, values)) <= _MOST_BITS
 
 
 def _tagged(tag: str, data: bytes, keep: Keep) -> dict[str, Any]:

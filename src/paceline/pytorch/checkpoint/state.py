@@ -44,8 +44,9 @@ class TrainingState:
         context, own = self.context, self._take_own()
         shared, parts = dict[str, Any](), dict[str, Any]()
         if context.distributed.rank == 0 or context._gradients.sharded:
-            with random_state.forked(context.device):  # a hook may draw numbers
-                shared, parts = self._take_shared(own["random"])
+            shared, parts = self._take_shared(own["random"])
+            if self.callbacks.named:  # which may have drawn numbers
+                random_state.restore(own["random"], context.device)
         self.shard_specs = {key: part._spec for key, part in parts.items()}
         shards = {key: local_part(part) for key, part in parts.items()}
         return {"own": own, "window": self.window.state(), "shared": shared, "shards": shards}
