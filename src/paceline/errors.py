@@ -46,6 +46,14 @@ class FormatError(UsageError):
     """A stored file is not in a format that this release reads."""
 
 
+class Changed(FormatError):
+    """The script has other data, models or settings than its checkpoint. The run is suspended."""
+
+
+class Diverged(PacelineError):
+    """Training has made a weight NaN or infinite."""
+
+
 class CheckpointError(PacelineError):
     """A checkpoint could not be written."""
 

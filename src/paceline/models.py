@@ -3,7 +3,6 @@
 `where` takes `store`, `on`, `profile`, `kube_context` and `namespace`, as `submit` does.
 """
 
-import json
 import os
 import re
 import shutil
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InvalidValue, UsageError, store_errors
+from paceline.records import dump_json
 from paceline.store.catalog import Catalog, Version
 from paceline.store.runs import Store
 from paceline.transfer import pulling
@@ -32,16 +32,19 @@ def register(
     hparams: Mapping[str, Any] | None = None,
     files: Sequence[str | os.PathLike[str]] = (),
     alias: str | None = None,
+    allow_nan: bool = False,
     **where: Any,
 ) -> Version | None:
     """Store the next version of `name`.
 
     `source` is a module, a state dict, a Run, or the name of a run, a checkpoint's id, a path or a
     URL. Inside a job it defaults to the job's own run, every rank makes the call, and only rank 0
-    gets the version. `files`, such as a config.json, are stored beside the weights.
+    gets the version. `files`, such as a config.json, are stored beside the weights. Weights
+    with a NaN are refused, unless `allow_nan`.
     """
     from paceline.registry import weights
     from paceline.registry.lineage import LINEAGE_FILE
+    from paceline.registry.safetensors_file import first_with_nan
 
     is_named = source is None or isinstance(source, str | os.PathLike) or hasattr(source, "_files")
     if os.environ.get("RANK", "0") != "0":
@@ -54,9 +57,15 @@ def register(
         if alias is not None:
             Catalog.checked_alias(alias)
         about = _from_named(source, folder, where) if is_named else _from_memory(source, folder)
+        for file in () if allow_nan else sorted(folder.glob("*.safetensors")):
+            if tensor := first_with_nan(file):
+                raise InvalidValue(
+                    f"'{tensor}' holds NaN, so nothing is registered. Use an earlier checkpoint, "
+                    "or pass --allow-nan (allow_nan=True) if that is meant."
+                )
         for key, given in (("metrics", metrics), ("hparams", hparams)):
             about[key] = {**about.get(key, {}), **jsonable(given or {})}
-        (folder / LINEAGE_FILE).write_text(json.dumps(about, indent=1) + "\n")
+        (folder / LINEAGE_FILE).write_text(dump_json(about, indent=1) + "\n")
         _add_files(files, folder)
         version = push_anew(models, name, folder, about)
         if alias is not None:

@@ -152,6 +152,8 @@ class Plan:
     grace_seconds: int = DEFAULT_GRACE_SECONDS
     keep_latest: int = DEFAULT_KEEP_LATEST
     keep_best: int = 1
+    limits_own_checkpoints: bool = False
+    """Whether `keep_latest` was asked for, and so holds for what a script stores itself."""
     spawn: bool = False
     snapshots: bool = True
     deterministic: bool = False

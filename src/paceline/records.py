@@ -3,12 +3,41 @@
 import dataclasses
 import enum
 import functools
+import json
+import math
 import types
 import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+FLOAT_TAG = "$float"
+
+
+def dump_json(value: Any, **options: Any) -> str:
+    """JSON has no NaN or infinity, so they are written as {"$float": "nan"}."""
+    try:
+        return json.dumps(value, allow_nan=False, **options)
+    except ValueError:
+        return json.dumps(_tagged(value), allow_nan=False, **options)
+
+
+def load_json(text: bytes) -> Any:
+    return json.loads(text, object_hook=_untagged if FLOAT_TAG.encode() in text else None)
+
+
+def _tagged(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return {FLOAT_TAG: str(value)}
+    if isinstance(value, dict):
+        return {key: _tagged(item) for key, item in value.items()}
+    return list(map(_tagged, value)) if isinstance(value, list | tuple) else value
+
+
+def _untagged(data: dict[str, Any]) -> Any:
+    is_tag = len(data) == 1 and data.get(FLOAT_TAG) in ("nan", "inf", "-inf")
+    return float(data[FLOAT_TAG]) if is_tag else data
 
 
 def to_json(record: Any) -> dict[str, Any]:

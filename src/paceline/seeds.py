@@ -32,6 +32,19 @@ def seed_all(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def reseed_untouched(old: int, new: int) -> None:
+    """Those generators that nobody has seeded or drawn from since they got the seed `old`."""
+    import numpy as np
+    import torch
+
+    if random.getstate() == random.Random(old).getstate():
+        random.seed(new)
+    if str(np.random.get_state()) == str(np.random.RandomState(old % 2**32).get_state()):
+        np.random.seed(new % 2**32)
+    if torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(old).get_state()):
+        torch.manual_seed(new)
+
+
 def use_deterministic_kernels() -> None:
     import torch
 

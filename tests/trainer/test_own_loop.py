@@ -73,9 +73,8 @@ def test_breaking_out_ends_an_epoch_and_metrics_may_have_gaps(capsys):
 def test_what_could_not_resume_is_refused():
     loop = Loop()
     optimizer = torch.optim.SGD(loop.wrap_model(network()).parameters())
-    for keep in ([], [optimizer, 3]):
-        with pytest.raises(UsageError, match="keep"):
-            loop.epochs(1, keep=keep)
+    with pytest.raises(UsageError, match="keep"):
+        loop.epochs(1, keep=[optimizer, 3])
     with pytest.raises(UsageError, match="belongs inside"):
         loop.batches(DataLoader(Points(3)))
 
@@ -87,14 +86,6 @@ def small_loop(**options):
 
 def saved_steps():
     return {each.step: each.id for each in Store().loose_checkpoints.published()}
-
-
-def test_a_scheduler_that_is_not_kept_is_refused():
-    loop, optimizer, _ = small_loop()
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-    with pytest.raises(UsageError, match="a scheduler"):
-        loop.epochs(1, keep=[optimizer])
-    assert list(loop.epochs(1, keep=[optimizer, scheduler])) == [0]
 
 
 def test_the_batch_index_outlives_a_resume_and_enumerate_draws_a_warning(capsys):
@@ -113,12 +104,8 @@ def test_the_batch_index_outlives_a_resume_and_enumerate_draws_a_warning(capsys)
     assert "loop.batch_index" in capsys.readouterr().err
 
 
-def test_stop_saves_and_a_break_says_that_it_has_not(capsys):
+def test_stop_saves():
     loop, optimizer, loader = small_loop()
-    for _ in loop.epochs(5, keep=[optimizer]):
-        list(loop.batches(loader))
-        break
-    assert saved_steps() == {} and "step 4 is not saved" in capsys.readouterr().err
     for epoch in loop.epochs(5, keep=[optimizer]):
         list(loop.batches(loader))
         if epoch == 1:

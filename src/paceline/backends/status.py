@@ -199,6 +199,8 @@ def _state(seen: Observed, current: Attempt | None) -> State:
     """A run comes to rest only when its pods are gone."""
     end = current.end if current else None
     if not seen.has_live_pods:
+        if end and end.is_final and end.cause and end.cause.kind == "change":
+            return State.SUSPENDED
         if end and end.is_final:
             return State.SUCCEEDED if end.outcome is Outcome.SUCCEEDED else State.FAILED
         for state in (State.FAILED, State.SUSPENDED):

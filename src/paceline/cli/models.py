@@ -31,13 +31,16 @@ def register(
     file: Annotated[
         list[str] | None, Option(metavar="PATH", help="Add a file, or those of a folder.")
     ] = None,
+    allow_nan: Annotated[bool, Option("--allow-nan", help="Take weights with a NaN.")] = False,
     **where: Any,
 ) -> None:
     """Store weights as the next version of NAME: of a run, its best checkpoint, else its latest."""
     from paceline import models
 
     metrics = dict(map(_metric, metric or ()))
-    version = models.register(name, source, metrics=metrics, files=file or (), alias=alias, **where)
+    version = models.register(
+        name, source, metrics=metrics, files=file or (), alias=alias, allow_nan=allow_nan, **where
+    )
     if version is None:
         raise InvalidValue("RANK is set and is not 0, so nothing is registered. Unset it.")
     print(f"registered {version} from {_origin(version)}")

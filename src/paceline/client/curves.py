@@ -1,6 +1,5 @@
 """A run's metrics as curves: each line is parsed once, and a long curve is thinned for drawing."""
 
-import json
 import math
 from array import array
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 import pydantic_core
 
+from paceline.records import FLOAT_TAG, load_json
 from paceline.store import metrics
 from paceline.store.folder import Folder
 from paceline.store.segments import Line
@@ -111,7 +111,8 @@ class Curves:
 
 def _parse(line: bytes) -> Any:
     """pydantic's parser reads floats several times as fast, but refuses a lone surrogate."""
-    for parse in (pydantic_core.from_json, json.loads):
+    is_tagged = FLOAT_TAG.encode() in line
+    for parse in (load_json,) if is_tagged else (pydantic_core.from_json, load_json):
         try:
             return parse(line)
         except ValueError:

@@ -1,7 +1,6 @@
 """`context.checkpoint` of the Core API: folders of the script's own files, whole or absent."""
 
 import contextlib
-import json
 import os
 import shutil
 import tempfile
@@ -9,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from paceline.core.checkpoint_writer import CheckpointWriter
+from paceline.core.checkpoint_writer import SCRIPT, CheckpointWriter
 from paceline.core.current_run import current_run, find_checkpoint
 from paceline.core.distributed import DistributedContext
 from paceline.core.notices import notice
@@ -17,6 +16,7 @@ from paceline.core.parts import Part, files_of
 from paceline.core.train_context import TrainContext
 from paceline.errors import CheckpointError, CheckpointNotFound, InvalidCall, InvalidValue
 from paceline.pulse import Phase, own_pulse
+from paceline.records import dump_json, load_json
 from paceline.store.checkpoints import (
     Checkpoints,
     Manifest,
@@ -74,7 +74,7 @@ class CheckpointContext:
                 folder.mkdir(parents=True, exist_ok=True)
                 yield folder, manifest.id
                 if self._writer and not (folder / _METADATA_FILE).exists():
-                    (folder / _METADATA_FILE).write_text(json.dumps(merged, indent=2))
+                    (folder / _METADATA_FILE).write_text(dump_json(merged, indent=2))
             parts = everyone.gather(Part(files)) if everyone else [Part(files)]
             failure = self._publish(manifest, parts or [])
             if failure := everyone.broadcast(failure) if everyone else failure:
@@ -127,7 +127,7 @@ class CheckpointContext:
         folder = self._find(storage_id)
         if (manifest := manifest_of(folder).read()) and "metadata" in manifest.state:
             return dict(manifest.state["metadata"])
-        return dict(json.loads(folder.read(_METADATA_FILE) or b"{}"))
+        return dict(load_json(folder.read(_METADATA_FILE) or b"{}"))
 
     def delete(self, storage_id: str) -> None:
         if not self._find(storage_id).path.startswith(f"{self._checkpoints.folder.path}/"):
@@ -143,7 +143,7 @@ class CheckpointContext:
             new_checkpoint_id(),
             step,
             fit=self._fit,
-            reason="script",
+            reason=SCRIPT,
             validation=validation if at == step else None,
             score=score if at == step else None,
             train_seconds=own_pulse().train_seconds,

@@ -12,19 +12,19 @@ from paceline.pulse import own_pulse
 from paceline.store.checkpoints import Checkpoints, Manifest, manifest_of
 from paceline.store.retention import expendable
 
-TIMER = "timer"
+TIMER, SCRIPT = "timer", "script"
 _TIMER_SAVES_KEPT_OUTSIDE_A_RUN = 2
 
 
-class TornCopy(Exception):
-    """The state changed while it was copied, so nothing is written and the save is due again."""
+class UnfitCopy(Exception):
+    """The copy of the state is torn or has diverged, so nothing is written."""
 
 
 class CheckpointWriter:
     def __init__(self, run: CurrentRun | None, checkpoints: Checkpoints) -> None:
         self._run, self.checkpoints = run, checkpoints
         self.error: CheckpointError | None = None
-        self.was_torn = False
+        self.has_skipped = False
         self._thread: threading.Thread | None = None
         self._written: list[Manifest] = []
         self._number = 0
@@ -35,7 +35,7 @@ class CheckpointWriter:
     def write_in_background(self, manifest: Manifest, store: Callable[[Manifest], None]) -> None:
         """`store` runs in another thread, so it may only use copies of the training state."""
         self.wait()
-        own_pulse().writing, self.was_torn = True, False
+        own_pulse().writing, self.has_skipped = True, False
         self._thread = threading.Thread(
             target=self.write, args=(manifest, store), name="checkpoint-writer"
         )
@@ -50,8 +50,8 @@ class CheckpointWriter:
             store(manifest)
             self._written.append(manifest)
             self._prune()
-        except TornCopy:
-            self.was_torn = True
+        except UnfitCopy:
+            self.has_skipped = True
         except Exception as error:
             with contextlib.suppress(OSError):
                 if manifest not in self._written:
@@ -78,12 +78,16 @@ class CheckpointWriter:
         self.wait()
         document = manifest_of(self.checkpoints.folder / checkpoint_id)
         if manifest := document.read():
+            metrics = {**(manifest.validation or {}), **metrics}
+            score = manifest.score if score is None else score
             document.write(dataclasses.replace(manifest, validation=metrics, score=score))
 
     def _prune(self) -> None:
         if self._run:
             plan = self._run.plan
-            surplus = expendable(self.checkpoints.published(), plan.keep_latest, plan.keep_best)
+            is_asked = plan.limits_own_checkpoints or plan.experiment is not None
+            ours = [m for m in self.checkpoints.published() if is_asked or m.reason != SCRIPT]
+            surplus = expendable(ours, plan.keep_latest, plan.keep_best)
         else:  # what the script asked for is never removed
             timer_saves = [manifest for manifest in self._written if manifest.reason == TIMER]
             surplus = expendable(timer_saves, _TIMER_SAVES_KEPT_OUTSIDE_A_RUN, keep_best=0)

@@ -8,8 +8,8 @@ from typing import Any
 
 from paceline.core.checkpoint_context import CheckpointContext
 from paceline.core.cluster_info import get_cluster_info
-from paceline.core.current_run import next_fit
 from paceline.core.distributed import DistributedContext
+from paceline.core.identity import claim_training, finish_training
 from paceline.core.notices import notice_once
 from paceline.core.preempt_context import PreemptContext, PreemptMode
 from paceline.core.train_context import TrainContext
@@ -70,7 +70,8 @@ class Context:
         preempt_mode: PreemptMode,
         has_events: bool,
     ) -> None:
-        fit, self._cleanup = next_fit(), contextlib.ExitStack()
+        fit = self._fit = claim_training() if distributed.rank == 0 else 0
+        self._cleanup = contextlib.ExitStack()
         self.distributed, self.info = distributed, get_cluster_info()
         self.train = TrainContext(distributed, fit, has_events)
         self.checkpoint = CheckpointContext(distributed, fit, self.train, storage)
@@ -89,6 +90,8 @@ class Context:
                 reject(error)
             if error is None or (isinstance(error, SystemExit) and not error.code):
                 self.preempt._leave_if_preempted()
+                if self.distributed.rank == 0:
+                    finish_training(self._fit)
 
 
 def init(

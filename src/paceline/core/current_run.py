@@ -1,7 +1,6 @@
 """The run that this process belongs to, if `paceline run` started it."""
 
 import functools
-import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,14 +25,6 @@ class CurrentRun:
         path = self.writable(self.files.tensorboard) / f"rank-{rank}"
         path.mkdir(parents=True, exist_ok=True)
         return path
-
-
-_fits = itertools.count()
-
-
-def next_fit() -> int:
-    """A script may train several times. After a restart, each time finds its own checkpoints."""
-    return next(_fits)
 
 
 def find_checkpoint(checkpoint_id: str) -> Folder | None:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import distributed_c10d
-from torch.distributed.constants import default_pg_nccl_timeout, default_pg_timeout
+from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import rendezvous
 
 from paceline.core.current_run import current_run
@@ -75,10 +75,10 @@ def any_rank_shares(store: Store, rank: int, size: int, gpu: str) -> bool:
 
 
 def _has_default_nccl_timeout() -> bool:
-    if "nccl" not in dist.get_backend():
+    if not torch.cuda.is_available() or "cuda:nccl" not in dist.get_backend_config():
         return False
     nccl = distributed_c10d._get_default_group()._get_backend(torch.device("cuda"))
-    return bool(nccl.options._timeout == default_pg_nccl_timeout)
+    return bool(nccl.options._timeout == vars(distributed_c10d)["default_pg_nccl_timeout"])
 
 
 def _name_for_nccl(device: torch.device) -> str:

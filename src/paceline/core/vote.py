@@ -19,6 +19,7 @@ class Ballot:
     save_failed: int = 0
     validating: int = 0
     snapshot_not_due: int = 1
+    staying: int = 1
 
 
 class Vote:

@@ -58,6 +58,7 @@ class Options:
             "test": self.test,
             "hang_timeout": self.hang_timeout,
             "keep_latest": self.keep_checkpoints,
+            "limits_own_checkpoints": self.keep_checkpoints is not None or None,
             "spawn": self.spawn,
             "snapshots": self.snapshots,
             "deterministic": self.deterministic,

@@ -69,6 +69,7 @@ def _run(plan: Plan, files: RankFiles) -> int:
         if plan.deterministic:
             use_deterministic_kernels()
         seed_all(rank_seed(plan.seed, int(os.environ["RANK"])))
+        _forget_warm_import()
         os.chdir(plan.workdir)
         os.environ["PWD"] = plan.workdir
         try:
@@ -83,6 +84,12 @@ def _run(plan: Plan, files: RankFiles) -> int:
         report_exception(error, files)
         return 1
     return 0
+
+
+def _forget_warm_import() -> None:
+    """The package acts on a script's import of it. Its modules stay loaded, so that is quick."""
+    sys.modules.pop("paceline.pytorch", None)
+    vars(sys.modules["paceline"]).pop("pytorch", None)
 
 
 def _run_as_main(program: Program) -> None:

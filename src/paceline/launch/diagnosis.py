@@ -91,8 +91,8 @@ def _of_rank(rank: RankReport) -> Cause:
         message = "\n".join([message.rstrip(), *itertools.islice(advice, 1)])
         return dataclasses.replace(
             base,
-            kind="mistake" if error.is_mistake else "exception",
-            message=error.summary if error.is_mistake else message,
+            kind=error.kind or ("mistake" if error.is_mistake else "exception"),
+            message=error.summary if error.is_mistake or error.kind else message,
             traceback=error.traceback or None,
             place=error.place,
         )

@@ -6,7 +6,7 @@ import time
 import traceback
 from pathlib import Path
 
-from paceline.errors import InvalidHP, PacelineError, UsageError
+from paceline.errors import Changed, Diverged, InvalidHP, PacelineError, UsageError
 from paceline.launch.rank_files import RankFiles
 from paceline.masking import mask
 from paceline.pulse import PEER_HAS_GONE
@@ -14,6 +14,7 @@ from paceline.store.attempts import RankError
 
 _PACKAGE = str(Path(__file__).parents[1])
 _LONGEST_TEXT = 20_000
+_KINDS: dict[type, str] = {Changed: "change", Diverged: "divergence"}
 # How gloo, NCCL and the store say that another process has gone.
 _PEER_IS_GONE = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Connection refused|Broken pipe|Socket closed"
@@ -46,6 +47,7 @@ def report_exception(error: BaseException, files: RankFiles) -> None:
         else _cut(mask("".join(described.format()))),
         place=f"{type(error).__name__} at {frames[-1].filename}:{frames[-1].lineno}",
         is_mistake=isinstance(error, UsageError),
+        kind=_KINDS.get(type(error)),
         is_consequence=_is_consequence(error),
     )
     files.write_error(record)

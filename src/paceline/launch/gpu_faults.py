@@ -56,8 +56,11 @@ def answer_about_gpu(pulse: Pulse) -> None:
         pulse.asks_about_gpu = False
 
     def is_busy(device: int) -> bool:
-        with torch.cuda.device(device):  # or this thread would make a context on GPU 0
-            return not torch.cuda.default_stream().query()
+        try:
+            with torch.cuda.device(device):  # or this thread would make a context on GPU 0
+                return not torch.cuda.default_stream().query()
+        except RuntimeError:  # a kernel has failed, so none runs
+            return False
 
     def start() -> None:
         pulse.uses_gpu = True

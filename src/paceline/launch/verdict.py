@@ -27,7 +27,8 @@ def decide(evidence: Evidence, earlier: Sequence[End], max_restarts: int, now: f
         assert cause is not None
         failures = [end for end in earlier if end.outcome is Outcome.FAILED]
         is_repeat = _is_repeat(cause, failures)
-        drops_snapshots = is_repeat and any(rank.from_snapshot for rank in ranks)
+        is_suspect = cause.kind != "divergence" and any(rank.from_snapshot for rank in ranks)
+        drops_snapshots = is_repeat and is_suspect
         is_hopeless = is_repeat and not drops_snapshots
         gave_up = _reason_to_give_up(cause, is_hopeless, len(failures), max_restarts)
         delay = delay_before_retry(_fruitless_retries([*(end.step for end in failures), step]))
@@ -79,6 +80,8 @@ def _outcome(evidence: Evidence, cause: Cause | None) -> Outcome:
 
 
 def _is_repeat(cause: Cause, failures: Sequence[End]) -> bool:
+    if cause.kind == "divergence":  # the step at which it is noticed varies
+        return any(end.cause and end.cause.kind == cause.kind for end in failures)
     earlier = [(end.cause.place, end.cause.step) for end in failures if end.cause]
     return cause.place is not None and (cause.place, cause.step) in earlier
 
@@ -86,6 +89,10 @@ def _is_repeat(cause: Cause, failures: Sequence[End]) -> bool:
 def _reason_to_give_up(
     cause: Cause, is_hopeless: bool, failures: int, max_restarts: int
 ) -> str | None:
+    if cause.kind == "change":
+        return "only `resume` takes changes"
+    if cause.kind == "divergence" and is_hopeless:
+        return "it diverged again after a restart from finite weights"
     if cause.kind == "mistake":
         return "a restart would not mend this"
     if is_hopeless:

@@ -9,6 +9,7 @@ from paceline.pytorch.loading import CheckpointLoadContext, load_trial_from_chec
 from paceline.pytorch.loop import Loop
 from paceline.pytorch.reducers import MetricReducer, Reducer
 from paceline.pytorch.schedulers import LRScheduler
+from paceline.pytorch.startup import draw_alike as _draw_alike
 from paceline.pytorch.startup import init
 from paceline.pytorch.trainer import Trainer
 from paceline.pytorch.trial import PyTorchTrial
@@ -36,3 +37,5 @@ __all__ = [
     "samplers",
     "to_device",
 ]
+
+_draw_alike()

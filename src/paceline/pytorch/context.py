@@ -131,7 +131,7 @@ class PyTorchTrialContext(TrialSettings):
         self._averages[id(optimizer)] = average_aggregated_gradients
         self.optimizers.append(optimizer)
         if self.distributed.size > 1 and hasattr(optimizer, "_optimizer_step_pre_hooks"):
-            optimizer.register_step_pre_hook(self._gradients.before_optimizer_step)
+            optimizer.register_step_pre_hook(self._gradients.as_optimizer_hook)
         return optimizer
 
     def wrap_lr_scheduler(

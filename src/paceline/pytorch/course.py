@@ -7,21 +7,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
-from paceline.core.current_run import current_run, next_fit
-from paceline.core.notices import notice_once
+from paceline.core.current_run import current_run
+from paceline.core.identity import claim_training, finish_training
+from paceline.core.notices import notice, notice_once
 from paceline.core.preemption import Preemption
 from paceline.core.vote import Ballot, Vote
 from paceline.errors import InvalidCall
 from paceline.pulse import Phase, own_pulse
 from paceline.pytorch import allocator
 from paceline.pytorch.callback import Callbacks
-from paceline.pytorch.checkpoint.resume import find_start
+from paceline.pytorch.checkpoint.resume import by_chief, find_start
 from paceline.pytorch.checkpoint.saver import Saver
 from paceline.pytorch.checkpoint.snapshots import Snapshots
 from paceline.pytorch.checkpoint.state import TrainingState
 from paceline.pytorch.context import PyTorchTrialContext
-from paceline.pytorch.data.feed import Feed
+from paceline.pytorch.data.feed import Feed, Position
 from paceline.pytorch.metrics import Metrics, TrainingWindow, to_numpy
 from paceline.pytorch.reporting import Reporter
 from paceline.pytorch.schedule import Schedule
@@ -40,7 +42,12 @@ class Course:
         build_callbacks: Callable[[], Any],
     ) -> None:
         own_pulse().beat(Phase.PREPARING)
-        self.context, self.schedule, self._fit = context, schedule, next_fit()
+        self.context, self.schedule = context, schedule
+        shapes = [
+            [list(p.shape) for p in model.parameters() if not is_lazy(p)]
+            for model in context.models
+        ]
+        self._fit = by_chief(context.distributed, lambda: claim_training(shapes))
         self._launch = run.plan.launch if (run := current_run()) else None
         if run and run.plan.deterministic and torch.backends.cudnn.benchmark:
             notice_once(
@@ -54,7 +61,12 @@ class Course:
         if context._initial_batch_was_read:  # it was told of a checkpoint, not of a snapshot
             self._snapshots.turn_off()
         self.window = TrainingWindow(context.distributed)
-        self.state = TrainingState(context, self.callbacks, self.window, self.progress)
+        is_resized = self.start.machine.get("ranks") != context.distributed.size
+        is_restart = self._launch is not None and self.progress.launch == self._launch
+        self.progress.launch = self._launch
+        self.state = TrainingState(
+            context, self.callbacks, self.window, self.progress, is_restart and not is_resized
+        )
         self.vote, self.agreed = Vote(context.distributed), Ballot()
         self.preemption = Preemption()
         self.early = EarlyStopping(context, schedule, self.progress)
@@ -69,6 +81,7 @@ class Course:
         if self.context.distributed.rank == 0:
             self.reporter = Reporter(self.context, self._fit, self.progress)
             cleanup.callback(self.reporter.close)
+        self._snapshots.note_start()
         cleanup.callback(self._snapshots.close)
         self.saver = Saver(
             description, self.state, self._snapshots, self.start, self._fit, self.reporter
@@ -76,6 +89,27 @@ class Course:
         self.start = dataclasses.replace(self.start, snapshot=None)  # to free its memory
         cleanup.callback(self.saver.wait)
         cleanup.enter_context(self.preemption)
+
+    def note_data(self, feed: Feed, *, checks: bool) -> None:
+        """As an epoch opens or goes on. `checks` compares with the checkpoint, as a collective."""
+        progress, position = self.progress, self.progress.position
+        before, now = progress.data, {**feed.fingerprint(position.epoch), "epoch": position.epoch}
+        if checks:
+            now = self.context.distributed.broadcast(now)
+        progress.data = now
+        if not checks or not before:
+            return
+        changed = {key for key in now if before.get(key, now[key]) != now[key]}
+        if changed & {"rows", "content"}:
+            rows = f"the dataset's rows: {before['rows']} -> {now['rows']}"
+            what = rows if "rows" in changed else "the dataset's content"
+            self.state.accept_change(what, f"Epoch {position.epoch + 1} starts afresh.")
+            progress.position = Position(position.epoch)
+        elif changed == {"order"} and position.steps:
+            notice(
+                "the sampler gives another order than before, so this resume is not exact: in "
+                "this epoch, some rows come twice and some never."
+            )
 
     def foresee(self, feed: Feed) -> None:
         length, progress = self.schedule.max_length, self.progress
@@ -96,7 +130,7 @@ class Course:
             self.reporter.display.advance(self.progress.step)
 
     def report(self) -> None:
-        means, steps = self.window.close()
+        means, steps = self.window.close(self.progress.step)
         means.update(to_numpy(self.context._reducers.reduce(training=True)))
         self._add_counters(means)
         if self.reporter:
@@ -172,6 +206,8 @@ class Course:
         self.hold_vote()
         if self.agreed.signal:
             self.preemption.leave(self.agreed.signal)
+        if self.context.distributed.rank == 0:
+            finish_training(self._fit)
 
     @property
     def must_leave(self) -> bool:

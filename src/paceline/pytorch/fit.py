@@ -57,9 +57,10 @@ class Fit:
         feeds = Feeds(trial, context, progress.seed, context._global_batch_size)
         self._feed = course.state.feed = feeds.for_training(loaders[0])
         self._validation = Validation(feeds, loaders[1], self._callbacks, self._schedule.test_mode)
-        self._feed_states = course.state.begin(course.start)
-        announce_resumed(context, progress)
+        self._feed_states = course.state.begin(course.start, in_train_mode=True)
         context._epoch_len = self._feed.steps_until(Position(), 1)
+        course.note_data(self._feed, checks=True)
+        announce_resumed(context, progress)
         course.open(cleanup, describe_trial(trial, context))
         course.foresee(self._feed)
 
@@ -88,6 +89,8 @@ class Fit:
         patient = pulse.phase == Phase.PREPARING
         announce(self._context, step, progress.step)
         if step.opens_epoch:
+            progress.position = step.before
+            self._course.note_data(self._feed, checks=False)
             self._callbacks.start_epoch(step.before.epoch)
         pulse.beat(Phase.PREPARING if patient else Phase.TRAINING)
         train_step(self._trial, self._context, self._feed, step, progress, self._course.window)

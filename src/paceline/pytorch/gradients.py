@@ -1,11 +1,13 @@
 """Make the mean of the ranks' gradients equal the gradient of one process."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.autograd import Variable
 from torch.autograd.graph import get_gradient_edge
 
 from paceline.core.distributed import DistributedContext
@@ -30,6 +32,9 @@ class Gradients:
         self.sharded: list[torch.nn.Module] = []
         self._replaced: list[weakref.ref[torch.Tensor]] = []
         self._averaged: dict[torch.Tensor, tuple[int, int] | None] = {}
+        self._unreduced: list[torch.Tensor] = []
+        self._watched: dict[torch.Tensor, Any] = {}
+        self._is_queued = False
 
     def parameters(self) -> list[torch.Tensor]:
         """Those of every model and optimizer, each once, in a fixed order."""
@@ -70,10 +75,13 @@ class Gradients:
     def step(self, share: float, ends_window: bool) -> Iterator[None]:
         """Around `train_batch`. `share` is this rank's fraction of the step's rows."""
         for model in self._parallel_models:
-            model.require_backward_grad_sync = ends_window
+            # A static graph learns itself from a first backward pass, which must be reduced.
+            model.require_backward_grad_sync = ends_window or model.static_graph
             model._synced = False
         self.weigh(share)
-        self._ends_window, self._averaged = ends_window, {}
+        self._ends_window, self._averaged, self._is_queued = ends_window, {}, False
+        if self._ranks > 1 and ends_window:
+            self._watch_unreduced()
         try:
             yield
         finally:
@@ -112,6 +120,28 @@ class Gradients:
                 parameter.requires_grad_(not is_frozen)
                 self._hooked[parameter] = (node, node.register_prehook(self._weighted))
 
+    def _watch_unreduced(self) -> None:
+        """So that a script may clip or read, right after `backward`, what DDP does not average."""
+        reduced = [model._reduced for model in self._parallel_models]
+        trained = [p for each in self._optimizers for p in parameters_of(each) if p.requires_grad]
+        self._unreduced = [
+            p for p in trained if not any(p in each for each in reduced) and not is_sharded(p)
+        ]
+        # Every parameter, since a rank whose pass skips an unreduced one must still take part.
+        for parameter in trained if self._unreduced else ():
+            if parameter not in self._watched and not is_sharded(parameter):
+                node = get_gradient_edge(parameter).node
+                self._watched[parameter] = node, node.register_prehook(self._queue_averaging)
+
+    def _queue_averaging(self, _: object) -> None:
+        if self._ends_window and self._unreduced and not self._is_queued:
+            self._is_queued = True
+            Variable._execution_engine.queue_callback(self._average_unreduced)
+
+    def _average_unreduced(self) -> None:
+        self._is_queued = False
+        self._average_missed(self._unreduced, is_due=True)
+
     def after_backward(self) -> None:
         if self._ends_window:
             self._average_missed(self.parameters())
@@ -126,8 +156,26 @@ class Gradients:
         finally:
             self._is_stepping = False
 
-    def before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        """Also a hook, for a trial that calls the optimizer's `step` itself."""
+    def as_optimizer_hook(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+        """For a script that calls `step` itself. LBFGS steers by its closure's loss."""
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure) or self._ends_window is None:
+            self.before_optimizer_step(optimizer)
+            return None
+        whole = functools.partial(self._loss_of_all_ranks, optimizer, closure)
+        return (args, {**kwargs, "closure": whole}) if len(args) < 2 else ((args[0], whole), kwargs)
+
+    def _loss_of_all_ranks(self, optimizer: torch.optim.Optimizer, closure: Any) -> Any:
+        loss = closure()
+        self.before_optimizer_step(optimizer)
+        if not isinstance(loss, torch.Tensor | float):
+            return loss
+        own = float(torch.as_tensor(loss, dtype=torch.float64).detach()) if self._weight else 0.0
+        total = sum(part for (part,) in self._distributed._exchange([own * self._weight]))
+        mean = total / self._ranks
+        return torch.full_like(loss, mean) if isinstance(loss, torch.Tensor) else mean
+
+    def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         is_in_batch = self._ends_window is not None
         if is_in_batch and not self._is_stepping and self._average_missed(parameters_of(optimizer)):
             notice_once(
@@ -135,13 +183,15 @@ class Gradients:
                 "If the trial reads or clips them before that, use context.backward."
             )
 
-    def _average_missed(self, parameters: list[torch.Tensor]) -> bool:
+    def _average_missed(self, parameters: list[torch.Tensor], is_due: bool = False) -> bool:
         """Of parameters outside models, unfrozen late, or reached past a model's `forward`."""
         if self._ranks == 1:
             return False
         seen = {p for model in self._parallel_models if model._synced for p in model._reduced}
+        seen.update(p for model in self._parallel_models for p in model._ignored)
         missed = [p for p in parameters if p.requires_grad and p not in seen and not is_sharded(p)]
-        if all(p in self._averaged and self._averaged[p] == _stamp(p) for p in missed):
+        is_done = all(p in self._averaged and self._averaged[p] == _stamp(p) for p in missed)
+        if not missed or (is_done and not is_due):
             return False
         average_gradients(missed, self._distributed)
         is_new = any(p not in self._averaged and p.grad is not None for p in missed)
@@ -149,9 +199,10 @@ class Gradients:
         return is_new
 
     def release(self) -> None:
-        for _, handle in self._hooked.values():
+        for _, handle in (*self._hooked.values(), *self._watched.values()):
             handle.remove()
         self._hooked.clear()
+        self._watched.clear()
 
     @property
     def _parallel_models(self) -> list[ParallelModel]:

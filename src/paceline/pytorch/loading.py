@@ -1,7 +1,6 @@
 """Build a trained trial from a checkpoint, for inference."""
 
 import importlib
-import json
 import os
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +18,7 @@ from paceline.pytorch.checkpoint.resume import locate
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.startup import refusing_to_train
 from paceline.pytorch.trial import PyTorchTrial
+from paceline.records import load_json
 from paceline.util import import_from_path
 
 M = TypeVar("M", bound=torch.nn.Module)
@@ -51,7 +51,7 @@ def load_trial_from_checkpoint_path(
     """The trial with its models' weights. Without `trial_class`, the checkpoint's code is run."""
     folder = locate(os.fspath(path))
     try:
-        load_data = json.loads(folder.read(files.LOAD_DATA_FILE) or b"{}")
+        load_data = load_json(folder.read(files.LOAD_DATA_FILE) or b"{}")
     except ValueError as error:
         raise FormatError(f"{folder}/{files.LOAD_DATA_FILE} is not JSON: {error}") from None
     context = CheckpointLoadContext(load_data.get("hparams"), load_data.get("experiment_config"))

@@ -4,20 +4,23 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paceline.core import random_state
-from paceline.core.notices import notice, notice_once
+from paceline.core.notices import notice_once
 from paceline.core.vote import Ballot
 from paceline.errors import InvalidCall, InvalidValue, did_you_mean
 from paceline.pulse import Phase, own_pulse
+from paceline.pytorch import leaving
 from paceline.pytorch.batches import batch_to_device
 from paceline.pytorch.checkpoint.description import describe_trial
 from paceline.pytorch.course import Course
-from paceline.pytorch.data.adoption import adopted
+from paceline.pytorch.data.adoption import adopted, draw_as_torch_would
 from paceline.pytorch.data.choice import Feeds
 from paceline.pytorch.data.feed import Position, Step
 from paceline.pytorch.kept import Kept
@@ -59,7 +62,9 @@ class Loop:
         self._batch_index = 0
         self._loader: Any = None
         self._logged: dict[str, Any] | None = None
-        self._replay: tuple[Any, Any] | None = None
+        self._open_batches: weakref.ref[Generator[Any, None, None]] | None = None
+        self._has_failed = self._is_closing = False
+        self._replay: tuple[Any, ...] | None = None
         """While the top of an epoch runs again after a resume: what to go back to."""
 
     @property
@@ -77,12 +82,12 @@ class Loop:
         return self._context.wrap_model(model, **options)
 
     def epochs(
-        self, count: int | None = None, *, steps: int | None = None, keep: Sequence[Any]
-    ) -> Iterator[int]:
+        self, count: int | None = None, *, steps: int | None = None, keep: Sequence[Any] = ()
+    ) -> leaving.Iterable[int]:
         """The numbers of the epochs that are left, up to `count` epochs or `steps` steps in all.
 
-        `keep` lists the optimizers, and whatever else a resume needs: things with a `state_dict`,
-        and plain dicts.
+        `keep` lists what a resume needs beside models, optimizers and schedulers: things with a
+        `state_dict`, random generators and plain dicts.
         """
         if count is not None and steps is not None:
             raise InvalidValue("epochs takes a count or steps=, not both.")
@@ -95,9 +100,10 @@ class Loop:
         course = self._course = Course(context, schedule, self._told, lambda: {"kept": self._kept})
         course.window.fills_gaps, self._told, self._loader = True, None, None
         context.set_stop_requested(False)
-        return self._epochs(course)
+        course.state.kept, self._has_failed = self._kept, False
+        return leaving.Iterable(lambda: self._epochs(course))
 
-    def batches(self, loader: Any) -> Iterator[Any]:
+    def batches(self, loader: Any) -> leaving.Iterable[Any]:
         """This rank's share of each step that is left in the epoch, on its device."""
         course = self._open_course("batches")
         if course.progress.position.epoch != self._epoch:
@@ -110,15 +116,28 @@ class Loop:
                 "after a resume inside an epoch, enumerate(loop.batches(...)) counts from 0 again. "
                 "If training depends on that count, use loop.batch_index."
             )
+        self._kept.restore_late_ones(is_mid_epoch=bool(self._replay))
+        is_resumed = bool(self._replay)
+        if not is_resumed:
+            draw_as_torch_would(loader)
         if self._replay:
-            self._kept.go_back(self._replay[0])
-            random_state.restore(self._replay[1], self.device)
+            kept, modes, random = self._replay
+            self._kept.go_back(kept)
+            course.state.put_modes(modes)
+            random_state.restore(random, self.device)
             self._replay = None
         if loader is not self._loader:
             feeds, recipe = self._feeds(loader, _Script(self._context))
             self._loader, course.state.feed = loader, feeds.for_training(recipe)
             course.foresee(course.state.feed)
-        return self._batches(course)
+        assert course.state.feed is not None
+        course.note_data(course.state.feed, checks=is_resumed)
+
+        def generate() -> Generator[Any, None, None]:
+            self._open_batches = weakref.ref(batches := self._batches(course))
+            return batches
+
+        return leaving.Iterable(generate)
 
     def stop(self) -> None:
         """Make this epoch the last, with a save at its end. One rank asking is enough."""
@@ -170,41 +189,67 @@ class Loop:
             name: getattr(value, "item", lambda v=value: v)() for name, value in metrics.items()
         }
 
-    def _epochs(self, course: Course) -> Iterator[int]:
-        progress = course.progress
+    def _epochs(self, course: Course) -> Generator[int, None, None]:
+        progress, state = course.progress, course.state
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(own_pulse().beat, Phase.AFTER_FIT)
             cleanup.callback(self._context._gradients.release)
-            self._feed_states = course.state.begin(course.start)
+            cleanup.enter_context(state.spent.watching())
+            self._feed_states = state.begin(course.start, in_train_mode=False)
             course.open(cleanup, describe_trial(None, self._context))
+            cleanup.callback(register_optimizer_step_pre_hook(self._before_optimizer_step).remove)
             self._is_open = True
             cleanup.callback(setattr, self, "_is_open", False)
             while not (course.is_over or course.must_leave or course.was_stopped):
-                self._epoch = progress.position.epoch
-                if progress.position.steps:
-                    self._replay = self._kept.mark(), random_state.capture(self.device)
+                self._epoch = self._kept.epoch = progress.position.epoch
+                self._prepare_top_of_epoch(course)
                 own_pulse().beat(Phase.CALLBACKS)
-                yield from self._give_epoch(course)
-                own_pulse().step = progress.step
+                try:
+                    yield self._epoch
+                except GeneratorExit:
+                    if (frame := leaving.frame_that_breaks()) and not self._has_failed:
+                        try:
+                            with cleanup.pop_all():
+                                self._save_after_break(course)
+                        except BaseException as error:
+                            leaving.raise_in(frame, error)
+                    raise
+                self._end_epoch(course)
                 if progress.position.epoch == self._epoch and not course.is_over:
                     progress.position = Position(self._epoch + 1)  # the script has cut it short
-                if course.window:
-                    course.report()
                 self._between_steps(course, ends_epoch=True)
             course.finish()
 
-    def _give_epoch(self, course: Course) -> Iterator[int]:
-        try:
-            yield self._epoch
-        except GeneratorExit:  # `break` or an exception, and after that not all ranks would save
-            if course.progress.position.epoch > self._epoch and not course.saver.is_up_to_date:
-                notice(
-                    f"the loop was left early, so step {self.step} is not saved. To end training "
-                    "with a save, call loop.stop() instead of `break`."
-                )
-            raise
+    def _prepare_top_of_epoch(self, course: Course) -> None:
+        """After a resume inside an epoch, the lines above `batches` draw what they drew before."""
+        state, now = course.state, random_state.capture(self.device)
+        if not course.progress.position.steps:
+            state.random_at_epoch_start = now
+            return
+        self._replay = self._kept.mark(), state.modes(), now
+        random_state.restore(state.random_at_epoch_start or now, self.device)
 
-    def _batches(self, course: Course) -> Iterator[Any]:
+    def _end_epoch(self, course: Course) -> None:
+        if batches := self._open_batches and self._open_batches():
+            self._is_closing = True
+            batches.close()  # the script has left it, and still holds it
+        self._is_closing = self._has_failed = False
+        own_pulse().step = course.progress.step
+        if course.window:
+            course.report()
+
+    def _save_after_break(self, course: Course) -> None:
+        self._end_epoch(course)
+        if not course.vote.hold(Ballot(staying=0)).staying:
+            course.note_stop()
+            course.hold_vote()
+            course.finish()
+
+    def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if self._logged is not None:
+            self._kept.notice_step(optimizer)
+
+    def _batches(self, course: Course) -> Generator[Any, None, None]:
         progress, states, self._feed_states = course.progress, self._feed_states, []
         assert course.state.feed is not None
         own_pulse().beat(Phase.PREPARING)
@@ -229,8 +274,13 @@ class Loop:
         progress.step, progress.position, self._logged = progress.step + 1, step.after, {}
         try:
             with weighted(context, step, ends_window=True):
-                yield batch_to_device(step.batch, self.device)
-        finally:  # also after `break`
+                try:
+                    yield batch_to_device(step.batch, self.device)
+                except GeneratorExit:
+                    self._has_failed = not (self._is_closing or leaving.frame_that_breaks())
+                    if self._has_failed:
+                        raise  # the step is half done, and the other ranks may not follow
+        finally:
             logged, self._logged = self._logged, None
             course.window.add(logged, context._batch_weight)
         course.count_step(began)
@@ -251,7 +301,7 @@ class Loop:
     def _feeds(self, loader: Any, script: PyTorchTrial) -> tuple[Feeds, Any]:
         recipe, rows = adopted(loader, self.distributed.size)
         seed = self._course.progress.seed if self._course else 0
-        return Feeds(script, self._context, seed, rows), recipe
+        return Feeds(script, self._context, seed, rows, takes_any_iterable=True), recipe
 
     def _open_course(self, method: str) -> Course:
         if self._course is None or not self._is_open:

@@ -1,5 +1,6 @@
 """Combine the metrics of batches and ranks so that every row counts once."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class TrainingWindow:
         self._distributed = distributed
         self._own: list[Weighted] = []
         self.settled: list[Metrics] = []
+        self._not_finite_since: tuple[str, int] | None = None
         self.fills_gaps = False
         """Whether a step or a rank may leave out a metric."""
 
@@ -67,13 +69,27 @@ class TrainingWindow:
         self._own = []
         return self.settled
 
-    def close(self) -> tuple[Metrics, list[Metrics]]:
+    def first_not_finite(self, step: int) -> str:
+        """For a message: since when a metric has not been finite. `step` is the last settled."""
+        for number, metrics in enumerate(self.settled, start=step - len(self.settled) + 1):
+            values = ((name, scalar(value)) for name, value in metrics.items())
+            name = next((name for name, value in values if not math.isfinite(value or 0)), None)
+            self._not_finite_since = (self._not_finite_since or (name, number)) if name else None
+        since = self._not_finite_since
+        return f", and '{since[0]}' has not been since step {since[1]}" if since else ""
+
+    def close(self, step: int) -> tuple[Metrics, list[Metrics]]:
         """A collective: the means, and each step's metrics. The next window starts."""
         steps = self.settle()
-        self.settled = []
         self._fill(steps)
         names = _common_names(steps, "train_batch")
-        return {name: _mean((step[name], 1.0) for step in steps) for name in names}, steps
+        means = {name: _mean((step[name], 1.0) for step in steps) for name in names}
+        if all(math.isfinite(mean or 0) for mean in means.values()):
+            self._not_finite_since = None
+        else:
+            self.first_not_finite(step)
+        self.settled = []
+        return means, steps
 
     def _fill(self, all_metrics: list[Metrics]) -> None:
         if self.fills_gaps:

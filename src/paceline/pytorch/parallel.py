@@ -1,7 +1,10 @@
 """DistributedDataParallel, made repeatable and usable in place of the model it wraps."""
 
+import contextlib
+import functools
 import inspect
-from collections.abc import Iterable
+import operator
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -39,6 +42,8 @@ class ParallelModel(DistributedDataParallel):
         self._synced = False
         # DDP never learns of a parameter that is unfrozen later.
         self._reduced = {p for p in module.parameters() if p.requires_grad}
+        ignored = self.parameters_to_ignore
+        self._ignored = {p for name, p in module.named_parameters() if name in ignored}
         self.share_buffers()
 
     @property
@@ -88,20 +93,51 @@ class ParallelModel(DistributedDataParallel):
 
     def share_buffers(self) -> None:
         if self._shares_buffers:
-            share_buffers(self.module)
+            share_buffers(self.module, self.parameters_to_ignore)
+
+    def unshared(self) -> dict[str, torch.Tensor]:
+        """The tensors that each rank has its own values of."""
+        named = dict(self.module.named_buffers()) if not self._shares_buffers else {}
+        for name in sorted(self.parameters_to_ignore):
+            with contextlib.suppress(AttributeError):
+                named[name] = operator.attrgetter(name)(self.module)
+        return named
 
 
 def _uses_a_ring(device_type: str) -> bool:
     return device_type != "cpu"  # where `averaging` adds in rank order
 
 
-def share_buffers(module: torch.nn.Module) -> None:
+def share_buffers(module: torch.nn.Module, ignored: Container[str] = ()) -> None:
     """Give every rank the chief's buffers, such as BatchNorm's statistics."""
-    for buffers in _by_type(buffer.data for buffer in module.buffers()):
+    for buffers in _by_type(b.data for name, b in module.named_buffers() if name not in ignored):
         flat = _flatten(buffers)
         dist.broadcast(flat.view(torch.uint8), src=0)
         if dist.get_rank() != 0:
             _unflatten(flat, buffers)
+
+
+def as_if_parallel(model: torch.nn.Module) -> torch.nn.Module:
+    """For one rank: the same model, with the `module` and `no_sync` that DDP would give it."""
+    if hasattr(model, "module") or isinstance(model, torch.jit.ScriptModule | torch.fx.GraphModule):
+        return model
+    kind: Any = type(model)
+    twin: torch.nn.Module = object.__new__(_alone(kind))
+    object.__setattr__(twin, "__dict__", vars(model))
+    object.__setattr__(twin, "module", model)
+    return twin
+
+
+@functools.cache
+def _alone(kind: type) -> type:
+    """`module` is a slot, which the model inside does not share: it must not lead on for ever."""
+    members = {
+        "__slots__": ("module",),
+        "__module__": kind.__module__,
+        "__reduce_ex__": lambda self, protocol: (operator.getitem, ([self.module], 0)),
+        "no_sync": getattr(kind, "no_sync", lambda self: contextlib.nullcontext()),
+    }
+    return type(kind)(kind.__name__, (kind,), members)
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:

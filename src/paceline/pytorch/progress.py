@@ -1,6 +1,7 @@
 """Where a `fit` stands. Every checkpoint's manifest holds a copy."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from paceline.core.recorder import RecordMark
 from paceline.pytorch.data.feed import Position
@@ -21,4 +22,8 @@ class Progress:
     best_score: float | None = None
     stopped_in_launch: int | None = None
     """The trial's own stop took effect here. Only a later `resume` trains on."""
+    launch: int | None = None
+    """That last trained it. In the same one, a start is an automatic restart."""
+    data: dict[str, Any] | None = None
+    """The fingerprint of the open epoch's data."""
     record: RecordMark = field(default_factory=RecordMark)

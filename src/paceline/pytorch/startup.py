@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,8 +15,9 @@ from paceline.core.distributed import DistributedContext
 from paceline.core.notices import notice_once
 from paceline.core.process_group import gpu_for
 from paceline.errors import InvalidCall, InvalidHP, InvalidType, InvalidValue
+from paceline.pulse import PULSE_VARIABLE
 from paceline.pytorch.context import PyTorchTrialContext
-from paceline.seeds import seed_all, use_deterministic_kernels
+from paceline.seeds import rank_seed, reseed_untouched, seed_all, use_deterministic_kernels
 from paceline.trial_contract import reject
 
 # torch draws 64 random bits for a process that nobody seeds. People choose smaller numbers.
@@ -117,11 +119,24 @@ def _claim_device(distributed: DistributedContext) -> torch.device:
     return device
 
 
-def _settle_seeds(distributed: DistributedContext) -> None:
-    """Unless the script chose seeds, all ranks draw alike, so a `random_split` is the same."""
-    run, is_unseeded = current_run(), torch.initial_seed() >= _SMALLEST_DRAWN_SEED
-    if run and run.plan.program.kind == "command" and is_unseeded:
+def draw_alike() -> None:
+    """As a script imports us: a `random_split` that it makes next must be the same on all ranks.
+
+    Other scripts keep the launcher's seed for each rank, since they may sample rows by it.
+    """
+    if PULSE_VARIABLE not in os.environ:  # no rank: a launcher, or no run at all
+        return
+    run, rank = current_run(), int(os.environ.get("RANK") or 0)
+    if run and run.plan.program.kind == "command" and torch.initial_seed() >= _SMALLEST_DRAWN_SEED:
         seed_all(run.plan.seed)  # the launcher could not reach into this process
+    elif run and rank:
+        reseed_untouched(rank_seed(run.plan.seed, rank), run.plan.seed)
+
+
+def _settle_seeds(distributed: DistributedContext) -> None:
+    """Unless the script chose seeds, all ranks draw alike from here on."""
+    run, is_unseeded = current_run(), torch.initial_seed() >= _SMALLEST_DRAWN_SEED
+    is_unseeded |= bool(run and run.plan.seed == torch.initial_seed())
     if distributed.size > 1:
         seed, state = distributed.broadcast((torch.initial_seed(), random_state.capture()))
         if is_unseeded and distributed.rank != 0:

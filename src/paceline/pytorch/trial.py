@@ -53,7 +53,8 @@ class PyTorchTrial:
 
 
 def defines(trial: PyTorchTrial, method: str) -> bool:
-    return method in vars(trial) or method in _defined_methods(type(trial))
+    is_overridden = getattr(type(trial), method) is not getattr(PyTorchTrial, method)
+    return is_overridden or method in vars(trial)
 
 
 def check_trial(trial: PyTorchTrial) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from paceline.errors import InvalidType, InvalidValue
 from paceline.pytorch import sharding
-from paceline.pytorch.parallel import ParallelModel
+from paceline.pytorch.parallel import ParallelModel, as_if_parallel
 from paceline.pytorch.precision import autocast_forward
 
 if TYPE_CHECKING:
@@ -51,4 +51,5 @@ def prepared(
     model.to(device)
     if ranks > 1 and any(parameter.requires_grad for parameter in model.parameters()):
         return ParallelModel(model, device, context.distributed, **ddp_options)
-    return model
+    is_lazy = any(map(torch.nn.parameter.is_lazy, model.parameters(recurse=False)))
+    return model if is_lazy else as_if_parallel(model)

@@ -2,12 +2,11 @@
 
 import hashlib
 import io
-import json
 import zipfile
 from typing import Any
 
 from paceline.masking import masked_arguments
-from paceline.records import to_json
+from paceline.records import load_json, to_json
 from paceline.store.catalog import digest_of
 from paceline.store.checkpoints import Manifest
 from paceline.store.folder import Folder
@@ -41,7 +40,7 @@ def of_run(run: RunFolder, checkpoint: Manifest | None = None) -> dict[str, Any]
 
 def of_checkpoint(folder: Folder, manifest: Manifest | None) -> dict[str, Any]:
     try:
-        hparams = json.loads(folder.read("load_data.json") or b"{}").get("hparams")
+        hparams = load_json(folder.read("load_data.json") or b"{}").get("hparams")
     except ValueError:
         hparams = None
     about: dict[str, Any] = {"checkpoint": folder.name, **({"hparams": hparams} if hparams else {})}
@@ -52,7 +51,7 @@ def of_checkpoint(folder: Folder, manifest: Manifest | None) -> dict[str, Any]:
 
 def of_a_pulled_model(folder: Folder) -> dict[str, Any]:
     try:
-        return dict(json.loads(folder.read(LINEAGE_FILE) or b"{}"))
+        return dict(load_json(folder.read(LINEAGE_FILE) or b"{}"))
     except (ValueError, TypeError):
         return {}
 

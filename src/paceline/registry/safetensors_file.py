@@ -1,4 +1,4 @@
-"""Write a safetensors file one tensor at a time.
+"""Write and check a safetensors file one tensor at a time.
 
 The library wants all tensors in memory at once, which sharded weights may not fit, and a stock
 image lacks it. Tests read these files back with it.
@@ -52,3 +52,20 @@ def write_safetensors(path: Path | None, tensors: Mapping[str, LazyTensor]) -> N
             tensor = tensors[name].load().detach().to_dense().cpu().resolve_conj()
             if tensor.numel():
                 file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def first_with_nan(path: Path) -> str | None:
+    """The name of such a tensor."""
+    floats = {code: name for name, code in _CODES.items() if "float" in name}
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data = file.tell()
+        for name, entry in header.items():
+            if name != "__metadata__" and entry["dtype"] in floats and math.prod(entry["shape"]):
+                start, end = entry["data_offsets"]
+                file.seek(data + start)
+                file.readinto(content := bytearray(end - start))
+                dtype = getattr(torch, floats[entry["dtype"]])
+                if torch.frombuffer(content, dtype=dtype).isnan().any():
+                    return str(name)
+    return None

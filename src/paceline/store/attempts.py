@@ -73,6 +73,8 @@ class RankError:
     place: str
     """The exception's type and innermost line: what makes two exceptions the same."""
     is_mistake: bool = False
+    kind: str | None = None
+    """The `Cause.kind`, for an error that ends a run in its own way."""
     is_consequence: bool = False
     is_rejection: bool = False
     """The trial has turned down its hyperparameters, which ends a run without failing it."""
@@ -125,7 +127,7 @@ class PodTrouble:
 @dataclass(frozen=True)
 class Cause:
     kind: str
-    """exception, mistake, rejection, signal, exit, hang, pod or lost."""
+    """exception, mistake, change, divergence, rejection, signal, exit, hang, pod or lost."""
     message: str
     rank: int | None = None
     pod: str | None = None

@@ -1,7 +1,6 @@
 """A folder on any fsspec file system, with the few operations that the store relies on."""
 
 import contextlib
-import json
 import os
 import shutil
 import uuid
@@ -13,7 +12,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from paceline.errors import FormatError
-from paceline.records import from_json, to_json
+from paceline.records import dump_json, from_json, load_json, to_json
 
 T = TypeVar("T")
 
@@ -30,7 +29,7 @@ class Format:
 
     def parse(self, text: bytes, where: str) -> dict[str, Any]:
         try:
-            data = json.loads(text)
+            data = load_json(text)
         except ValueError:
             data = None
         if not isinstance(data, dict) or data.pop("format", None) != self.name:
@@ -213,4 +212,4 @@ class Document(Generic[T]):
 
     def encode(self, value: T) -> bytes:
         data = value if isinstance(value, dict) else to_json(value)
-        return json.dumps(self.format.stamp(data), indent=1).encode() + b"\n"
+        return dump_json(self.format.stamp(data), indent=1).encode() + b"\n"

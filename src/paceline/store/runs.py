@@ -15,6 +15,7 @@ from paceline.store.folder import Document, Folder, Format
 from paceline.store.pointer import FormerHomes, Pointer
 from paceline.store.presence import PodState, Presences
 from paceline.store.searches import SearchFiles
+from paceline.store.trainings import Trainings
 from paceline.store.used_data import UsedDatasets
 
 HOME_VARIABLE = "PACELINE_HOME"
@@ -37,6 +38,7 @@ class RunFolder:
         self.attempts = Attempts(folder / "attempts")
         self.presences = Presences(folder / "pods")
         self.checkpoints = Checkpoints(folder / "checkpoints")
+        self.trainings = Trainings(folder / "trainings")
         self.code = folder / "code"
         self.call = folder / "call"
         self.warm_start = folder / "warm-start"

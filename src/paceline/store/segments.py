@@ -1,11 +1,11 @@
 """Streams of JSON lines. Each stream has one writer, and is cut into numbered segments."""
 
-import json
 import time
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from paceline.records import dump_json, load_json
 from paceline.store.folder import Folder, Format, sync
 
 # An object store cannot append, so there the open segment is sent whole each time.
@@ -17,7 +17,7 @@ Line = dict[str, Any]
 
 
 def _encode(lines: Iterable[Line]) -> bytes:
-    return b"".join(json.dumps(line, separators=(",", ":")).encode() + b"\n" for line in lines)
+    return b"".join(dump_json(line, separators=(",", ":")).encode() + b"\n" for line in lines)
 
 
 class StreamWriter:
@@ -104,6 +104,6 @@ class StreamReader:
 def _parse(lines: list[bytes]) -> Iterator[Line]:
     for line in lines:
         try:
-            yield json.loads(line)
+            yield load_json(line)
         except ValueError:
             continue  # torn by a power cut

@@ -46,6 +46,7 @@ class Copy:
         self._device = device
         self._spans: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._groups: list[Pairs] = []
+        self._is_enqueued = threading.Event()
         pairs = [(memory.view(place), source) for place, source in layout.sources]
         is_async = memory.is_pinned
         _copy_now([pair for pair in pairs if not is_async or pair[1].device != device])
@@ -90,11 +91,14 @@ class Copy:
                 is_same = (torch.cat(norms) == self._norms).all().to("cpu", non_blocking=True)
                 self._arrived.record(stream)
         finally:
-            self._is_enqueued.set()
+            self.let_training_go()
         self._arrived.synchronize()
         for group in self._groups:
             group.clear()
         return bool(is_same)
+
+    def let_training_go(self) -> None:
+        self._is_enqueued.set()
 
     def _enqueue(self, pairs: Pairs, still: Container[int], is_probe: bool) -> None:
         later = [p for p in pairs if p[1].data_ptr() in still and p[1].dtype in _WITH_A_NORM]
@@ -108,7 +112,6 @@ class Copy:
                 # leaves no trace on the host. The norms before and after the copy tell.
                 self._groups = _in_groups(later)
                 self._norms = torch.cat([_norms(group) for group in self._groups])
-                self._is_enqueued = threading.Event()
                 self._arrived = torch.cuda.Event(blocking=True)
 
     def _hold_back_training(self) -> None:

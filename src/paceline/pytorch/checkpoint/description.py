@@ -1,7 +1,6 @@
 """What a checkpoint needs for its trial to be built again: hyperparameters and source files."""
 
 import contextlib
-import json
 import sys
 import sysconfig
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from paceline.masking import without_secrets
 from paceline.pytorch.checkpoint.files import LOAD_DATA_FILE
 from paceline.pytorch.settings import TrialSettings
+from paceline.records import dump_json
 from paceline.util import jsonable
 
 CODE_FOLDER = "code"
@@ -36,7 +36,7 @@ def describe_trial(trial: object | None, settings: TrialSettings) -> dict[str, b
         "trial_cls_spec": f"{module_name}:{type(trial).__qualname__}" if trial else None,
         "is_trainer": True,
     }
-    return {**files, LOAD_DATA_FILE: json.dumps(jsonable(load_data), indent=2).encode()}
+    return {**files, LOAD_DATA_FILE: dump_json(jsonable(load_data), indent=2).encode()}
 
 
 def _imported_files(root: Path) -> dict[str, bytes]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from paceline import __version__
-from paceline.errors import CheckpointNotFound, FormatError
+from paceline.errors import Changed, CheckpointNotFound, FormatError
 from paceline.store.folder import Folder
 from paceline.tensor_files import STATE_FILE, plain_data_allowed
 
@@ -65,12 +65,14 @@ def state_file(checkpoint: Folder) -> str:
     )
 
 
-def load_tensors(data: bytes, where: str, **options: Any) -> dict[str, Any]:
+def load_tensors(data: bytes | Path, where: str, **options: Any) -> dict[str, Any]:
     """With `weights_only`, unless told otherwise."""
     try:
         with plain_data_allowed():
             options = {"map_location": "cpu", "weights_only": True, **options}
-            state: dict[str, Any] = torch.load(io.BytesIO(data), **options)
+            state: dict[str, Any] = torch.load(
+                io.BytesIO(data) if isinstance(data, bytes) else data, **options
+            )
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
         reason = str(error).partition("WeightsUnpickler error: ")[2] or str(error)
         raise FormatError(f"{where} cannot be loaded: {reason.strip().splitlines()[0]}") from None
@@ -88,7 +90,7 @@ def load_weights(model: torch.nn.Module, weights: dict[str, Any], where: str) ->
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
-        raise FormatError(
+        raise Changed(
             f"the weights in {where} do not fit the model. Restore the model's code, or start a "
             f"new run. {error}"
         ) from None

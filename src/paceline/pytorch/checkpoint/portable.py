@@ -1,6 +1,7 @@
 """Copy state into a form that `torch.load(weights_only=True)` accepts, and back."""
 
 import copy
+import io
 import pickle
 from collections import Counter, OrderedDict
 from collections.abc import Callable
@@ -43,9 +44,22 @@ def thaw(value: Any) -> Any:
     if value[_TAG] == "bytes":
         return data
     if value[_TAG] == "pickle":
-        return pickle.loads(data)
+        return _Unpickler(io.BytesIO(data)).load()
     array = np.frombuffer(data, dtype=value["dtype"]).reshape(value["shape"]).copy()
     return array[()] if value[_TAG] == "numpy-scalar" else array
+
+
+class _Unpickler(pickle.Unpickler):
+    """A pickled tensor names the GPU that it was on, which is another rank's or not there."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) != ("torch.storage", "_load_from_bytes"):
+            return super().find_class(module, name)
+        return lambda data: torch.load(io.BytesIO(data), _on_own_device, weights_only=False)
+
+
+def _on_own_device(storage: Any, location: str) -> Any:
+    return storage.cuda() if location.startswith("cuda") and torch.cuda.is_available() else storage
 
 
 def mapped(value: Any, change: Callable[[Any, str], Any], path: str = "") -> Any:

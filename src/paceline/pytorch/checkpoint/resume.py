@@ -77,8 +77,8 @@ def find_start(
     def from_the_store() -> StartingPoint:
         return dataclasses.replace(_decide(run, fit, told), newest_id=_newest_id(run, fit))
 
-    found = snapshots.find(lambda labels: _by_chief(distributed, lambda: follow_the_store(labels)))
-    start = _from_snapshot(found) if found else _by_chief(distributed, from_the_store)
+    found = snapshots.find(lambda labels: by_chief(distributed, lambda: follow_the_store(labels)))
+    start = _from_snapshot(found) if found else by_chief(distributed, from_the_store)
     _announce(start, machine(context))
     return start
 
@@ -98,7 +98,7 @@ def locate(id_or_path: str) -> Folder:
     return folder
 
 
-def _by_chief(distributed: DistributedContext, decide: Callable[[], T]) -> T:
+def by_chief(distributed: DistributedContext, decide: Callable[[], T]) -> T:
     """A collective. Every rank gets the chief's answer, or raises its error."""
     answer: Any = None
     if distributed.rank == 0:
@@ -165,7 +165,9 @@ def _from_ours(
     progress = from_json(Progress, manifest.state)
     in_this_run = bool(run and folder.path.startswith(f"{run.files.checkpoints.folder.path}/"))
     if not in_this_run:
-        progress = dataclasses.replace(progress, record=RecordMark(), stopped_in_launch=None)
+        progress = dataclasses.replace(
+            progress, record=RecordMark(), stopped_in_launch=None, launch=None
+        )
     return StartingPoint(
         progress,
         str(folder),

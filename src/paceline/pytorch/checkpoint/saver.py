@@ -7,11 +7,11 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from paceline.core import random_state
-from paceline.core.checkpoint_writer import CheckpointWriter, TornCopy
+from paceline.core.checkpoint_writer import CheckpointWriter, UnfitCopy
 from paceline.core.cluster_info import get_cluster_info
 from paceline.core.current_run import current_run
 from paceline.core.parts import PartWriter, files_of, write_part
-from paceline.errors import CheckpointError
+from paceline.errors import CheckpointError, Diverged
 from paceline.pulse import Phase, own_pulse
 from paceline.pytorch.checkpoint import sharded
 from paceline.pytorch.checkpoint.files import write_files
@@ -78,11 +78,11 @@ class Saver:
 
     @property
     def has_failed(self) -> bool:
-        return bool(self._writer and self._writer.error)
+        return bool(self._snapshots.divergence or (self._writer and self._writer.error))
 
     @property
     def must_save_again(self) -> bool:
-        return bool(self._writer and self._writer.was_torn)
+        return bool(self._writer and self._writer.has_skipped)
 
     @property
     def is_snapshot_due(self) -> bool:
@@ -90,10 +90,24 @@ class Saver:
         return not own_pulse().writing and self._snapshots.is_due
 
     def raise_failure(self) -> NoReturn:
+        """A collective."""
+        if divergence := next(
+            filter(None, self._distributed.allgather(self._snapshots.divergence)), None
+        ):
+            window = self._state.window
+            window.settle()
+            since = window.first_not_finite(self._state.progress.step)
+            raise Diverged(
+                f"{divergence}{since}. The checkpoints from before it are kept. Lower the learning "
+                "rate or look at that step's data, then resume."
+            )
         raise CheckpointError(self._distributed.broadcast(self._writer and str(self._writer.error)))
 
     def note_validation(self, metrics: Metrics, score: float | None) -> None:
         step = self._state.progress.step
+        if self._validation and self._validation[0] == step:  # of another set of rows
+            metrics = {**self._validation[1], **metrics}
+            score = self._validation[2] if score is None else score
         self._validation = (step, jsonable(metrics), score)
         if self._writer and self._saved_id and self._saved_step == step:
             self._writer.add_validation(self._saved_id, jsonable(metrics), score)
@@ -113,6 +127,7 @@ class Saver:
         own_pulse().beat(Phase.SAVING)
         if state.window:
             state.window.settle()
+        state.check_replicas()
         manifest = self._manifest(self._distributed.broadcast(new_checkpoint_id()), reason)
         may_overlap = self._is_mid_epoch and not is_last and manifest.validation is None
         label = Label(manifest, manifest.id, is_saved=True, seconds_since_save=0.0)
@@ -122,7 +137,7 @@ class Saver:
         with random_state.forked(state.context.device):  # a hook may draw numbers
             self._write(manifest, taken)
             if self._is_synchronous:
-                if self._distributed.broadcast(self.has_failed):
+                if any(self._distributed.allgather(self.has_failed)):
                     self.raise_failure()
                 state.callbacks.call("on_checkpoint_upload_end", uuid=self._saved_id)
         self._saved_step, self._saved_at = state.progress.step, time.monotonic()
@@ -167,13 +182,11 @@ class Saver:
 
     def _write(self, manifest: Manifest, taken: Taken) -> None:
         state, progress, frozen = self._state, self._state.progress, taken.frozen
-        specs, is_chief = state.shard_specs, self._distributed.rank == 0
-        if not is_chief:
-            taken.copy.wait_for_training_stream()
-        ranks = self._distributed.gather(None if is_chief else frozen.views(frozen.state["own"]))
+        specs = state.shard_specs
+        ranks = state.gather_own(taken)
 
-        def is_whole() -> bool:
-            own = taken.is_whole.exception() is None and taken.is_whole.result()
+        def is_fit() -> bool:
+            own = taken.is_fit.exception() is None and taken.is_fit.result()
             return all(self._gather(own)) if self._group else own
 
         def write_shards(folder: Path) -> None:
@@ -181,7 +194,7 @@ class Saver:
 
         if self._writer is None or self._reporter is None or ranks is None:
             if self._part_writer:
-                self._part_writer.write_in_background(manifest.id, write_shards, is_whole)
+                self._part_writer.write_in_background(manifest.id, write_shards, is_fit)
             return
         recorder, info = self._reporter.recorder, get_cluster_info()
         counters = {
@@ -209,8 +222,8 @@ class Saver:
                 state.callbacks.call("on_checkpoint_write_end", str(folder))
 
         def store(numbered: Manifest) -> None:
-            if not is_whole():
-                raise TornCopy
+            if not is_fit():
+                raise UnfitCopy
             if self._group:
                 part = write_part(self._checkpoints, numbered.id, 0, fill)
                 self._checkpoints.publish(numbered, files_of(self._gather(part)))

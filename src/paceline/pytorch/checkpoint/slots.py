@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from paceline.core.notices import notice_once
 from paceline.pytorch.checkpoint.portable import on_cpu
 
 _ALIGNMENT = 256
@@ -92,6 +93,10 @@ class Memory:
         if int(torch.cuda.cudart().cudaHostRegister(address, len(self.buffer), 0)) == 0:
             self.is_pinned = True
             weakref.finalize(self, _unpin, address, self.buffer, os.getpid()).atexit = False
+        else:
+            notice_once(
+                "the GPU's driver refuses to pin the memory for saves, so they stall training."
+            )
 
 
 def _unpin(address: int, still_mapped: mmap.mmap, owner: int) -> None:

@@ -100,7 +100,8 @@ class Found:
 class Taken:
     frozen: Frozen
     copy: Copy
-    is_whole: "Future[bool]"
+    is_fit: "Future[bool]"
+    """Whether it is whole, and its weights are finite."""
 
 
 class Snapshots:
@@ -123,6 +124,9 @@ class Snapshots:
         self._costs = collections.deque([0.0], _COSTS_REMEMBERED)
         self._taken_at = time.monotonic()
         self._side_stream_is_safe: bool | None = None
+        self._buffers_with_nan: set[str] = set()
+        self.divergence: str | None = None
+        """What the last copy has shown to be wrong with the weights."""
 
     @property
     def is_due(self) -> bool:
@@ -151,6 +155,10 @@ class Snapshots:
                 self._turn, self._being_tried = 1 - number, self._slots[number]
                 return found
         return None
+
+    def note_start(self) -> None:
+        """A buffer that begins with a NaN means something by it."""
+        self._buffers_with_nan = {name for name, buffer in self._buffers() if buffer.isnan().any()}
 
     def note_step(self) -> None:
         """The snapshot that training began from has proved good."""
@@ -206,6 +214,10 @@ class Snapshots:
     def _slot(self) -> Slot:
         return self._slots[self._turn % len(self._slots)]
 
+    def _buffers(self) -> list[tuple[str, torch.Tensor]]:
+        named = (each for model in self._context.models for each in model.named_buffers())
+        return [(name, b) for name, b in named if _is_dense(b) and b.is_floating_point()]
+
     def _choose_slot(self, size: int, wait: bool) -> bool:
         """A collective. Whether the slot to overwrite has room."""
         sealed, sizes = zip(*self._distributed._exchange([self._is_sealed, size]), strict=True)
@@ -252,7 +264,12 @@ class Snapshots:
         assert memory is not None
         parameters = self._context._gradients.parameters()
         trained = _addresses(parameter for parameter in parameters if parameter.requires_grad)
-        weights = [place for place, source in layout.sources if source.data_ptr() in trained]
+        buffers = _addresses(b for name, b in self._buffers() if name not in self._buffers_with_nan)
+        watched = {
+            place: address in trained
+            for place, source in layout.sources
+            if (address := source.data_ptr()) in trained or address in buffers
+        }
         still = set()
         if may_overlap and memory.is_pinned:
             states = (s for optimizer in self._context.optimizers for s in optimizer.state.values())
@@ -265,7 +282,12 @@ class Snapshots:
             is_whole = copy.finish()
             if copy.uses_side_stream:
                 self._side_stream_is_safe = is_whole
-            if is_whole and self._borrowed and all(_is_finite(memory.view(w)) for w in weights):
+            bad = (p for p, is_trained in watched.items() if _is_bad(memory.view(p), is_trained))
+            if is_whole and (place := next(bad, None)):
+                name = _name_of(place, state)
+                self.divergence = f"'{name}' is not finite at step {label.manifest.step}"
+                return False
+            if is_whole and self._borrowed:
                 serial = (self._borrowed.attempt, self._count)
                 with contextlib.suppress(OSError):
                     slot.seal(Snapshot(serial, label, state, size, memory.checksum(size)))
@@ -275,6 +297,7 @@ class Snapshots:
         # On the CPU, a snapshot is sealed here, so that the pace counts what that costs.
         is_later = copy.is_async or is_checkpoint
         self._work = self._in_background(finish) if is_later else _done(finish())
+        self._work.add_done_callback(lambda _: copy.let_training_go())  # also if the thread fails
         return Taken(Frozen(state, memory), copy, self._work)
 
     def _open(self, number: int, snapshot: Snapshot) -> Found | None:
@@ -329,9 +352,19 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
-    """The sum is quick, but may overflow."""
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+def _is_bad(tensor: torch.Tensor, is_trained: bool) -> bool:
+    """Masks hold infinity: a buffer may have either kind, and a trained table minus infinity."""
+    if tensor.element_size() > 1 and tensor.sum().isfinite():  # quick, but it may overflow
+        return False
+    may_overflow = is_trained and tensor.is_floating_point() and tensor.element_size() > 1
+    return bool(tensor.isnan().any() or (may_overflow and tensor.isposinf().any()))
+
+
+def _name_of(place: Place, state: dict[str, Any]) -> str:
+    leaves: dict[str, Any] = {}
+    mapped(state, lambda leaf, path: leaves.setdefault(path, leaf))
+    paths = [path for path, leaf in leaves.items() if isinstance(leaf, Place) and leaf == place]
+    return paths[0].partition("models_state_dict/")[2].partition("/")[2] or paths[0].lstrip("/")
 
 
 def _done(result: T) -> "Future[T]":

@@ -2,30 +2,39 @@
 
 import functools
 import re
+import zlib
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 
 from paceline.core import random_state
-from paceline.core.notices import notice
-from paceline.errors import FormatError
+from paceline.core.notices import notice, notice_once
+from paceline.errors import Changed
 from paceline.pulse import Phase, own_pulse
 from paceline.pytorch.callback import Callbacks
-from paceline.pytorch.checkpoint import files, sharded
+from paceline.pytorch.checkpoint import files, optimizers, sharded
+from paceline.pytorch.checkpoint.in_place import InPlace
 from paceline.pytorch.checkpoint.portable import freeze, mapped, thaw
 from paceline.pytorch.checkpoint.resume import StartingPoint
 from paceline.pytorch.checkpoint.slots import Place
-from paceline.pytorch.checkpoint.snapshots import Found
+from paceline.pytorch.checkpoint.snapshots import Found, Frozen, Taken
+from paceline.pytorch.checkpoint.spent import SpentGradients
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.data.feed import Feed
+from paceline.pytorch.kept import Kept
 from paceline.pytorch.metrics import TrainingWindow
-from paceline.pytorch.parallel import unwrapped
+from paceline.pytorch.parallel import ParallelModel, unwrapped
 from paceline.pytorch.progress import Progress
 from paceline.seeds import derive, seed_all
 from paceline.store.folder import Folder
 from paceline.tensor_files import is_sharded, local_part
 
+_AS_THE_CHIEFS = "__paceline_as_the_chiefs__"
+_BYTES_WORTH_COMPARING = 2**16
+_COPIED_BY_TORCH = re.compile(r"/models_state_dict/\d+/(?!.*_extra_state)")
 _MOVED_BY_TORCH = re.compile(r"/models_state_dict/|/optimizers_state_dict/\d+/state/")
 
 
@@ -35,9 +44,18 @@ class TrainingState:
     callbacks: Callbacks
     window: TrainingWindow
     progress: Progress
+    is_restart: bool
+    """It is automatic, and at the same size, so nothing may have changed."""
     feed: Feed | None = None
+    kept: Kept | None = None
+    random_at_epoch_start: dict[str, Any] | None = None
     shard_specs: dict[str, Any] = field(default_factory=dict)
     """How each shard that `take` last gave lies in its whole tensor."""
+
+    def __post_init__(self) -> None:
+        self.spent = SpentGradients()
+        self._first_modes: dict[str, bool] = {}
+        self._first_settings: dict[int, optimizers.Settings | None] = {}
 
     def take(self) -> dict[str, Any]:
         """This rank's part of the state, not yet copied. Only the chief has what all share."""
@@ -56,20 +74,113 @@ class TrainingState:
         mid_window = self.progress.step % context._aggregation_frequency != 0
         # Once synced, gradients that are left over are the same on every rank.
         is_own = mid_window or context._gradients.are_unsynced or context.distributed.rank == 0
-        whole = [None if is_sharded(p) else p.grad for p in context._gradients.parameters()]
+        parameters = context._gradients.parameters()
+        spent = [index for index, p in enumerate(parameters) if self.spent.is_droppable(p)]
+        whole = [None if is_sharded(p) else p.grad for p in parameters]
+        for index in spent:
+            whole[index] = None
+        is_chief = context.distributed.rank == 0
+        parallel = [model for model in context.models if isinstance(model, ParallelModel)]
         return {
             "random": random_state.capture(context.device),
             "gradients": whole if is_own else None,
             "reducers": context._reducers.state() if self.window else None,
             "feed": self.feed and self.feed.state(),
             "stop_requested": context.get_stop_requested(),
+            "spent": spent,
+            "random_at_epoch_start": self.random_at_epoch_start,
+            "kept": self.kept.state_of_this_rank() if self.kept and not is_chief else None,
+            "unshared": [] if is_chief else [model.unshared() for model in parallel],
+            "partitions": [optimizers.partition(each) for each in context.optimizers],
+            "modes": {k: v for k, v in self.modes().items() if self._first_modes.get(k) != v},
+            **(self._describe_optimizers() if is_chief else {}),
         }
+
+    def _describe_optimizers(self) -> dict[str, Any]:
+        places = {parameter: index for index, parameter in enumerate(self._model_parameters())}
+        return {
+            "groups": [optimizers.groups_of(each, places) for each in self.context.optimizers],
+            "settings": [[self._first_settings.get(id(e)) for e in kind] for kind in self._tuned()],
+        }
+
+    def _model_parameters(self) -> list[torch.Tensor]:
+        return [parameter for model in self._modules() for parameter in model.parameters()]
+
+    def _modules(self) -> list[torch.nn.Module]:
+        return [*map(unwrapped, self.context.models), *(self.kept.modules if self.kept else ())]
+
+    def _tuned(self) -> tuple[list[Any], list[Any]]:
+        """The optimizers and the schedulers."""
+        schedulers = [each._scheduler for each in self.context.lr_schedulers]
+        return self.context.optimizers, schedulers + (self.kept.schedulers if self.kept else [])
+
+    def _switches(self) -> dict[str, tuple[Any, str]]:
+        switches: dict[str, tuple[Any, str]] = {}
+        for index, model in enumerate(self._modules()):
+            for prefix, module in model.named_modules(prefix=str(index)):
+                switches[prefix] = module, "training"
+                for name, parameter in module._parameters.items():
+                    if parameter is not None:
+                        switches[f"{prefix}.{name}"] = parameter, "requires_grad"
+        return switches
+
+    def modes(self) -> dict[str, bool]:
+        """Each module's `training`, and each parameter's `requires_grad`."""
+        return {name: getattr(*switch) for name, switch in self._switches().items()}
+
+    def put_modes(self, modes: dict[str, bool]) -> None:
+        for name, (holder, attribute) in self._switches().items():
+            if name in modes:
+                setattr(holder, attribute, modes[name])
+
+    def gather_own(self, taken: Taken) -> list[Any] | None:
+        """A collective. The chief gets the other ranks' own state, without what equals its own."""
+        distributed, frozen = self.context.distributed, taken.frozen
+        if distributed.size == 1:
+            return [None]
+        taken.copy.wait_for_training_stream()
+        own = None if distributed.rank == 0 else frozen.views(frozen.state["own"])
+        if self.kept and own is None:
+            states = frozen.views(frozen.state["shared"]["callbacks"]["kept"]["states"])
+            digests: dict[str, int | None] = {}
+            mapped(states, lambda leaf, path: digests.setdefault(path, _digest_if_large(leaf)))
+            distributed.broadcast(digests)
+        elif self.kept and own:
+            chiefs: dict[str, int | None] = distributed.broadcast({})
+
+            def unless_same(leaf: Any, path: str) -> Any:
+                is_same = chiefs.get(path) is not None and chiefs[path] == _digest_if_large(leaf)
+                return _AS_THE_CHIEFS if is_same else leaf
+
+            own["kept"] = mapped(own["kept"], unless_same)
+        return distributed.gather(own)
+
+    def check_replicas(self) -> None:
+        """A collective. A checkpoint holds only the chief's weights."""
+        context = self.context
+        if context.distributed.size == 1:
+            return
+        parallel = [model for model in context.models if isinstance(model, ParallelModel)]
+        ignored = {parameter for model in parallel for parameter in model._ignored}
+        trained = [p for p in context._gradients.parameters() if p.requires_grad]
+        replicas = [p for p in trained if p not in ignored and not is_sharded(p)]
+        sums = [p.detach().sum().abs().double().to(context.device) for p in replicas]
+        ranks = context.distributed.allgather(torch.stack(sums).tolist() if sums else [])
+        for parameter, *values in zip(replicas, *ranks, strict=False):
+            if max(values) - min(values) > 1e-5 * max(*values, 1):
+                named = (each for model in self._modules() for each in model.named_parameters())
+                name = next((f"'{n}'" for n, p in named if p is parameter), "a parameter")
+                notice_once(
+                    f"the ranks' copies of {name} have drifted apart, so a resume will not be "
+                    "exact. Every rank must change the weights in the same way."
+                )
+                return
 
     def _take_shared(self, random: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         context, parts = self.context, dict[str, Any]()
         state: dict[str, Any] = {
             "models_state_dict": [unwrapped(model).state_dict() for model in context.models],
-            "optimizers_state_dict": [optimizer.state_dict() for optimizer in context.optimizers],
+            "optimizers_state_dict": [optimizers.shared_state(each) for each in context.optimizers],
             "lr_schedulers_state_dict": [each.state_dict() for each in context.lr_schedulers],
             "callbacks": {name: each.state_dict() for name, each in self.callbacks.named.items()},
             "rng_state": dict(random),
@@ -88,11 +199,17 @@ class TrainingState:
         own_pulse().beat(Phase.SAVING)
         return state, parts
 
-    def begin(self, start: StartingPoint) -> list[Any]:
+    def begin(self, start: StartingPoint, *, in_train_mode: bool) -> list[Any]:
         """Get ready for the first step. Returns each saved rank's state of the feed."""
         context, rank = self.context, self.context.distributed.rank
         if rank:  # or every rank would drop out the same units
             seed_all(derive(torch.initial_seed(), "rank", rank, self.progress.step))
+        for model in context.models if in_train_mode else ():
+            model.train()
+        self._first_modes = self.modes()
+        tunable = [*self._tuned()[0], *self._tuned()[1], *(self.kept.tunable if self.kept else ())]
+        if not context._initial_batch_was_read:  # or the settings may follow from the step
+            self._first_settings = {id(each): optimizers.settings_of(each) for each in tunable}
         saved: dict[str, Any] = {"ranks": [], "window": []}
         loose = context._gradients.loose_parameters()
         if loose and context.distributed.size > 1:  # as DDP does for a model's
@@ -104,7 +221,7 @@ class TrainingState:
             if not start.is_foreign:
                 saved = self._read(folder, files.RANKS_FILE)
             shared = sharded.joined(self._read(folder, None), folder, context._gradients.mesh)
-            self._put_shared(shared, str(folder), set(saved.get("on_gpu", ())))
+            self._put_shared(shared, str(folder), saved)
             if not start.is_foreign:
                 self._put_sharded_gradients(shared)
             elif self.feed:
@@ -114,7 +231,7 @@ class TrainingState:
             own_pulse().train_seconds = start.train_seconds
         self.callbacks.call("on_training_start")
         own_pulse().beat(Phase.PREPARING)
-        for model in context.models:
+        for model in context.models if in_train_mode else ():
             model.train()
         context._reducers.reset()
         self.window.load(saved["window"], saved.get("unsettled", []))
@@ -125,33 +242,51 @@ class TrainingState:
     def _load_snapshot(self, found: Found) -> dict[str, Any]:
         """Put back what all ranks share. Returns the rest, as a checkpoint's file of the ranks."""
         context, own, chiefs = self.context, found.own, found.chiefs
-        shared = thaw(chiefs.copies(chiefs.state["shared"], context.device))
-        shared = sharded.joined(shared, own.views(own.state["shards"]), context._gradients.mesh)
-        self._put_shared(shared, "the snapshot", set())
-        self._put_sharded_gradients(shared)
         # At the same world size, a rank reads only its own entry and the chief's.
         ranks = [thaw(own.copies(own.state["own"], context.device))] * context.distributed.size
         if context.distributed.rank:
             ranks[0] = thaw(chiefs.copies(chiefs.state["own"], context.device))
         settled, unsettled = thaw(own.copies(own.state["window"], context.device))
-        return {"ranks": ranks, "window": settled, "unsettled": unsettled}
+        saved = {"ranks": ranks, "window": settled, "unsettled": unsettled}
+        shared = thaw(_to_load(chiefs, context.device))
+        shared = sharded.joined(shared, own.views(own.state["shards"]), context._gradients.mesh)
+        self._put_shared(shared, "the snapshot", saved)
+        self._put_sharded_gradients(shared)
+        return saved
 
     def _read(self, folder: Folder, name: str | None) -> dict[str, Any]:
         """Nodes that do not share the chief's disk get the file from the chief."""
         distributed = self.context.distributed
         if name is None:
             name = distributed.broadcast(files.state_file(folder) if distributed.rank == 0 else "")
-        data = folder.read(name)
-        if not all(distributed.allgather(data is not None)):
-            data = distributed.broadcast(data)
-        state: dict[str, Any] = thaw(files.load_tensors(data or b"", f"{folder}/{name}"))
-        return state
+        path, where = Path(folder.path, name), f"{folder}/{name}"
+        state: dict[str, Any]
+        if all(distributed.allgather(folder.is_local and path.is_file() and is_zipfile(path))):
+            state = files.load_tensors(path, where, mmap=True)
+            copy = functools.cache(torch.Tensor.clone)  # once for a tensor with two names
 
-    def _put_shared(self, state: dict[str, Any], where: str, on_gpu: set[str]) -> None:
-        context = self.context
+            def off_the_file(leaf: Any, at: str) -> Any:
+                is_held = isinstance(leaf, torch.Tensor) and not _COPIED_BY_TORCH.match(at)
+                return copy(leaf) if is_held else leaf
+
+            state = mapped(state, off_the_file)
+        else:
+            data = folder.read(name)
+            if not all(distributed.allgather(data is not None)):
+                data = distributed.broadcast(data)
+            state = files.load_tensors(data or b"", where)
+        thawed: dict[str, Any] = thaw(state)
+        return thawed
+
+    def _put_shared(self, state: dict[str, Any], where: str, saved: dict[str, Any]) -> None:
+        context, rank, ranks = self.context, self.context.distributed.rank, saved["ranks"]
+        chiefs = ranks[0] if ranks else {}
         self.callbacks.call("on_checkpoint_load_start", state)
         own_pulse().beat(Phase.PREPARING)
-        if on_gpu:
+        if rank < len(ranks) and ranks[rank].get("kept"):
+            kept = state["callbacks"]["kept"]
+            kept["states"] = _with_own(kept["states"], ranks[rank]["kept"])
+        if on_gpu := set(saved.get("on_gpu", ())):
             state = mapped(state, lambda v, path: context.to_device(v) if path in on_gpu else v)
         for model, weights in _pairs(context.models, state, "models", where):
             own = model.state_dict() if model in context._gradients.sharded else {}
@@ -159,13 +294,17 @@ class TrainingState:
                 {k: sharded.laid_out_as(own[k], weights[k]) for k in own if k in weights}
             )
             files.load_weights(unwrapped(model), weights, where)
+        for optimizer, groups in zip(context.optimizers, chiefs.get("groups", ()), strict=False):
+            optimizers.add_missing_groups(optimizer, groups, self._model_parameters())
         self._put_loose(state.get("loose_parameters"))
-        for optimizer, saved in _pairs(context.optimizers, state, "optimizers", where):
-            optimizer.load_state_dict(saved)
+        for index, pair in enumerate(_pairs(context.optimizers, state, "optimizers", where)):
+            optimizer = pair[0]
+            optimizers.load(*pair, [o["partitions"][index] for o in ranks if "partitions" in o])
             for parameter, slots in optimizer.state.items() if context._gradients.sharded else ():
                 slots.update({k: sharded.laid_out_as(parameter, v) for k, v in slots.items()})
-        for scheduler, saved in _pairs(context.lr_schedulers, state, "lr_schedulers", where):
-            scheduler.load_state_dict(saved)
+        in_place = InPlace(self._model_parameters())
+        for scheduler, values in _pairs(context.lr_schedulers, state, "lr_schedulers", where):
+            scheduler.load_state_dict(in_place.attributes(scheduler._scheduler, values))
         if context._scaler is not None and state.get("scaler_state_dict"):
             context._scaler.load_state_dict(state["scaler_state_dict"])
         if "rng_state" in state and context.distributed.rank == 0:
@@ -175,6 +314,29 @@ class TrainingState:
                 callback.load_state_dict(state["callbacks"][name])
             elif callback.state_dict():
                 notice(f"the checkpoint has no state for the callback '{name}', which starts anew.")
+        self._take_changed_settings(chiefs.get("settings", ()))
+
+    def _take_changed_settings(self, saved: list[list[optimizers.Settings | None]]) -> None:
+        """What the script sets up now is compared with what it set up then."""
+        named = []
+        for things, before in zip(self._tuned(), saved, strict=False):
+            for thing, old in zip(things, before, strict=False):
+                new = self._first_settings.get(id(thing))
+                for _, key, was, now in optimizers.changes(old, new):
+                    if key != "base_lrs":
+                        name = key.removeprefix("initial_")
+                        named.append(f"{type(thing).__name__}'s {name}: {was} -> {now}")
+                optimizers.take_changes(thing, old, new)
+        if named:
+            self.accept_change("; ".join(dict.fromkeys(named)), "Training goes on with that.")
+
+    def accept_change(self, what: str, effect: str) -> None:
+        if self.is_restart:
+            raise Changed(
+                f"the restarted script is not what it was ({what}). Undo that, or take it with "
+                "`paceline resume`."
+            )
+        notice(f"changed since the checkpoint: {what}. {effect}")
 
     def _put_sharded_gradients(self, state: dict[str, Any]) -> None:
         parameters = self.context._gradients.parameters()
@@ -194,6 +356,12 @@ class TrainingState:
         context, rank = self.context, self.context.distributed.rank
         if rank < len(ranks):
             random_state.restore(ranks[rank]["random"], context.device)
+            self.random_at_epoch_start = ranks[rank].get("random_at_epoch_start")
+            parallel = [model for model in context.models if isinstance(model, ParallelModel)]
+            for model, values in zip(parallel, ranks[rank].get("unshared", ()), strict=False):
+                for name, tensor in model.unshared().items():
+                    tensor.detach().copy_(values.get(name, tensor))
+        self.put_modes(ranks[rank if rank < len(ranks) else 0].get("modes", {}))
         if ranks[0]["reducers"]:
             context._reducers.load([own["reducers"] for own in ranks])
         if self.window or self.progress.validation_due:  # the boundary to stop at is still to come
@@ -203,6 +371,7 @@ class TrainingState:
             gradients = [gradients[rank]]
         parameters = context._gradients.parameters()
         if len(gradients[0]) == len(parameters):
+            self.spent.stand_in_for([parameters[index] for index in ranks[0].get("spent", ())])
             for parameter, *of_ranks in zip(parameters, *gradients, strict=True):
                 present = [gradient for gradient in of_ranks if gradient is not None]
                 if present:
@@ -222,13 +391,37 @@ def paths_on_gpu(shared: dict[str, Any]) -> list[str]:
     return paths
 
 
+def _to_load(frozen: Frozen, device: torch.device) -> Any:
+    """The shared state. Weights stay in the slot, so that a resume needs no room for a copy."""
+    shared = frozen.state["shared"]
+
+    def view(leaf: Any, path: str) -> Any:
+        return frozen.views(leaf) if _COPIED_BY_TORCH.match(path) else leaf
+
+    return frozen.copies(mapped(shared, view), device)
+
+
+def _digest_if_large(leaf: Any) -> int | None:
+    is_dense = isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided
+    if not is_dense or leaf.nbytes < _BYTES_WORTH_COMPARING:
+        return None
+    return zlib.crc32(leaf.contiguous().view(-1).view(torch.uint8).numpy(), leaf.numel())
+
+
+def _with_own(chiefs: list[Any], own: list[Any]) -> list[Any]:
+    leaves: dict[str, Any] = {}
+    mapped(chiefs, lambda leaf, path: leaves.setdefault(path, leaf))
+    own = mapped(own, lambda v, path: leaves[path] if type(v) is str and v == _AS_THE_CHIEFS else v)
+    return [theirs if mine is None else mine for theirs, mine in zip(chiefs, own, strict=True)]
+
+
 def _pairs(parts: list[Any], state: dict[str, Any], kind: str, where: str) -> list[tuple[Any, Any]]:
     """A callback that removes a key from the checkpoint means those parts to start anew."""
     saved = state.get(f"{kind}_state_dict")
     if saved is None:
         return []
     if len(saved) != len(parts):
-        raise FormatError(
+        raise Changed(
             f"{where} holds {len(saved)} {kind}, and the trial wraps {len(parts)}. Restore the "
             "trial's code, or edit the checkpoint in a callback's on_checkpoint_load_start."
         )

@@ -13,8 +13,9 @@ from paceline.pytorch.data.epochs import EpochOrders
 from paceline.pytorch.data.feed import Feed
 from paceline.pytorch.data.indexed import IndexedFeed, IndexedValidation
 from paceline.pytorch.data.loader import DataLoader
-from paceline.pytorch.data.streams import IterableSource, PlainSource, StreamFeed
-from paceline.pytorch.trial import PyTorchTrial
+from paceline.pytorch.data.sources import Counted, PlainSource, RecipeSource, Source, counting
+from paceline.pytorch.data.streams import StreamFeed
+from paceline.pytorch.trial import PyTorchTrial, defines
 
 if TYPE_CHECKING:
     from paceline.pytorch.context import PyTorchTrialContext
@@ -26,24 +27,26 @@ class Feeds:
     context: "PyTorchTrialContext"
     seed: int
     global_batch_size: int | None
+    takes_any_iterable: bool = False
 
     def for_training(self, loader: Any) -> Feed:
         self.check(loader, "build_training_data_loader")
         distributed = self.context.distributed
+        if not isinstance(loader, DataLoader) and self.takes_any_iterable:
+            return StreamFeed(Source(loader, loader), distributed, self.seed, self._weigh)
         if not isinstance(loader, DataLoader):
             notice_once(
                 "a plain torch loader is used as it is: its order, its sharding and its place "
                 "after a resume are the trial's to get right."
             )
-            return StreamFeed(PlainSource(loader), distributed, self.seed, self._count_rows)
+            return StreamFeed(PlainSource(loader), distributed, self.seed, self._weigh)
         if loader._is_iterable:
-            source = IterableSource(loader)
-            how = "from its state_dict" if source.has_state else "by skipping trained batches"
-            notice_once(
-                "an iterable dataset must shard itself over the ranks, so the rows of a step "
-                f"depend on the world size. It resumes {how}, exactly only at the same size."
-            )
-            return StreamFeed(source, distributed, self.seed, self._count_rows)
+            if distributed.size > 1:
+                notice_once(
+                    "each rank takes whole batches of a stream, so the rows of a step depend on "
+                    "the world size, and a resume is exact only at the same size."
+                )
+            return StreamFeed(RecipeSource(loader), distributed, self.seed, self._weigh)
         if distributed.size > 1 and loader._has_own_batches:
             notice_once(
                 "the batch sampler's batches are dealt whole to the ranks, so the rows of a step "
@@ -56,10 +59,11 @@ class Feeds:
         if isinstance(loader, DataLoader) and not loader._is_iterable:
             rank = self.context.distributed.rank
             return IndexedValidation(loader, self._orders(loader, training=False), rank, self.seed)
-        return _OwnValidation(self, whole(loader))
+        return _OwnValidation(self, counting(loader) if isinstance(loader, DataLoader) else loader)
 
     def check(self, loader: Any, builder: str) -> None:
-        allowed = self.context.experimental._allows_plain_loaders and isinstance(loader, Iterable)
+        allowed = self.takes_any_iterable or self.context.experimental._allows_plain_loaders
+        allowed &= isinstance(loader, Iterable)
         if not isinstance(loader, DataLoader) and not allowed:
             kind = f"{type(loader).__module__}.{type(loader).__name__}"
             raise InvalidCall(
@@ -80,17 +84,22 @@ class Feeds:
             seed,
             self.global_batch_size,
             fewest_rows=2 if training and has_batch_norm else 1,  # BatchNorm refuses a single row
+            needs_every_rank=training,
         )
 
-    def _count_rows(self, batch: Any) -> int:
+    def _weigh(self, given: Any) -> tuple[Any, int]:
+        batch = given.batch if isinstance(given, Counted) else given
+        if isinstance(given, Counted) and not defines(self.trial, "get_batch_length"):
+            return given
         try:
-            return max(int(self.trial.get_batch_length(batch)), 1)
+            return batch, max(int(self.trial.get_batch_length(batch)), 1)
         except (TypeError, ValueError):
+            way = "Call set_batch_weight" if self.takes_any_iterable else "Define get_batch_length"
             notice_once(
                 f"the rows in a {type(batch).__name__} cannot be counted, so all batches weigh "
-                "the same. Define get_batch_length in the trial."
+                f"the same. {way} if they should not."
             )
-            return 1
+            return batch, 1
 
 
 def whole(loader: Any) -> Any:
@@ -107,4 +116,4 @@ class _OwnValidation:
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:
         for batch in workers.start(self.loader):
-            yield batch, self.feeds._count_rows(batch)
+            yield self.feeds._weigh(batch)

@@ -44,6 +44,9 @@ class Feed(Protocol):
     def state(self) -> Any:
         """What this rank needs, beside the position, to go on after the step last given."""
 
+    def fingerprint(self, epoch: int) -> dict[str, int]:
+        """Of its "rows", their "content" and their "order", what can be known beforehand."""
+
     def steps_until(self, position: Position, epoch: int) -> int | None:
         """The steps from `position` to the start of `epoch`, if they can be known."""
 

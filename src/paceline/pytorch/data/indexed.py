@@ -7,6 +7,7 @@ from typing import Any
 from paceline.errors import InvalidValue
 from paceline.pytorch.data.epochs import EpochOrder, EpochOrders
 from paceline.pytorch.data.feed import Position, Step
+from paceline.pytorch.data.fingerprints import describe_dataset, digest
 from paceline.pytorch.data.loader import DataLoader
 from paceline.pytorch.data.order import Share
 from paceline.pytorch.data.workers import KeyedLoader, SeededKeys
@@ -15,7 +16,7 @@ from paceline.seeds import derive
 
 class IndexedFeed:
     def __init__(self, recipe: DataLoader, orders: EpochOrders, rank: int, seed: int) -> None:
-        self._loader = KeyedLoader(recipe)
+        self._loader, self._dataset = KeyedLoader(recipe), recipe.dataset
         self._orders, self._rank, self._seed = orders, rank, seed
         self._latest: tuple[int, EpochOrder] | None = None
 
@@ -36,6 +37,9 @@ class IndexedFeed:
 
     def state(self) -> None:
         return None
+
+    def fingerprint(self, epoch: int) -> dict[str, int]:
+        return {**describe_dataset(self._dataset), "order": digest(self._order(epoch).keys)}
 
     def steps_until(self, position: Position, epoch: int) -> int:
         if epoch <= position.epoch:
@@ -79,4 +83,4 @@ class IndexedValidation:
 
 def _keys(order: EpochOrder, shares: Iterator[Share], seed: int) -> Iterator[SeededKeys]:
     for share in shares:
-        yield SeededKeys(order.keys_at(share.places), seed, share.places.start)
+        yield SeededKeys(order.keys_at(share.places), seed, order.first_place + share.places.start)

@@ -13,7 +13,7 @@ from paceline.pytorch import samplers
 class DataLoader:
     """Takes the arguments of torch's DataLoader. `batch_size` is per rank.
 
-    Do not shard or repeat the data: the Trainer does. Iterating the recipe itself gives one
+    There is no need to shard or repeat the data. Iterating the recipe itself gives one
     unsharded pass.
     """
 
@@ -36,11 +36,9 @@ class DataLoader:
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
     ) -> None:
-        self._is_iterable = isinstance(dataset, IterableDataset)
-        if batch_size is None and batch_sampler is None and not self._is_iterable:
-            raise InvalidValue(
-                "DataLoader needs batches to share out. Give batch_size or batch_sampler."
-            )
+        is_unbatched = batch_size is None and batch_sampler is None
+        self._is_iterable = is_unbatched or isinstance(dataset, IterableDataset)
+        self._batch_size_if_sharded = batch_size
         self.dataset = dataset
         self.num_workers = num_workers
         self.collate_fn = collate_fn

@@ -58,6 +58,28 @@ class RowDealing:
         return range(start, stop, self.step_rows)
 
 
+class OwnDealing:
+    """Each rank takes its own batches in turn. Places are in that rank's own order of rows."""
+
+    def __init__(self, batch_sizes: Sequence[Sequence[int]]) -> None:
+        self._own_edges = [[0, *itertools.accumulate(sizes)] for sizes in batch_sizes]
+        steps = map(sum, itertools.zip_longest(*batch_sizes, fillvalue=0))
+        self._edges = [0, *itertools.accumulate(steps)]
+
+    def steps_from(self, start: int) -> int:
+        return len(self._steps(start))
+
+    def shares_from(self, start: int, rank: int) -> Iterator[Share]:
+        own = self._own_edges[rank]
+        for step in self._steps(start):
+            last = min(step, len(own) - 2)
+            whole = range(self._edges[step], self._edges[step + 1])
+            yield Share(range(own[last], own[last + 1]), whole, is_filler=last < step)
+
+    def _steps(self, start: int) -> range:
+        return range(bisect.bisect_left(self._edges, start), len(self._edges) - 1)
+
+
 class BatchDealing:
     """Batches stay whole, and are dealt round-robin."""
 

@@ -1,0 +1,107 @@
+"""Put saved values into the objects that a script holds, so that its references stay good."""
+
+import random
+from collections import deque
+from collections.abc import Iterable
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline.tensor_files import is_sharded
+
+
+class InPlace:
+    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+        """A kept tensor may begin as an alias of one of `weights`. That is not written through."""
+        self._written = {_memory_of(weight) for weight in weights if _is_plain(weight)}
+        self._restored: dict[int, tuple[Any, Any]] = {}
+
+    def restored(self, live: Any, saved: Any) -> Any:
+        """`live` with the content of `saved`, or else `saved` itself."""
+        if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
+            return self._tensor(live, saved)
+        if type(live) is not type(saved) or live is saved:
+            return saved
+        if id(live) in self._restored:  # two names for one object may have parted since
+            return live if self._restored[id(live)][1] is saved else saved
+        self._restored[id(live)] = live, saved
+        if isinstance(live, torch.Generator):
+            live.set_state(saved.get_state())
+        elif isinstance(live, np.random.Generator):
+            live.bit_generator.state = saved.bit_generator.state
+        elif isinstance(live, np.random.RandomState):
+            live.set_state(saved.get_state())
+        elif isinstance(live, random.Random):
+            live.setstate(saved.getstate())
+        elif isinstance(live, torch.optim.Optimizer):
+            pass  # a scheduler's state drags it along, and it is restored by itself
+        elif isinstance(live, torch.nn.Module):
+            live.load_state_dict(saved.state_dict())
+        elif isinstance(live, np.ndarray):
+            if (live.shape, live.dtype) != (saved.shape, saved.dtype) or not live.flags.writeable:
+                return saved
+            live[...] = saved
+        elif isinstance(live, dict):
+            self._fill(live, saved)
+        elif isinstance(live, list | deque):
+            items = [*map(self.restored, live, saved), *list(saved)[len(live) :]]
+            live.clear()
+            live.extend(items)
+        elif type(live) is tuple and len(live) == len(saved):
+            return tuple(map(self.restored, live, saved))
+        elif isinstance(live, set):
+            live.clear()
+            live.update(saved)
+        elif _has_only_attributes(live):
+            self._fill(vars(live), vars(saved))
+        else:
+            return saved
+        return live
+
+    def attributes(self, thing: Any, state: Any) -> Any:
+        """For a `load_state_dict` that sets attributes: objects that `thing` holds stay its own."""
+        held = getattr(thing, "__dict__", {})
+        if not isinstance(state, dict) or isinstance(thing, torch.nn.Module):
+            return state
+        objects = (k for k, v in state.items() if _is_an_object(v) and _is_an_object(held.get(k)))
+        return {**state, **{key: self.restored(held[key], state[key]) for key in objects}}
+
+    def _fill(self, live: dict[Any, Any], saved: dict[Any, Any]) -> None:
+        items = {k: self.restored(live[k], v) if k in live else v for k, v in saved.items()}
+        live.clear()
+        for key, value in items.items():
+            live[key] = value
+
+    def _tensor(self, live: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
+        is_alike = (live.shape, live.dtype) == (saved.shape, saved.dtype)
+        if not (is_alike and _is_plain(live) and _is_plain(saved) and live.is_contiguous()):
+            return saved
+        if _memory_of(live) in self._written:
+            return live if isinstance(live, torch.nn.Parameter) else saved
+        self._written.add(_memory_of(live))
+        live.detach().copy_(saved)
+        return live
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not is_sharded(tensor)
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr()
+
+
+def _has_only_attributes(value: Any) -> bool:
+    """Whether pickle, too, takes its `__dict__` for all of its state."""
+    kind: Any = type(value)
+    is_usual = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    is_usual &= kind.__new__ is object.__new__ and not hasattr(kind, "__setstate__")
+    return is_usual and hasattr(value, "__dict__") and not isinstance(value, type | Enum)
+
+
+def _is_an_object(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_is_an_object, value))
+    return isinstance(value, torch.optim.Optimizer) or _has_only_attributes(value)
