@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FAULTS ?= 120
 SEED ?= 1
+COMPOSITIONS ?= 500
 # Not ?=, so that only the command line can name a cluster.
 CONTEXT =
 IMAGE =
@@ -63,3 +64,6 @@ lint: setup
 
 chaos: setup
 	$(BIN)/python tools/chaos/campaign.py --faults $(FAULTS) --seed $(SEED)
+ifneq ($(COMPOSITIONS),0)
+	COMPOSITIONS=$(COMPOSITIONS) $(BIN)/python -m pytest -q --numprocesses 2 tests/trainer/test_compositions.py
+endif

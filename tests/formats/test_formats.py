@@ -1,19 +1,25 @@
 """What a released format has stored opens, whole, in every later release.
 
 `v1/store` was written by `paceline run line.py --seed 1 -- 3` in `v1/project`, by a run of
-`halving.yaml`, and by `submit(double, args=[21])`. Never regenerate it: a new format
-gets a folder of its own.
+`halving.yaml`, and by `submit(double, args=[21])`. `v1-loop/store` has three runs of `own.py` on two
+ranks, a dataset, a model, and a pointer that was written without a cluster. Never regenerate them:
+a new format gets a folder of its own.
 """
 
+import math
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 
 import paceline
+from paceline.backends.kubernetes.home import Home
+from paceline.store.runs import Store
 
-V1 = Path(__file__).with_name("v1")
+V1, V1_LOOP = (Path(__file__).with_name(name) for name in ("v1", "v1-loop"))
 
 
 def test_a_run_in_the_first_formats_is_read_and_resumed(cli):
@@ -47,3 +53,38 @@ def test_a_search_and_a_call_in_the_first_formats_are_read_and_resumed(cli):
         ("halving.1", 4),
     ]
     assert paceline.get_run("double").result() == paceline.get_run("double").resume().result() == 42
+
+
+@pytest.fixture
+def loop_store():
+    home = Path(shutil.copytree(V1_LOOP / "store", os.environ["PACELINE_HOME"]))
+    shutil.copy(V1_LOOP / "project/own.py", ".")
+    for job in home.glob("runs/*/job.json"):
+        job.write_text(job.read_text().replace("/project", str(Path.cwd())))
+    return home
+
+
+@pytest.mark.parametrize(
+    ("name", "loss"),
+    [("rows", 0.146980625934), ("stream", 0.130700083806), ("shards", 0.146980625934)],
+)
+def test_a_loop_that_was_stopped_inside_an_epoch_ends_as_it_would_have(cli, loop_store, name, loss):
+    """The losses are those of unbroken runs under the release that wrote the store."""
+    output = cli("resume", name, "--", name)
+    assert "resuming at step 4" in output and "not exact" not in output
+    assert float(re.search(r"0\] steps 6, last loss (\S+)", output)[1]) == pytest.approx(
+        loss, abs=1e-9
+    )
+    reports = paceline.get_run(name).metrics()
+    assert [report.step for report in reports] == [3, 6]
+    assert all(math.isnan(report.metrics["odd"]) for report in reports)
+
+
+def test_a_dataset_a_model_and_a_pointer_in_the_first_formats_are_read(cli, loop_store):
+    cli("data", "pull", "digits:1", "digits")
+    assert Path("digits/rows.csv").read_text() == "1,2\n3,4\n"
+    cli("models", "pull", "line:production", "line")
+    assert load_file("line/model.safetensors")["weight"].shape == (2, 2)
+    home = Home(Store(loop_store).run("away").pointer.read())
+    assert (home.settings.namespace, home.settings.gpus) == ("vision", 8)
+    assert (home.pointer.store, home.pointer.region) == ("s3://bucket/paceline", "eu-west-1")

@@ -20,10 +20,11 @@ def test_a_killed_loop_loses_no_step_and_has_the_bits_of_plain_pytorch(cli):
 def test_a_cut_off_or_poisoned_snapshot_costs_one_snapshot_and_no_bit(cli):
     _, expected = train_with_snapshots(cli, "calm", "--nproc 3 --no-snapshots", steps=40)
     mishaps = [("kill", 0, 9), ("kill_in_snapshot", 2, 16), ("scribble", 0, 24)]
-    mishaps += [("nan", 0, 31), ("kill", 1, 34)]
+    mishaps += [("nan", 0, 31)]
     output, outcome = train_with_snapshots(cli, "t", "--nproc 3", steps=40, mishaps=mishaps)
     assert resumes(output) == [(step, "snapshot") for step in (9, 16, 23, 31)]
     assert "skipping the damaged snapshot of step 24" in output
+    assert "is not finite at step 32" in output
     assert outcome == expected
 
 

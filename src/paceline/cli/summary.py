@@ -30,6 +30,8 @@ def closing_lines(status: RunStatus) -> list[str]:
     name, at = status.name, "" if status.step is None else f" at step {status.step}"
     if status.trials:
         at = f" with {describe_step(status)} ended"
+    if status.state is State.SUSPENDED and status.gave_up and status.cause:
+        return [f"{name} is Suspended{at}: {status.cause.message}"]
     if status.state is State.SUSPENDED:
         return [f"{name} is Suspended{at}. Continue it with `paceline resume {name}`."]
     after = f" after {counted(status.restarts, 'restart')}" if status.restarts else ""

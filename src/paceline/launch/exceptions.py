@@ -37,7 +37,7 @@ def report_exception(error: BaseException, files: RankFiles) -> None:
         users = [
             frame for frame in users if not frame.filename.startswith(sys.base_prefix + "/lib")
         ]
-        is_placed = isinstance(error, UsageError) and users
+        is_placed = isinstance(error, UsageError) and type(error) not in _KINDS and users
         summary = f"{users[-1].filename}:{users[-1].lineno}: {error}" if is_placed else str(error)
     record = RankError(
         time=time.time(),

@@ -101,7 +101,10 @@ class Kept(PyTorchCallback):
     def restore_late_ones(self, is_mid_epoch: bool) -> None:
         """Those that are made at the top of an epoch exist only now."""
         awaited, self._awaited = self._awaited, []
-        alive = _optimizers_and_their_helpers() if awaited else []
+        early = set(map(id, self._alive))
+        alive = (
+            [e for e in _optimizers_and_their_helpers() if id(e) not in early] if awaited else []
+        )
         for (key, made_in), state in awaited:
             is_made_anew = not is_mid_epoch and made_in == self.epoch - 1
             if not self._adopt_by(key, made_in, alive):

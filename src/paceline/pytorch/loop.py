@@ -129,9 +129,9 @@ class Loop:
         if loader is not self._loader:
             feeds, recipe = self._feeds(loader, _Script(self._context))
             self._loader, course.state.feed = loader, feeds.for_training(recipe)
-            course.foresee(course.state.feed)
         assert course.state.feed is not None
         course.note_data(course.state.feed, checks=is_resumed)
+        course.foresee(course.state.feed)
 
         def generate() -> Generator[Any, None, None]:
             self._open_batches = weakref.ref(batches := self._batches(course))

@@ -13,7 +13,7 @@ from paceline.core.current_run import current_run
 from paceline.core.parts import PartWriter, files_of, write_part
 from paceline.errors import CheckpointError, Diverged
 from paceline.pulse import Phase, own_pulse
-from paceline.pytorch.checkpoint import sharded
+from paceline.pytorch.checkpoint import replicas, sharded
 from paceline.pytorch.checkpoint.files import write_files
 from paceline.pytorch.checkpoint.resume import StartingPoint, machine
 from paceline.pytorch.checkpoint.snapshots import Label, Snapshots, Taken
@@ -127,7 +127,7 @@ class Saver:
         own_pulse().beat(Phase.SAVING)
         if state.window:
             state.window.settle()
-        state.check_replicas()
+        replicas.notice_drift(state.context)
         manifest = self._manifest(self._distributed.broadcast(new_checkpoint_id()), reason)
         may_overlap = self._is_mid_epoch and not is_last and manifest.validation is None
         label = Label(manifest, manifest.id, is_saved=True, seconds_since_save=0.0)
@@ -183,7 +183,7 @@ class Saver:
     def _write(self, manifest: Manifest, taken: Taken) -> None:
         state, progress, frozen = self._state, self._state.progress, taken.frozen
         specs = state.shard_specs
-        ranks = state.gather_own(taken)
+        ranks = replicas.gather_own(self._distributed, taken, state.kept is not None)
 
         def is_fit() -> bool:
             own = taken.is_fit.exception() is None and taken.is_fit.result()

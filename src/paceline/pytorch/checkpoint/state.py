@@ -2,7 +2,6 @@
 
 import functools
 import re
-import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,16 @@ from zipfile import is_zipfile
 import torch
 
 from paceline.core import random_state
-from paceline.core.notices import notice, notice_once
+from paceline.core.notices import notice
 from paceline.errors import Changed
 from paceline.pulse import Phase, own_pulse
 from paceline.pytorch.callback import Callbacks
-from paceline.pytorch.checkpoint import files, optimizers, sharded
+from paceline.pytorch.checkpoint import files, optimizers, replicas, sharded
 from paceline.pytorch.checkpoint.in_place import InPlace
 from paceline.pytorch.checkpoint.portable import freeze, mapped, thaw
 from paceline.pytorch.checkpoint.resume import StartingPoint
 from paceline.pytorch.checkpoint.slots import Place
-from paceline.pytorch.checkpoint.snapshots import Found, Frozen, Taken
+from paceline.pytorch.checkpoint.snapshots import Found, Frozen
 from paceline.pytorch.checkpoint.spent import SpentGradients
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.data.feed import Feed
@@ -32,8 +31,6 @@ from paceline.seeds import derive, seed_all
 from paceline.store.folder import Folder
 from paceline.tensor_files import is_sharded, local_part
 
-_AS_THE_CHIEFS = "__paceline_as_the_chiefs__"
-_BYTES_WORTH_COMPARING = 2**16
 _COPIED_BY_TORCH = re.compile(r"/models_state_dict/\d+/(?!.*_extra_state)")
 _MOVED_BY_TORCH = re.compile(r"/models_state_dict/|/optimizers_state_dict/\d+/state/")
 
@@ -132,49 +129,6 @@ class TrainingState:
         for name, (holder, attribute) in self._switches().items():
             if name in modes:
                 setattr(holder, attribute, modes[name])
-
-    def gather_own(self, taken: Taken) -> list[Any] | None:
-        """A collective. The chief gets the other ranks' own state, without what equals its own."""
-        distributed, frozen = self.context.distributed, taken.frozen
-        if distributed.size == 1:
-            return [None]
-        taken.copy.wait_for_training_stream()
-        own = None if distributed.rank == 0 else frozen.views(frozen.state["own"])
-        if self.kept and own is None:
-            states = frozen.views(frozen.state["shared"]["callbacks"]["kept"]["states"])
-            digests: dict[str, int | None] = {}
-            mapped(states, lambda leaf, path: digests.setdefault(path, _digest_if_large(leaf)))
-            distributed.broadcast(digests)
-        elif self.kept and own:
-            chiefs: dict[str, int | None] = distributed.broadcast({})
-
-            def unless_same(leaf: Any, path: str) -> Any:
-                is_same = chiefs.get(path) is not None and chiefs[path] == _digest_if_large(leaf)
-                return _AS_THE_CHIEFS if is_same else leaf
-
-            own["kept"] = mapped(own["kept"], unless_same)
-        return distributed.gather(own)
-
-    def check_replicas(self) -> None:
-        """A collective. A checkpoint holds only the chief's weights."""
-        context = self.context
-        if context.distributed.size == 1:
-            return
-        parallel = [model for model in context.models if isinstance(model, ParallelModel)]
-        ignored = {parameter for model in parallel for parameter in model._ignored}
-        trained = [p for p in context._gradients.parameters() if p.requires_grad]
-        replicas = [p for p in trained if p not in ignored and not is_sharded(p)]
-        sums = [p.detach().sum().abs().double().to(context.device) for p in replicas]
-        ranks = context.distributed.allgather(torch.stack(sums).tolist() if sums else [])
-        for parameter, *values in zip(replicas, *ranks, strict=False):
-            if max(values) - min(values) > 1e-5 * max(*values, 1):
-                named = (each for model in self._modules() for each in model.named_parameters())
-                name = next((f"'{n}'" for n, p in named if p is parameter), "a parameter")
-                notice_once(
-                    f"the ranks' copies of {name} have drifted apart, so a resume will not be "
-                    "exact. Every rank must change the weights in the same way."
-                )
-                return
 
     def _take_shared(self, random: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         context, parts = self.context, dict[str, Any]()
@@ -285,7 +239,7 @@ class TrainingState:
         own_pulse().beat(Phase.PREPARING)
         if rank < len(ranks) and ranks[rank].get("kept"):
             kept = state["callbacks"]["kept"]
-            kept["states"] = _with_own(kept["states"], ranks[rank]["kept"])
+            kept["states"] = replicas.with_own(kept["states"], ranks[rank]["kept"])
         if on_gpu := set(saved.get("on_gpu", ())):
             state = mapped(state, lambda v, path: context.to_device(v) if path in on_gpu else v)
         for model, weights in _pairs(context.models, state, "models", where):
@@ -399,20 +353,6 @@ def _to_load(frozen: Frozen, device: torch.device) -> Any:
         return frozen.views(leaf) if _COPIED_BY_TORCH.match(path) else leaf
 
     return frozen.copies(mapped(shared, view), device)
-
-
-def _digest_if_large(leaf: Any) -> int | None:
-    is_dense = isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided
-    if not is_dense or leaf.nbytes < _BYTES_WORTH_COMPARING:
-        return None
-    return zlib.crc32(leaf.contiguous().view(-1).view(torch.uint8).numpy(), leaf.numel())
-
-
-def _with_own(chiefs: list[Any], own: list[Any]) -> list[Any]:
-    leaves: dict[str, Any] = {}
-    mapped(chiefs, lambda leaf, path: leaves.setdefault(path, leaf))
-    own = mapped(own, lambda v, path: leaves[path] if type(v) is str and v == _AS_THE_CHIEFS else v)
-    return [theirs if mine is None else mine for theirs, mine in zip(chiefs, own, strict=True)]
 
 
 def _pairs(parts: list[Any], state: dict[str, Any], kind: str, where: str) -> list[tuple[Any, Any]]:

@@ -1,0 +1,88 @@
+"""A training only ever continues itself, and a restart takes no change."""
+
+import re
+from pathlib import Path
+
+from support.cli import write
+
+TOOLS = """
+    import os, signal, sys
+    from pathlib import Path
+
+    import torch
+    from paceline.pytorch import Batch, Loop
+
+    OUTPUT = Path(os.environ["PACELINE_OUTPUT"])
+
+    def train(rows, lr=0.1, dies=False):
+        torch.manual_seed(0)
+        loop = Loop(checkpoint_period=Batch(1))
+        model = loop.wrap_model(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr)
+        for _ in loop.epochs(1):
+            for x in loop.batches(torch.utils.data.DataLoader(rows[:, None])):
+                optimizer.zero_grad()
+                model(x).square().sum().backward()
+                optimizer.step()
+                if dies and loop.step == 4 and not (OUTPUT / "died").exists():
+                    (OUTPUT / "died").touch()
+                    os.kill(os.getpid(), signal.SIGKILL)
+        return model.bias.item()
+"""
+
+
+def results(output):
+    return re.findall(r"result (\S+)", output)
+
+
+def test_two_stages_of_one_script_and_folds_that_are_skipped_keep_their_own_checkpoints(cli):
+    write("tools.py", TOOLS)
+    folds = """
+        from tools import *
+
+        for fold in range(3):
+            if not (done := OUTPUT / f"{sys.argv[1]}-{fold}").exists():
+                dies = (fold, sys.argv[1:]) == (1, ["0.01", "dies"])
+                done.write_text(str(train(torch.linspace(0, fold, 6), float(sys.argv[1]), dies)))
+            print("result", done.read_text())
+    """
+    write("folds.py", folds)
+    Path(write("go.sh", "#!/bin/sh\npython folds.py 0.1 && python folds.py 0.01 $1")).chmod(0o755)
+    calm, killed = cli("run", "./go.sh"), cli("run", "./go.sh", "--", "dies")
+    assert len(set(results(calm))) == 6 and "resuming" not in calm
+    assert results(killed)[-6:] == results(calm) and killed.count("resuming") == 1
+
+
+def test_a_restart_that_finds_other_data_suspends_the_run_and_resume_takes_it(cli):
+    write("tools.py", TOOLS)
+    write(
+        "t.py", 'from tools import *\ntrain(torch.ones(6 + (OUTPUT / "died").exists()), dies=True)'
+    )
+    output = cli.start("run", "t.py")
+    output.process.wait()
+    described = cli.json("describe", "t")
+    assert described["state"] == "Suspended"
+    assert "the dataset's rows: 6 -> 7" in output.output.partition("restart 1")[2]
+    assert "Epoch 1 starts afresh" in cli("resume", "t")
+
+
+def test_a_split_above_the_loop_is_the_same_on_all_ranks_and_other_scripts_draw_apart(cli):
+    draws = 'print("result", hash((random.random(), numpy.random.rand(), torch.rand(1).item())))'
+    write("ours.py", f"import random, numpy, torch\nfrom paceline import pytorch\n{draws}")
+    write("plain.py", f"import random, numpy, torch\n{draws}")
+    for script, distinct in (("ours.py", 1), ("plain.py", 2)):
+        assert len(set(results(cli("run", script, "--nproc", 2)))) == distinct
+
+
+def test_what_a_script_stores_itself_stays_unless_a_limit_is_given(cli):
+    script = """
+        import paceline.core
+
+        with paceline.core.init() as core:
+            for member in range(1, 6):
+                with core.checkpoint.store_path({"steps_completed": member}) as (path, _):
+                    (path / "model.pt").touch()
+    """
+    cli("run", write("t.py", script), "--name", "all")
+    cli("run", "t.py", "--name", "few", "--keep-checkpoints", 2)
+    assert [len(cli.json("checkpoints", name)) for name in ("all", "few")] == [5, 2]
