@@ -33,7 +33,7 @@ def main() -> None:
     def evaluate(batch: list[torch.Tensor]) -> dict:
         return {"accuracy": (model(batch[0]).argmax(1) == batch[1]).double().mean()}
 
-    for _ in loop.epochs(options.epochs, keep=[optimizer]):
+    for _ in loop.epochs(options.epochs):
         for images, labels in loop.batches(training):
             optimizer.zero_grad()
             loss = nn.functional.nll_loss(model(images), labels)

@@ -1,9 +1,9 @@
 """What a released format has stored opens, whole, in every later release.
 
 `v1/store` was written by `paceline run line.py --seed 1 -- 3` in `v1/project`, by a run of
-`halving.yaml`, and by `submit(double, args=[21])`. `v1-loop/store` has three runs of `own.py` on two
-ranks, a dataset, a model, and a pointer that was written without a cluster. Never regenerate them:
-a new format gets a folder of its own.
+`halving.yaml`, and by `submit(double, args=[21])`. `v1-loop/store` has three runs of `own.py` on
+two ranks, a dataset, a model, and a pointer that was written without a cluster. Never regenerate
+them: a new format gets a folder of its own.
 """
 
 import math

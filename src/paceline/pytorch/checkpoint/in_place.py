@@ -26,7 +26,12 @@ class InPlace:
             return saved
         if id(live) in self._restored:  # two names for one object may have parted since
             return live if self._restored[id(live)][1] is saved else saved
-        self._restored[id(live)] = live, saved
+        self._restored[id(live)] = live, saved  # first, since it may hold itself
+        if (result := self._overwritten(live, saved)) is not live:
+            del self._restored[id(live)]
+        return result
+
+    def _overwritten(self, live: Any, saved: Any) -> Any:
         if isinstance(live, torch.Generator):
             live.set_state(saved.get_state())
         elif isinstance(live, np.random.Generator):
