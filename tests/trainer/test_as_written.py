@@ -285,7 +285,7 @@ def test_one_rank_has_the_module_and_no_sync_of_several():
     )
     assert not model.eval().module.training
     assert type(pickle.loads(pickle.dumps(model))) is nn.Sequential
-    assert copy.deepcopy(model)[0].weight is not inner[0].weight
+    assert copy.deepcopy(model[:2])[0].weight is not inner[0].weight
 
 
 def test_gradients_that_the_script_will_discard_are_not_stored():

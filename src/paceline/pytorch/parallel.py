@@ -122,19 +122,30 @@ def as_if_parallel(model: torch.nn.Module) -> torch.nn.Module:
     if hasattr(model, "module") or isinstance(model, torch.jit.ScriptModule | torch.fx.GraphModule):
         return model
     kind: Any = type(model)
-    twin: torch.nn.Module = object.__new__(_alone(kind))
-    object.__setattr__(twin, "__dict__", vars(model))
+    twin = _sharing_state(_alone(kind), model)
     object.__setattr__(twin, "module", model)
     return twin
+
+
+def _sharing_state(kind: type[torch.nn.Module], model: torch.nn.Module) -> torch.nn.Module:
+    other = object.__new__(kind)
+    object.__setattr__(other, "__dict__", vars(model))
+    return other
 
 
 @functools.cache
 def _alone(kind: type) -> type:
     """`module` is a slot, which the model inside does not share: it must not lead on for ever."""
+
+    def copied_as_plain(self: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
+        # A slice of a Sequential is of this class too, and has no `module`.
+        plain = self.module if hasattr(self, "module") else _sharing_state(kind, self)
+        return operator.getitem, ([plain], 0)
+
     members = {
         "__slots__": ("module",),
         "__module__": kind.__module__,
-        "__reduce_ex__": lambda self, protocol: (operator.getitem, ([self.module], 0)),
+        "__reduce_ex__": copied_as_plain,
         "no_sync": getattr(kind, "no_sync", lambda self: contextlib.nullcontext()),
     }
     return type(kind)(kind.__name__, (kind,), members)

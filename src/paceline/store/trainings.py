@@ -42,7 +42,7 @@ def continued_by(new: Training, known: Mapping[int, Training]) -> int | None:
     free = {
         number: each
         for number, each in sorted(known.items())
-        if each.attempt != new.attempt
+        if (each.launch, each.attempt) != (new.launch, new.attempt)
         and (each.call.script, each.call.loops) == (call.script, call.loops)
     }
     same = (number for number, each in free.items() if each.call == call)
