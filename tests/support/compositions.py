@@ -241,7 +241,7 @@ def in_a_loop(c, resume=None):
     for epoch in loop.epochs(EPOCHS, keep=[*filter(None, listed), script.notes]):
         script.start_epoch(epoch)
         for ids, x, y in loop.batches(loader):
-            steps.append((epoch, ids.tolist() if loop._context._has_rows else []))
+            steps.append((epoch, ids.tolist() if loop._replica.has_rows else []))
             script.step(loop.step, x, y)
             if c.leaves == "each epoch early" and loop.batch_index == 1:
                 break

@@ -7,7 +7,7 @@ import contextlib
 
 import torch
 
-from paceline.pytorch.checkpoint import copies, slots, snapshots
+from paceline.training.checkpoint import copies, slots, snapshots
 
 
 class Anything:

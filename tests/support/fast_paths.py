@@ -15,7 +15,8 @@ import torch
 from torch import nn
 
 from paceline import pytorch
-from paceline.core import DistributedContext, neighbours
+from paceline.core import DistributedContext
+from paceline.training import neighbours
 
 PATIENCE = datetime.timedelta(seconds=30)
 
@@ -93,8 +94,8 @@ def _open_files():
 
 def first_step_equals_later_ones(fixes_buckets, **options):
     """gloo's ring stands in for NCCL's."""
-    mock.patch("paceline.pytorch.averaging.hook_for", return_value=None).start()
-    mock.patch("paceline.pytorch.parallel._uses_a_ring", return_value=fixes_buckets).start()
+    mock.patch("paceline.training.averaging.hook_for", return_value=None).start()
+    mock.patch("paceline.training.parallel._uses_a_ring", return_value=fixes_buckets).start()
     with pytorch.init() as context:
         layers = nn.Sequential(*(nn.Linear(400, 400) for _ in range(6)))
         model = context.wrap_model(layers, bucket_cap_mb=1, **options)

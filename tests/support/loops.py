@@ -40,7 +40,7 @@ def own_loop(*, noisy=False, seed=3, resume=None, signal_at=None, steps=12, **wr
                 notes["scale"] *= 0.9
                 torch.rand(1)
             for ids, x, y in loop.batches(loader):
-                result.steps.append(ids.tolist() if loop._context._has_rows else [])
+                result.steps.append(ids.tolist() if loop._replica.has_rows else [])
                 (notes["scale"] * nn.functional.mse_loss(model(x), y)).backward()
                 if not noisy or loop.step % 2 == 0:
                     optimizer.step()

@@ -8,6 +8,7 @@ happens once.
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -22,10 +23,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from paceline import pytorch
-from paceline.core import vote
 from paceline.pytorch import Batch
-from paceline.pytorch.checkpoint import slots, snapshots
 from paceline.shared_files import borrow_snapshot_memory
+from paceline.training import vote
+from paceline.training.checkpoint import slots, snapshots
 from support import fake_cuda
 
 OUTPUT = Path(os.environ["PACELINE_OUTPUT"])
@@ -158,9 +159,9 @@ class Training:
 def plainly(options):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     training = Training(options, Network(options.width).to(device))
-    batches = list(DataLoader(dataset(), 24, generator=torch.Generator()))
-    for step in range(options.steps):
-        training.step([each.to(device) for each in batches[step % len(batches)]], step)
+    batches = itertools.chain.from_iterable(itertools.repeat(DataLoader(dataset(), 24)))
+    for step, batch in zip(range(options.steps), batches, strict=False):
+        training.step([each.to(device) for each in batch], step)
     return training
 
 

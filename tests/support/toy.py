@@ -87,7 +87,7 @@ class Toy(pytorch.PyTorchTrial):
         return nn.functional.mse_loss(self.model(batch[1]), batch[2])
 
     def train_batch(self, batch, epoch_idx, batch_idx):
-        self.steps.append(batch[0].tolist() if self.context._has_rows else [])
+        self.steps.append(batch[0].tolist() if self.context._replica.has_rows else [])
         self.seen.update(int(batch[0].sum()))
         loss = self.loss(batch)
         loss.backward()

@@ -94,7 +94,7 @@ class Unlucky(Toy):
 
     def train_batch(self, batch, epoch_idx, batch_idx):
         self.maybe_suffer(batch_idx)
-        if self.say_rows and self.context._has_rows:
+        if self.say_rows and self.context._replica.has_rows:
             print(f"epoch {epoch_idx} rows {batch[0].tolist()}")
         return super().train_batch(batch, epoch_idx, batch_idx)
 

@@ -12,8 +12,8 @@ from support.toy import Points, Toy, bits, network, train
 import paceline
 from paceline import errors, pytorch
 from paceline.pytorch import Batch, Epoch, LRScheduler, Reducer, samplers
-from paceline.pytorch.metrics import Weighted, reduce_validation
 from paceline.store.runs import Store
+from paceline.training.metrics import Weighted, reduce_validation
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import paceline
 from paceline import errors
 from paceline.pytorch import Batch, Epoch, Loop
-from paceline.pytorch.checkpoint.in_place import InPlace
 from paceline.store.runs import Store
+from paceline.training.checkpoint.in_place import InPlace
 
 EVERY_STEP = {"checkpoint_period": Batch(1)}
 

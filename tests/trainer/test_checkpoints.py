@@ -16,9 +16,9 @@ from support.toy import Toy, bits, train
 from paceline import errors, pytorch
 from paceline.alias import ALIAS_FOLDER
 from paceline.pytorch import Batch, Minutes, schedule
-from paceline.pytorch.checkpoint import saver
-from paceline.pytorch.checkpoint.portable import freeze, thaw
 from paceline.store.runs import Store
+from paceline.training.checkpoint import saver
+from paceline.training.checkpoint.portable import freeze, thaw
 
 DETERMINED_CHECKPOINT = ROOT / "tests/traces/checkpoint"
 

@@ -17,8 +17,8 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from paceline import pytorch
 from paceline.errors import InvalidCall
 from paceline.launch.exceptions import _is_consequence
-from paceline.pytorch.data import gathering
-from paceline.pytorch.data.workers import KeyedLoader, SeededKeys
+from paceline.training.data import gathering
+from paceline.training.data.workers import KeyedLoader, SeededKeys
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
 
@@ -117,7 +117,7 @@ def test_a_metric_stays_on_its_device_until_the_report():
 
 FAULTS_OF_A_STEP = """
 import resource
-from paceline.pytorch.allocator import keep_freed_memory
+from paceline.training.allocator import keep_freed_memory
 keep_freed_memory()
 for _ in range(3):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.pytorch.data.order import BatchDealing, RowDealing
+from paceline.training.data.order import BatchDealing, RowDealing
 
 rows, step_rows, ranks = st.integers(1, 300), st.integers(1, 40), st.integers(1, 9)
 

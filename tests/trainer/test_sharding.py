@@ -10,9 +10,9 @@ from support.toy import Toy, assert_close, bits, hand_written, rows_per_step, tr
 
 from paceline import models, pytorch
 from paceline.pytorch import Batch
-from paceline.pytorch.sharding import units_of
 from paceline.store.checkpoints import find_damage
 from paceline.store.runs import Store
+from paceline.training.sharding import units_of
 
 EVERY_STEP = {"checkpoint_period": Batch(1), "max_length": Batch(6)}
 

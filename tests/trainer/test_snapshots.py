@@ -15,12 +15,12 @@ from support.ranks import results_on_ranks
 from support.toy import Toy
 
 from paceline import memory, pytorch, shared_files
-from paceline.core.process_group import any_rank_shares
 from paceline.pytorch import Batch
-from paceline.pytorch.checkpoint import copies, snapshots, state
-from paceline.pytorch.checkpoint.portable import freeze
-from paceline.pytorch.checkpoint.slots import Layout, Slot
 from paceline.store.runs import Store
+from paceline.training.checkpoint import copies, snapshots, state
+from paceline.training.checkpoint.portable import freeze
+from paceline.training.checkpoint.slots import Layout, Slot
+from paceline.training.process_group import any_rank_shares
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="snapshots need memfd")
 CPU = torch.device("cpu")

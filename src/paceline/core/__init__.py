@@ -1,10 +1,10 @@
-"""What any training loop needs: its ranks, its run, checkpoints, metrics and preemption."""
+"""Determined's Core API: ranks, checkpoints, metrics and preemption, for a script to call."""
 
 from paceline.core.checkpoint_context import CheckpointContext
 from paceline.core.context import Context, TensorboardMode, init
-from paceline.core.distributed import DistributedContext
 from paceline.core.preempt_context import PreemptContext, PreemptMode
 from paceline.core.train_context import TrainContext
+from paceline.training.distributed import DistributedContext
 
 __all__ = [
     "CheckpointContext",

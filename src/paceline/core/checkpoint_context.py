@@ -8,11 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from paceline.core.checkpoint_writer import SCRIPT, CheckpointWriter
-from paceline.core.current_run import current_run, find_checkpoint
-from paceline.core.distributed import DistributedContext
-from paceline.core.notices import notice
-from paceline.core.parts import Part, files_of
 from paceline.core.train_context import TrainContext
 from paceline.errors import CheckpointError, CheckpointNotFound, InvalidCall, InvalidValue
 from paceline.pulse import Phase, own_pulse
@@ -27,6 +22,11 @@ from paceline.store.checkpoints import (
 from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
 from paceline.store.runs import Store
+from paceline.training.checkpoint.parts import Part, files_of
+from paceline.training.checkpoint.writer import SCRIPT, CheckpointWriter
+from paceline.training.current_run import current_run, find_checkpoint
+from paceline.training.distributed import DistributedContext
+from paceline.training.notices import notice
 from paceline.util import jsonable
 
 _METADATA_FILE = "metadata.json"

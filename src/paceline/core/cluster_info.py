@@ -5,10 +5,10 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.core.current_run import current_run
-from paceline.core.distributed import DistributedContext
 from paceline.masking import with_data_secrets
 from paceline.plan import Plan
+from paceline.training.current_run import current_run
+from paceline.training.distributed import DistributedContext
 
 
 class TrialInfo:

@@ -8,13 +8,13 @@ from typing import Any
 
 from paceline.core.checkpoint_context import CheckpointContext
 from paceline.core.cluster_info import get_cluster_info
-from paceline.core.distributed import DistributedContext
-from paceline.core.identity import claim_training, finish_training
-from paceline.core.notices import notice_once
 from paceline.core.preempt_context import PreemptContext, PreemptMode
 from paceline.core.train_context import TrainContext
 from paceline.errors import InvalidCall, InvalidHP, InvalidValue
 from paceline.store.folder import Folder
+from paceline.training.distributed import DistributedContext
+from paceline.training.identity import claim_training, finish_training
+from paceline.training.notices import notice_once
 from paceline.trial_contract import reject
 
 Storage = str | os.PathLike[str] | Mapping[str, Any] | None

@@ -3,10 +3,10 @@
 import contextlib
 import enum
 
-from paceline.core.distributed import DistributedContext
-from paceline.core.preemption import Preemption
 from paceline.core.train_context import TrainContext
 from paceline.errors import InvalidCall
+from paceline.training.distributed import DistributedContext
+from paceline.training.preemption import Preemption
 
 
 class PreemptMode(enum.Enum):

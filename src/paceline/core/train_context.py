@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from paceline.core.current_run import current_run
-from paceline.core.distributed import DistributedContext
-from paceline.core.recorder import Recorder, RecordMark
 from paceline.errors import InvalidType, InvalidValue
 from paceline.pulse import own_pulse
 from paceline.store.folder import Document, Format
 from paceline.store.metrics import TRAINING, VALIDATION, Report, describe, read_metrics
 from paceline.store.rungs import Rungs
+from paceline.training.current_run import current_run
+from paceline.training.distributed import DistributedContext
+from paceline.training.recorder import Recorder, RecordMark
 from paceline.util import jsonable
 
 

@@ -14,7 +14,8 @@ from paceline.store.attempts import Cause, PodReport, RankReport
 
 # Where a rank stands when it waits for the others.
 _WAITING = re.compile(
-    r"torch/(distributed|autograd|nn/parallel)/|paceline/(core|pytorch/(parallel|averaging))"
+    r"torch/(distributed|autograd|nn/parallel)/|"
+    r"paceline/(core|training/(averaging|distributed|neighbours|parallel|process_group|vote))"
 )
 _BLOCKING = "run with --env CUDA_LAUNCH_BLOCKING=1"
 _ADVICE = {

@@ -1,19 +1,19 @@
 """Write a `PyTorchTrial`, and let the `Trainer` run it on any number of ranks."""
 
 from paceline.pytorch import samplers
-from paceline.pytorch.batches import TorchData, data_length, to_device
 from paceline.pytorch.callback import PyTorchCallback
 from paceline.pytorch.context import PyTorchTrialContext
-from paceline.pytorch.data.loader import DataLoader
 from paceline.pytorch.loading import CheckpointLoadContext, load_trial_from_checkpoint_path
 from paceline.pytorch.loop import Loop
-from paceline.pytorch.reducers import MetricReducer, Reducer
 from paceline.pytorch.schedulers import LRScheduler
 from paceline.pytorch.startup import draw_alike as _draw_alike
 from paceline.pytorch.startup import init
 from paceline.pytorch.trainer import Trainer
 from paceline.pytorch.trial import PyTorchTrial
-from paceline.pytorch.units import Batch, Epoch, Minutes, TrainUnit
+from paceline.training.batches import TorchData, data_length, to_device
+from paceline.training.data.loader import DataLoader
+from paceline.training.reducers import MetricReducer, Reducer
+from paceline.training.units import Batch, Epoch, Minutes, TrainUnit
 
 __all__ = [
     "Batch",

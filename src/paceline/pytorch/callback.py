@@ -6,6 +6,7 @@ from typing import Any
 
 from paceline.errors import InvalidType
 from paceline.pulse import Phase, own_pulse
+from paceline.training.hooks import Hooks
 from paceline.util import is_overridden
 
 
@@ -67,7 +68,7 @@ class PyTorchCallback:
         """With what `state_dict` gave."""
 
 
-class Callbacks:
+class Callbacks(Hooks):
     """A trial's callbacks, by name, called in order."""
 
     def __init__(self, named: Mapping[str, PyTorchCallback]) -> None:
@@ -76,7 +77,30 @@ class Callbacks:
                 f"build_callbacks returned a {type(named).__name__}. Return a dict of names to "
                 "callbacks, as in {'log': MyCallback()}."
             )
-        self.named = dict(named)
+        super().__init__(named)
+        self.edits_checkpoints = self.use_any("on_checkpoint_save_start")
+        self.needs_files = self.use_any(
+            "on_checkpoint_end", "on_checkpoint_write_end", "on_checkpoint_upload_end"
+        )
+
+    def before_load(self, checkpoint: dict[str, Any]) -> None:
+        self.call("on_checkpoint_load_start", checkpoint)
+
+    def before_training(self) -> None:
+        self.call("on_training_start")
+
+    def after_report(self, means: dict[str, Any], steps: list[dict[str, Any]]) -> None:
+        self.call("on_training_workload_end", avg_metrics=means, batch_metrics=steps)
+
+    def before_save(self, checkpoint: dict[str, Any]) -> None:
+        self.call("on_checkpoint_save_start", checkpoint)
+
+    def after_write(self, folder: str) -> None:
+        self.call("on_checkpoint_end", folder)
+        self.call("on_checkpoint_write_end", folder)
+
+    def after_save(self, checkpoint_id: str) -> None:
+        self.call("on_checkpoint_upload_end", uuid=checkpoint_id)
 
     def call(self, hook: str, *args: Any, **kwargs: Any) -> None:
         for method in self._methods(hook):

@@ -1,6 +1,5 @@
 """What a trial uses to hand its parts to the Trainer, and to take a step."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, overload
@@ -8,19 +7,18 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 
 from paceline.core.cluster_info import get_cluster_info
-from paceline.core.distributed import DistributedContext
-from paceline.core.notices import notice_once
-from paceline.errors import InvalidCall, InvalidExperimentException, InvalidType, InvalidValue
-from paceline.pytorch import sharding
-from paceline.pytorch.batches import to_device
-from paceline.pytorch.gradients import Gradients, parameters_of
-from paceline.pytorch.parallel import unwrapped
-from paceline.pytorch.precision import autocast_forward
-from paceline.pytorch.reducers import FunctionReducer, MetricReducer
+from paceline.errors import InvalidCall, InvalidExperimentException, InvalidType
 from paceline.pytorch.schedulers import LRScheduler
 from paceline.pytorch.settings import TrialSettings
-from paceline.pytorch.wrapped_reducers import WrappedReducer, WrappedReducers
-from paceline.pytorch.wrapping import prepared
+from paceline.training import sharding
+from paceline.training.batches import to_device
+from paceline.training.gradients import parameters_of
+from paceline.training.notices import notice_once
+from paceline.training.parallel import unwrapped
+from paceline.training.precision import autocast_forward
+from paceline.training.reducers import FunctionReducer, MetricReducer
+from paceline.training.replica import Replica
+from paceline.training.wrapped_reducers import WrappedReducer
 
 T = TypeVar("T")
 M = TypeVar("M", bound=torch.nn.Module)
@@ -39,7 +37,6 @@ class CurrentBatch:
 class Experimental:
     def __init__(self, context: "PyTorchTrialContext") -> None:
         self._context = context
-        self._uses_amp = False
         self._moves_batches = True
         self._allows_plain_loaders = False
 
@@ -47,7 +44,7 @@ class Experimental:
         """Float16 forward passes and loss scaling on CUDA. No effect on the CPU."""
         on_cuda = self._context.device.type == "cuda"
         self._context.wrap_scaler(torch.amp.GradScaler("cuda", enabled=on_cuda))
-        self._uses_amp = True
+        self._context._replica.uses_amp = True
 
     def disable_auto_to_device(self) -> None:
         self._moves_batches = False
@@ -63,35 +60,21 @@ class PyTorchTrialContext(TrialSettings):
         self,
         hparams: dict[str, Any] | None,
         exp_conf: dict[str, Any] | None,
-        distributed: DistributedContext,
-        device: torch.device,
-        aggregation_frequency: int = 1,
-        enable_tensorboard_logging: bool = True,
+        replica: Replica,
     ) -> None:
-        super().__init__(hparams, exp_conf, distributed)
-        self.device = device
-        self.models: list[torch.nn.Module] = []
-        self.optimizers: list[torch.optim.Optimizer] = []
+        super().__init__(hparams, exp_conf, replica.distributed)
+        self._replica, self.device = replica, replica.device
+        self.models, self.optimizers = replica.models, replica.optimizers
         self.lr_schedulers: list[LRScheduler] = []
         self.experimental = Experimental(self)
-        self._aggregation_frequency = aggregation_frequency
         self._averages: dict[int, bool] = {}
-        self._gradients = Gradients(self.models, self.optimizers, distributed)
-        self._reducers = WrappedReducers(distributed)
-        self._scaler: Any = None
         self._scaler_has_stepped = False
         self._profiler: Any = None
-        self._tensorboard_logging = enable_tensorboard_logging
         self._tensorboard_writer: Any = None
         self._epoch_len: int | None = None  # private in Determined too, yet its examples read it
         self._batch: CurrentBatch | None = None
-        self._batch_weight = 0.0
-        self._has_rows = True
-        self._is_validating = False
-        self._stop_requested = False
         info = get_cluster_info()
         self._initial_batch = info.trial._steps_completed if info else 0
-        self._initial_batch_was_read = False
 
     def wrap_model(
         self,
@@ -107,9 +90,9 @@ class PyTorchTrialContext(TrialSettings):
         `shard` asks for FSDP2 instead: True, or the classes of the blocks to gather one at a time.
         `compile` is True, or the arguments of torch.compile. Make the optimizer afterwards.
         """
-        wrapped: Any = prepared(self, model, shard, precision, compile, ddp_options)
-        self.models.append(wrapped)
-        return wrapped  # type: ignore[no-any-return]
+        return self._replica.add_model(
+            model, shard=shard, precision=precision, compile=compile, **ddp_options
+        )
 
     def wrap_optimizer(
         self,
@@ -123,16 +106,8 @@ class PyTorchTrialContext(TrialSettings):
             info = get_cluster_info()
             optimizations = info.trial._config["optimizations"] if info else {}
             average_aggregated_gradients = optimizations.get("average_aggregated_gradients", True)
-        if self._gradients.is_stale(optimizer):
-            raise InvalidExperimentException(
-                "the optimizer has the parameters from before they were sharded. Make it after "
-                "wrap_model."
-            )
         self._averages[id(optimizer)] = average_aggregated_gradients
-        self.optimizers.append(optimizer)
-        if self.distributed.size > 1 and hasattr(optimizer, "_optimizer_step_pre_hooks"):
-            optimizer.register_step_pre_hook(self._gradients.as_optimizer_hook)
-        return optimizer
+        return self._replica.add_optimizer(optimizer)
 
     def wrap_lr_scheduler(
         self, lr_scheduler: T, step_mode: LRScheduler.StepMode, frequency: int = 1
@@ -150,15 +125,16 @@ class PyTorchTrialContext(TrialSettings):
                 "its step(metric) in a callback's on_validation_end."
             )
         self.lr_schedulers.append(scheduled)
+        self._replica.schedulers.append(lr_scheduler)
         return lr_scheduler
 
     def wrap_scaler(self, scaler: T) -> T:
         """Add a GradScaler to the checkpoints. The trial scales, unscales and updates."""
-        if self._scaler is not None or self.models:
+        if self._replica.scaler is not None or self.models:
             raise InvalidExperimentException(
                 "call wrap_scaler or use_amp once, and before wrap_model."
             )
-        self._scaler = scaler
+        self._replica.scaler = scaler
         return scaler
 
     @overload
@@ -190,9 +166,11 @@ class PyTorchTrialContext(TrialSettings):
             if not callable(reducer) or isinstance(reducer, type):
                 raise InvalidType(f"wrap_reducer takes a function or a MetricReducer: {reducer!r}.")
             reducer = FunctionReducer(reducer)
-        if any(wrapped.reducer is reducer for wrapped in self._reducers.all):
+        if any(wrapped.reducer is reducer for wrapped in self._replica.reducers.all):
             raise InvalidCall("this reducer is already wrapped. Wrap each one once.")
-        self._reducers.all.append(WrappedReducer(reducer, name, for_training, for_validation))
+        self._replica.reducers.all.append(
+            WrappedReducer(reducer, name, for_training, for_validation)
+        )
         return reducer
 
     def set_batch_weight(self, weight: float | torch.Tensor) -> None:
@@ -200,16 +178,9 @@ class PyTorchTrialContext(TrialSettings):
 
         In `train_batch`, every rank calls it before the backward pass.
         """
-        weight = float(weight)
-        if not 0 <= weight < math.inf:
-            raise InvalidValue(f"set_batch_weight got {weight}. Give a finite number, 0 or more.")
-        if self._is_validating:
-            self._batch_weight = weight
-            return
-        self._current("set_batch_weight")
-        self._batch_weight = weight if self._has_rows else 0.0
-        total = sum(own for (own,) in self.distributed._exchange([self._batch_weight]))
-        self._gradients.weigh(self._batch_weight / total if total else 0.0)
+        if not self._replica.is_validating:
+            self._current("set_batch_weight")
+        self._replica.set_batch_weight(weight)
 
     def backward(
         self,
@@ -218,10 +189,10 @@ class PyTorchTrialContext(TrialSettings):
         retain_graph: bool = False,
         create_graph: bool = False,
     ) -> None:
-        if self.experimental._uses_amp:
-            loss = self._scaler.scale(loss)
+        if self._replica.uses_amp:
+            loss = self._replica.scaler.scale(loss)
         loss.backward(gradient=gradient, retain_graph=retain_graph, create_graph=create_graph)
-        self._gradients.after_backward()
+        self._replica.gradients.after_backward()
 
     def step_optimizer(
         self,
@@ -231,7 +202,7 @@ class PyTorchTrialContext(TrialSettings):
         scaler: Any = None,
     ) -> None:
         """Apply the gradients, if this batch ends an aggregation window."""
-        window = self._aggregation_frequency
+        window = self._replica.aggregation_frequency
         if window > 1 and not auto_zero_grads:
             raise InvalidExperimentException(
                 "with aggregation_frequency above 1, step_optimizer must zero the gradients. "
@@ -239,7 +210,7 @@ class PyTorchTrialContext(TrialSettings):
             )
         if (self._current("step_optimizer").index + 1) % window:
             return
-        with self._gradients.stepping(optimizer):
+        with self._replica.gradients.stepping(optimizer):
             self._apply_gradients(optimizer, clip_grads, scaler)
         if auto_zero_grads:
             optimizer.zero_grad()
@@ -250,13 +221,13 @@ class PyTorchTrialContext(TrialSettings):
         clip_grads: Callable[[Any], object] | None,
         scaler: Any,
     ) -> None:
-        window = self._aggregation_frequency
+        window = self._replica.aggregation_frequency
         if window > 1 and self._averages.get(id(optimizer), True):
             for parameter in parameters_of(optimizer):
                 if parameter.grad is not None:
                     parameter.grad.detach().div_(window)
-        if self.experimental._uses_amp:
-            scaler = scaler or self._scaler
+        if self._replica.uses_amp:
+            scaler = scaler or self._replica.scaler
             self._scaler_has_stepped = True
             if clip_grads is not None:
                 scaler.unscale_(optimizer)
@@ -284,21 +255,21 @@ class PyTorchTrialContext(TrialSettings):
 
     def get_initial_batch(self) -> int:
         """The step that training resumes from."""
-        self._initial_batch_was_read = True
+        self._replica.first_step_was_read = True
         return self._initial_batch
 
     def set_stop_requested(self, stop_requested: bool) -> None:
         """Make `fit` save and return at the next boundary. One rank asking is enough."""
-        self._stop_requested = bool(stop_requested)
+        self._replica.stop_requested = bool(stop_requested)
 
     def get_stop_requested(self) -> bool:
-        return self._stop_requested
+        return self._replica.stop_requested
 
     def set_enable_tensorboard_logging(self, enable_tensorboard_logging: bool) -> None:
-        self._tensorboard_logging = bool(enable_tensorboard_logging)
+        self._replica.logs_to_tensorboard = bool(enable_tensorboard_logging)
 
     def get_enable_tensorboard_logging(self) -> bool:
-        return self._tensorboard_logging
+        return self._replica.logs_to_tensorboard
 
     def get_tensorboard_writer(self) -> Any:
         if self._tensorboard_writer is None:
@@ -326,7 +297,7 @@ class PyTorchTrialContext(TrialSettings):
         """Stands in for Apex with torch's own mixed precision."""
         notice_once("Apex is not used: on CUDA, configure_apex_amp acts as experimental.use_amp.")
         if enabled and opt_level != "O0" and self.device.type == "cuda":
-            self._scaler, self.experimental._uses_amp = torch.amp.GradScaler("cuda"), True
+            self._replica.scaler, self._replica.uses_amp = torch.amp.GradScaler("cuda"), True
             for model in models if isinstance(models, list | tuple) else [models]:
                 autocast_forward(unwrapped(model), self.device, torch.float16)
         return models, optimizers

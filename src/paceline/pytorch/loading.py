@@ -8,17 +8,18 @@ from typing import Any, TypeVar
 import torch
 
 from paceline.alias import enable_alias
-from paceline.core.distributed import DistributedContext
 from paceline.errors import FormatError, InvalidValue
-from paceline.pytorch import sharding
-from paceline.pytorch.checkpoint import files, sharded
-from paceline.pytorch.checkpoint.description import CODE_FOLDER
-from paceline.pytorch.checkpoint.portable import thaw
-from paceline.pytorch.checkpoint.resume import locate
 from paceline.pytorch.context import PyTorchTrialContext
+from paceline.pytorch.description import CODE_FOLDER
 from paceline.pytorch.startup import refusing_to_train
 from paceline.pytorch.trial import PyTorchTrial
 from paceline.records import load_json
+from paceline.training import sharding
+from paceline.training.checkpoint import files, sharded
+from paceline.training.checkpoint.portable import thaw
+from paceline.training.checkpoint.resume import locate
+from paceline.training.distributed import DistributedContext
+from paceline.training.replica import Replica
 from paceline.util import import_from_path
 
 M = TypeVar("M", bound=torch.nn.Module)
@@ -33,7 +34,7 @@ class CheckpointLoadContext(PyTorchTrialContext):
         alone = DistributedContext(
             rank=0, size=1, local_rank=0, local_size=1, cross_rank=0, cross_size=1
         )
-        super().__init__(hparams, exp_conf, alone, torch.device("cpu"))
+        super().__init__(hparams, exp_conf, Replica(alone, torch.device("cpu")))
 
     def wrap_model(self, model: M, **options: Any) -> M:
         sharding.materialize(model)

@@ -11,26 +11,31 @@ from typing import Any, TypeVar
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from paceline.core import random_state
-from paceline.core.notices import notice_once
-from paceline.core.vote import Ballot
+from paceline.core.cluster_info import get_cluster_info
 from paceline.errors import InvalidCall, InvalidValue, did_you_mean
 from paceline.pulse import Phase, own_pulse
 from paceline.pytorch import leaving
-from paceline.pytorch.batches import batch_to_device
-from paceline.pytorch.checkpoint.description import describe_trial
-from paceline.pytorch.course import Course
-from paceline.pytorch.data.adoption import adopted, draw_as_torch_would
-from paceline.pytorch.data.choice import Feeds
-from paceline.pytorch.data.feed import Position, Step
-from paceline.pytorch.kept import Kept
-from paceline.pytorch.metrics import to_numpy
-from paceline.pytorch.schedule import DEFAULT_REPORTING_PERIOD, is_due, make_schedule
-from paceline.pytorch.startup import make_context
-from paceline.pytorch.step import announce, weighted
-from paceline.pytorch.trial import PyTorchTrial
-from paceline.pytorch.units import Batch, Epoch, TrainUnit
-from paceline.pytorch.validation import Validation
+from paceline.pytorch.description import describe_trial
+from paceline.pytorch.schedule import (
+    DEFAULT_REPORTING_PERIOD,
+    checkpoint_to_start_from,
+    make_schedule,
+)
+from paceline.pytorch.settings import TrialSettings
+from paceline.pytorch.startup import join_ranks
+from paceline.training import random_state
+from paceline.training.batches import batch_to_device, to_device
+from paceline.training.data.adoption import adopted, draw_as_torch_would
+from paceline.training.data.choice import Feeds
+from paceline.training.data.feed import Position, Step
+from paceline.training.evaluation import as_metrics, evaluate_batches, reduce_over_ranks, validating
+from paceline.training.kept import Kept
+from paceline.training.metrics import Metrics, to_numpy
+from paceline.training.notices import notice_once
+from paceline.training.schedule import is_due
+from paceline.training.session import Session
+from paceline.training.units import Batch, Epoch, TrainUnit
+from paceline.training.vote import Ballot
 
 M = TypeVar("M", bound=torch.nn.Module)
 
@@ -49,15 +54,22 @@ class Loop:
         metric: str | None = None,
         smaller_is_better: bool = True,
     ) -> None:
-        searcher = {"metric": metric, "smaller_is_better": smaller_is_better}
-        self._context = make_context(exp_conf={"searcher": searcher})
-        used = self._context.get_experiment_config()["searcher"]
+        self._replica = replica = join_ranks()
+        searcher, info = (
+            {"metric": metric, "smaller_is_better": smaller_is_better},
+            get_cluster_info(),
+        )
+        config = info.trial._config if info else {"searcher": searcher}
+        self._settings = TrialSettings(
+            info.trial._hparams if info else None, config, replica.distributed
+        )
+        used = config["searcher"]
         if metric and any(used.get(key) != value for key, value in searcher.items()):
             notice_once(f"the config's searcher, not metric={metric!r}, ranks the checkpoints.")
-        self.device, self.distributed = self._context.device, self._context.distributed
+        self.device, self.distributed = replica.device, replica.distributed
         self._period = checkpoint_period
-        self._told = os.fspath(latest_checkpoint) if latest_checkpoint else None
-        self._course: Course | None = None
+        self._told = checkpoint_to_start_from(latest_checkpoint)
+        self._session: Session | None = None
         self._is_open = False
         self._batch_index = 0
         self._loader: Any = None
@@ -70,7 +82,7 @@ class Loop:
     @property
     def step(self) -> int:
         """The number of the step under way, or else of the last one, counting from 1."""
-        return self._course.progress.step if self._course else 0
+        return self._session.progress.step if self._session else 0
 
     @property
     def batch_index(self) -> int:
@@ -79,7 +91,7 @@ class Loop:
 
     def wrap_model(self, model: M, **options: Any) -> M:
         """In place of `DistributedDataParallel(model.to(device))`. It takes a trial's options."""
-        return self._context.wrap_model(model, **options)
+        return self._replica.add_model(model, **options)
 
     def epochs(
         self, count: int | None = None, *, steps: int | None = None, keep: Sequence[Any] = ()
@@ -92,21 +104,26 @@ class Loop:
         if count is not None and steps is not None:
             raise InvalidValue("epochs takes a count or steps=, not both.")
         length = Epoch(count) if count is not None else None if steps is None else Batch(steps)
-        context = self._context
         schedule = make_schedule(
-            context, length, self._period, None, DEFAULT_REPORTING_PERIOD, "best", False, False
+            self._settings,
+            length,
+            self._period,
+            None,
+            DEFAULT_REPORTING_PERIOD,
+            "best",
+            False,
+            False,
         )
-        self._kept = Kept(keep, context)
-        course = self._course = Course(context, schedule, self._told, lambda: {"kept": self._kept})
-        course.window.fills_gaps, self._told, self._loader = True, None, None
-        context.set_stop_requested(False)
-        course.state.kept, self._has_failed = self._kept, False
-        return leaving.Iterable(lambda: self._epochs(course))
+        self._kept = Kept(keep, self._replica)
+        session = self._session = Session(self._replica, schedule, self._told, lambda: self._kept)
+        session.window.fills_gaps, self._told, self._loader = True, None, None
+        self._replica.stop_requested = self._has_failed = False
+        return leaving.Iterable(lambda: self._epochs(session))
 
     def batches(self, loader: Any) -> leaving.Iterable[Any]:
         """This rank's share of each step that is left in the epoch, on its device."""
-        course = self._open_course("batches")
-        if course.progress.position.epoch != self._epoch:
+        session = self._open_session("batches")
+        if session.progress.position.epoch != self._epoch:
             raise InvalidCall("this epoch's batches are used up. Call batches once in each epoch.")
         if (
             "enumerate" in (names := sys._getframe(1).f_code.co_names)
@@ -123,59 +140,67 @@ class Loop:
         if self._replay:
             kept, modes, random = self._replay
             self._kept.go_back(kept)
-            course.state.put_modes(modes)
+            session.state.put_modes(modes)
             random_state.restore(random, self.device)
             self._replay = None
         if loader is not self._loader:
-            feeds, recipe = self._feeds(loader, _Script(self._context))
-            self._loader, course.state.feed = loader, feeds.for_training(recipe)
-        assert course.state.feed is not None
-        course.note_data(course.state.feed, checks=is_resumed)
-        course.foresee(course.state.feed)
+            feeds, recipe = self._feeds(loader)
+            self._loader, session.state.feed = loader, feeds.for_training(recipe)
+        assert session.state.feed is not None
+        session.note_data(session.state.feed, checks=is_resumed)
+        session.foresee(session.state.feed)
 
         def generate() -> Generator[Any, None, None]:
-            self._open_batches = weakref.ref(batches := self._batches(course))
+            self._open_batches = weakref.ref(batches := self._batches(session))
             return batches
 
         return leaving.Iterable(generate)
 
     def stop(self) -> None:
         """Make this epoch the last, with a save at its end. One rank asking is enough."""
-        self._open_course("stop")
+        self._open_session("stop")
         if self._logged is not None:
             raise InvalidCall("stop belongs after the loop over batches. Leave that with `break`.")
-        self._context.set_stop_requested(True)
+        self._replica.stop_requested = True
 
     def log(self, **metrics: Any) -> None:
         """In a step, they are averaged over ranks and steps. Elsewhere, rank 0's are recorded."""
         if self._logged is not None:
             self._logged.update(metrics)
-        elif (reporter := self._open_course("log").reporter) and not self._replay:
+        elif (reporter := self._open_session("log").reporter) and not self._replay:
             reporter.training(self.step, to_numpy(metrics), [{}])
 
     def set_batch_weight(self, weight: float | torch.Tensor) -> None:
         """Weigh this rank's batch by, say, its tokens. Every rank calls it before `backward`."""
-        self._context.set_batch_weight(weight)
+        if self._logged is None and not self._replica.is_validating:
+            raise InvalidCall("set_batch_weight belongs inside `for batch in loop.batches(...)`.")
+        self._replica.set_batch_weight(weight)
 
     def validate(self, loader: Any, evaluate: Callable[[Any], Mapping[str, Any]]) -> dict[str, Any]:
         """The mean of `evaluate(batch)` over all rows, on every rank. `epochs` records it."""
-        course = self._course if self._is_open else None
-        script, context = _Script(self._context), self._context
-        vars(script)["evaluate_batch"] = lambda batch: evaluate(batch)
-        if course:
-            course.vote.hold(Ballot(validating=True))  # a rank that is not would wait for ever
-        feeds, recipe = self._feeds(loader, script)
-        models = [*context.models, *(self._kept.modules if self._course else ())]
+        session = self._session if self._is_open else None
+        replica = self._replica
+        if session:
+            session.vote.hold(Ballot(validating=True))  # a rank that is not would wait for ever
+        feeds, recipe = self._feeds(loader)
+        models = [*replica.models, *(self._kept.modules if self._session else ())]
         modes = {each: each.training for model in models for each in model.modules()}
-        phase, weight = Phase(own_pulse().phase), context._batch_weight
+        phase = Phase(own_pulse().phase)
+
+        def on_batch(batch: Any, _: int) -> Metrics:
+            return as_metrics(evaluate(to_device(batch, self.device)), "validate's function")
+
         try:
             for model in models:
                 model.eval()
-            is_test = bool(course and course.schedule.test_mode)
-            metrics = Validation(feeds, recipe, None, is_test).run(lambda: False) or {}
-            if course and not self._replay:
-                course.note_validation(dict(metrics))
-                if (wanted := course.schedule.metric) and wanted not in metrics:
+            is_test = bool(session and session.schedule.test_mode)
+            data = feeds.for_validation(recipe)
+            with validating(replica):
+                own = evaluate_batches(replica, data, on_batch, only_one=is_test)
+                metrics = reduce_over_ranks(replica, own or [])
+            if session and not self._replay:
+                session.note_validation(dict(metrics))
+                if (wanted := session.schedule.metric) and wanted not in metrics:
                     notice_once(
                         f"this validation has no metric '{wanted}', so it marks no checkpoint as "
                         f"the best.{did_you_mean(wanted, metrics)}"
@@ -183,26 +208,25 @@ class Loop:
         finally:
             for module, was_training in modes.items():
                 module.training = was_training
-            context._batch_weight = weight
             own_pulse().beat(phase)
         return {
             name: getattr(value, "item", lambda v=value: v)() for name, value in metrics.items()
         }
 
-    def _epochs(self, course: Course) -> Generator[int, None, None]:
-        progress, state = course.progress, course.state
+    def _epochs(self, session: Session) -> Generator[int, None, None]:
+        progress, state = session.progress, session.state
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(own_pulse().beat, Phase.AFTER_FIT)
-            cleanup.callback(self._context._gradients.release)
+            cleanup.callback(self._replica.gradients.release)
             cleanup.enter_context(state.spent.watching())
-            self._feed_states = state.begin(course.start, in_train_mode=False)
-            course.open(cleanup, describe_trial(None, self._context))
+            self._feed_states = state.begin(session.start, in_train_mode=False)
+            session.open(cleanup, describe_trial(None, self._settings))
             cleanup.callback(register_optimizer_step_pre_hook(self._before_optimizer_step).remove)
             self._is_open = True
             cleanup.callback(setattr, self, "_is_open", False)
-            while not (course.is_over or course.must_leave or course.was_stopped):
+            while not (session.is_over or session.must_leave or session.was_stopped):
                 self._epoch = self._kept.epoch = progress.position.epoch
-                self._prepare_top_of_epoch(course)
+                self._prepare_top_of_epoch(session)
                 own_pulse().beat(Phase.CALLBACKS)
                 try:
                     yield self._epoch
@@ -210,70 +234,69 @@ class Loop:
                     if (frame := leaving.frame_that_breaks()) and not self._has_failed:
                         try:
                             with cleanup.pop_all():
-                                self._save_after_break(course)
+                                self._save_after_break(session)
                         except BaseException as error:
                             leaving.raise_in(frame, error)
                     raise
-                self._end_epoch(course)
-                if progress.position.epoch == self._epoch and not course.is_over:
+                self._end_epoch(session)
+                if progress.position.epoch == self._epoch and not session.is_over:
                     progress.position = Position(self._epoch + 1)  # the script has cut it short
-                self._between_steps(course, ends_epoch=True)
-            course.finish()
+                self._between_steps(session, ends_epoch=True)
+            session.finish()
 
-    def _prepare_top_of_epoch(self, course: Course) -> None:
+    def _prepare_top_of_epoch(self, session: Session) -> None:
         """After a resume inside an epoch, the lines above `batches` draw what they drew before."""
-        state, now = course.state, random_state.capture(self.device)
-        if not course.progress.position.steps:
+        state, now = session.state, random_state.capture(self.device)
+        if not session.progress.position.steps:
             state.random_at_epoch_start = now
             return
         self._replay = self._kept.mark(), state.modes(), now
         random_state.restore(state.random_at_epoch_start or now, self.device)
 
-    def _end_epoch(self, course: Course) -> None:
+    def _end_epoch(self, session: Session) -> None:
         if batches := self._open_batches and self._open_batches():
             self._is_closing = True
             batches.close()  # the script has left it, and still holds it
         self._is_closing = self._has_failed = False
-        own_pulse().step = course.progress.step
-        if course.window:
-            course.report()
+        own_pulse().step = session.progress.step
+        if session.window:
+            session.report()
 
-    def _save_after_break(self, course: Course) -> None:
-        self._end_epoch(course)
-        if not course.vote.hold(Ballot(staying=0)).staying:
-            course.note_stop()
-            course.hold_vote()
-            course.finish()
+    def _save_after_break(self, session: Session) -> None:
+        self._end_epoch(session)
+        if not session.vote.hold(Ballot(staying=0)).staying:
+            session.note_stop()
+            session.hold_vote()
+            session.finish()
 
     def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._logged is not None:
             self._kept.notice_step(optimizer)
 
-    def _batches(self, course: Course) -> Generator[Any, None, None]:
-        progress, states, self._feed_states = course.progress, self._feed_states, []
-        assert course.state.feed is not None
+    def _batches(self, session: Session) -> Generator[Any, None, None]:
+        progress, states, self._feed_states = session.progress, self._feed_states, []
+        assert session.state.feed is not None
         own_pulse().beat(Phase.PREPARING)
-        with contextlib.closing(course.state.feed.steps(progress.position, states)) as steps:
+        with contextlib.closing(session.state.feed.steps(progress.position, states)) as steps:
             began = time.monotonic()
             while (step := next(steps)).before.epoch == self._epoch:
-                yield from self._take(course, step, began)
-                is_last = step.closes_epoch or course.is_over or course.early.is_stopped
-                if is_last or is_due(course.schedule.reporting_period, self.step, step.after):
-                    course.report()
+                yield from self._take(session, step, began)
+                is_last = step.closes_epoch or session.is_over or session.early.is_stopped
+                if is_last or is_due(session.schedule.reporting_period, self.step, step.after):
+                    session.report()
                 if is_last:  # no save before the rest of the epoch's code has run
                     break
-                self._between_steps(course, ends_epoch=False)
+                self._between_steps(session, ends_epoch=False)
                 own_pulse().beat(Phase.TRAINING)
                 began = time.monotonic()
         own_pulse().beat(Phase.CALLBACKS)
 
-    def _take(self, course: Course, step: Step, began: float) -> Iterator[Any]:
-        context, progress = self._context, course.progress
-        announce(context, step, progress.step)
+    def _take(self, session: Session, step: Step, began: float) -> Iterator[Any]:
+        replica, progress = self._replica, session.progress
         self._batch_index = step.before.steps
         progress.step, progress.position, self._logged = progress.step + 1, step.after, {}
         try:
-            with weighted(context, step, ends_window=True):
+            with replica.weighted(step, ends_window=True):
                 try:
                     yield batch_to_device(step.batch, self.device)
                 except GeneratorExit:
@@ -282,35 +305,28 @@ class Loop:
                         raise  # the step is half done, and the other ranks may not follow
         finally:
             logged, self._logged = self._logged, None
-            course.window.add(logged, context._batch_weight)
-        course.count_step(began)
+            session.window.add(logged, replica.batch_weight)
+        session.count_step(began)
 
-    def _between_steps(self, course: Course, ends_epoch: bool) -> None:
-        progress = course.progress
-        period = course.schedule.checkpoint_period
+    def _between_steps(self, session: Session, ends_epoch: bool) -> None:
+        progress = session.progress
+        period = session.schedule.checkpoint_period
         progress.checkpoint_due |= is_due(period, progress.step, progress.position)
-        if ends_epoch or course.vote.is_due_after_step():
-            course.hold_vote(at_boundary=ends_epoch)
-        if course.agreed.stop_requested:
-            course.note_stop()
-        course.save_if_due()
-        course.save_on_timer()
-        if course.agreed.signal:
-            course.finish()
+        if ends_epoch or session.vote.is_due_after_step():
+            session.hold_vote(at_boundary=ends_epoch)
+        if session.agreed.stop_requested:
+            session.note_stop()
+        session.save_if_due()
+        session.save_on_timer()
+        if session.agreed.signal:
+            session.finish()
 
-    def _feeds(self, loader: Any, script: PyTorchTrial) -> tuple[Feeds, Any]:
+    def _feeds(self, loader: Any) -> tuple[Feeds, Any]:
         recipe, rows = adopted(loader, self.distributed.size)
-        seed = self._course.progress.seed if self._course else 0
-        return Feeds(script, self._context, seed, rows, takes_any_iterable=True), recipe
+        seed = self._session.progress.seed if self._session else 0
+        return Feeds(self._replica, seed, rows, takes_any_iterable=True), recipe
 
-    def _open_course(self, method: str) -> Course:
-        if self._course is None or not self._is_open:
+    def _open_session(self, method: str) -> Session:
+        if self._session is None or not self._is_open:
             raise InvalidCall(f"{method} belongs inside `for epoch in loop.epochs(...)`.")
-        return self._course
-
-
-class _Script(PyTorchTrial):
-    """Stands for the script where the Trainer's parts ask a trial."""
-
-    def __new__(cls, *args: Any) -> Any:
-        return object.__new__(cls)
+        return self._session

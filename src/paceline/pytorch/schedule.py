@@ -1,65 +1,19 @@
 """The arguments of `fit`, checked, and completed from the run's experiment config."""
 
-from dataclasses import dataclass
+import os
 from typing import Any
 
 from paceline.core.cluster_info import get_cluster_info
-from paceline.core.current_run import current_run
-from paceline.core.notices import notice_once
-from paceline.errors import InvalidCall, InvalidType, InvalidValue, did_you_mean
-from paceline.pytorch.data.feed import Position
-from paceline.pytorch.metrics import Metrics, scalar
+from paceline.errors import InvalidType, InvalidValue, did_you_mean
 from paceline.pytorch.settings import TrialSettings
-from paceline.pytorch.units import Batch, Epoch, Minutes, TrainUnit
+from paceline.training.current_run import current_run
+from paceline.training.notices import notice_once
+from paceline.training.schedule import Schedule
+from paceline.training.units import Batch, Epoch, Minutes, TrainUnit
 
 DEFAULT_REPORTING_PERIOD = Batch(100)
 DEFAULT_CHECKPOINT_PERIOD = Minutes(5)
 _POLICIES = ("best", "all", "none")
-
-
-@dataclass(frozen=True)
-class Schedule:
-    max_length: TrainUnit
-    checkpoint_period: TrainUnit
-    validation_period: TrainUnit | None
-    reporting_period: TrainUnit | None
-    checkpoint_policy: str
-    step_zero_validation: bool
-    test_mode: bool
-    metric: str | None
-    smaller_is_better: bool
-
-    @property
-    def seconds_between_saves(self) -> float | None:
-        period = self.checkpoint_period
-        return 60.0 * period.value if isinstance(period, Minutes) else None
-
-    def is_over(self, step: int, position: Position) -> bool:
-        done = step if isinstance(self.max_length, Batch) else position.epoch
-        return bool(done >= self.max_length.value)
-
-    def score(self, validation: Metrics) -> float | None:
-        """Lower is better. None where the run names no metric, or the value is NaN."""
-        if self.metric is None:
-            return None
-        value = validation.get(self.metric)
-        number = scalar(value) if getattr(value, "size", 1) == 1 else None
-        if number is None and self.checkpoint_policy == "best":
-            found = f"is {value!r}, not one number" if self.metric in validation else "is missing"
-            raise InvalidCall(
-                f"the validation metric '{self.metric}', which searcher.metric names, {found}."
-                f"{did_you_mean(self.metric, validation.keys() - {self.metric})} "
-                f"The validation gave: {', '.join(validation)}."
-            )
-        if number is None or number != number:
-            return None
-        return number if self.smaller_is_better else -number
-
-
-def is_due(period: TrainUnit | None, step: int, position: Position) -> bool:
-    if isinstance(period, Batch):
-        return period._is_due(step)
-    return isinstance(period, Epoch) and position.steps == 0 and period._is_due(position.epoch)
 
 
 def make_schedule(
@@ -105,7 +59,14 @@ def make_schedule(
         test_mode,
         searcher.get("metric"),
         searcher.get("smaller_is_better", True),
+        settings.get_global_batch_size,
     )
+
+
+def checkpoint_to_start_from(given: str | os.PathLike[str] | None) -> str | None:
+    """None where a script passes on the run's own newest, which may turn out to be damaged."""
+    told, info = os.fspath(given) if given else None, get_cluster_info()
+    return None if info and told == info.latest_checkpoint else told
 
 
 def _check(length: Any, checkpoint: Any, validation: Any, reporting: Any, policy: Any) -> None:

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from paceline.core.cluster_info import TrialInfo, get_cluster_info
-from paceline.core.current_run import current_run
-from paceline.core.distributed import DistributedContext
 from paceline.errors import InvalidCall, InvalidValue, did_you_mean
+from paceline.training.current_run import current_run
+from paceline.training.distributed import DistributedContext
 from paceline.trial_contract import batch_size_problem
 
 

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from paceline.core import random_state
 from paceline.core.cluster_info import TrialInfo, get_cluster_info
-from paceline.core.current_run import current_run
-from paceline.core.distributed import DistributedContext
-from paceline.core.notices import notice_once
-from paceline.core.process_group import gpu_for
 from paceline.errors import InvalidCall, InvalidHP, InvalidType, InvalidValue
 from paceline.pulse import PULSE_VARIABLE
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.seeds import rank_seed, reseed_untouched, seed_all, use_deterministic_kernels
+from paceline.training import random_state
+from paceline.training.current_run import current_run
+from paceline.training.distributed import DistributedContext
+from paceline.training.notices import notice_once
+from paceline.training.process_group import gpu_for
+from paceline.training.replica import Replica
 from paceline.trial_contract import reject
 
 # torch draws 64 random bits for a process that nobody seeds. People choose smaller numbers.
@@ -37,9 +38,19 @@ def init(
     enable_tensorboard_logging: bool = True,
 ) -> Iterator[PyTorchTrialContext]:
     """Yield the context to build a trial with. It joins the ranks named in the environment."""
-    context = make_context(
-        hparams, exp_conf, distributed, aggregation_frequency, enable_tensorboard_logging
-    )
+    for name, value in (("hparams", hparams), ("exp_conf", exp_conf)):
+        if value is not None and not isinstance(value, Mapping):
+            raise InvalidType(f"pytorch.init takes a dict as {name}, not a {type(value).__name__}.")
+    if not isinstance(aggregation_frequency, int) or aggregation_frequency < 1:
+        raise InvalidValue(f"aggregation_frequency is {aggregation_frequency!r}. Give 1 or more.")
+    replica = join_ranks(distributed)
+    if info := get_cluster_info():
+        exp_conf, hparams = info.trial._config, _trial_hparams(hparams, info.trial)
+        if aggregation_frequency == 1:
+            aggregation_frequency = exp_conf["optimizations"]["aggregation_frequency"]
+    replica.aggregation_frequency = aggregation_frequency
+    replica.logs_to_tensorboard = enable_tensorboard_logging
+    context = PyTorchTrialContext(hparams, exp_conf, replica)
     _open_contexts.append(context)
     try:
         yield context
@@ -51,40 +62,18 @@ def init(
             context._tensorboard_writer.close()
 
 
-def make_context(
-    hparams: dict[str, Any] | None = None,
-    exp_conf: dict[str, Any] | None = None,
-    distributed: DistributedContext | None = None,
-    aggregation_frequency: int = 1,
-    enable_tensorboard_logging: bool = True,
-) -> PyTorchTrialContext:
+def join_ranks(distributed: DistributedContext | None = None) -> Replica:
     if _is_loading.get():
         raise InvalidCall(
             "importing the checkpoint's code would start its training again. Pass trial_class=, "
             'or put the training under `if __name__ == "__main__":`.'
         )
-    for name, value in (("hparams", hparams), ("exp_conf", exp_conf)):
-        if value is not None and not isinstance(value, Mapping):
-            raise InvalidType(f"pytorch.init takes a dict as {name}, not a {type(value).__name__}.")
-    if not isinstance(aggregation_frequency, int) or aggregation_frequency < 1:
-        raise InvalidValue(f"aggregation_frequency is {aggregation_frequency!r}. Give 1 or more.")
-    if info := get_cluster_info():
-        exp_conf, hparams = info.trial._config, _trial_hparams(hparams, info.trial)
-        if aggregation_frequency == 1:
-            aggregation_frequency = exp_conf["optimizations"]["aggregation_frequency"]
     if (run := current_run()) and run.plan.deterministic:  # a command's launcher could not
         use_deterministic_kernels()
     distributed = distributed or DistributedContext.from_torch_distributed()
-    context = PyTorchTrialContext(
-        hparams,
-        exp_conf,
-        distributed,
-        _claim_device(distributed),
-        aggregation_frequency,
-        enable_tensorboard_logging,
-    )
+    replica = Replica(distributed, _claim_device(distributed))
     _settle_seeds(distributed)
-    return context
+    return replica
 
 
 @contextlib.contextmanager

@@ -2,12 +2,12 @@
 
 import contextlib
 
-from paceline.pytorch.batches import batch_to_device
 from paceline.pytorch.context import CurrentBatch, PyTorchTrialContext
-from paceline.pytorch.data.feed import Feed, Step
-from paceline.pytorch.metrics import TrainingWindow
-from paceline.pytorch.progress import Progress
 from paceline.pytorch.trial import PyTorchTrial
+from paceline.training.batches import batch_to_device
+from paceline.training.data.feed import Feed, Step
+from paceline.training.metrics import TrainingWindow
+from paceline.training.progress import Progress
 
 
 def train_step(
@@ -18,22 +18,22 @@ def train_step(
     progress: Progress,
     window: TrainingWindow,
 ) -> None:
-    index, epoch = progress.step, step.before.epoch
-    ends_window = (index + 1) % context._aggregation_frequency == 0
+    replica, index, epoch = context._replica, progress.step, step.before.epoch
+    ends_window = (index + 1) % replica.aggregation_frequency == 0
     moves_batches = context.experimental._moves_batches
     batch = batch_to_device(step.batch, context.device) if moves_batches else step.batch
     with (
-        weighted(context, step, ends_window),
-        contextlib.nullcontext() if step.rows else context._reducers.blind(),
+        replica.weighted(step, ends_window),
+        contextlib.nullcontext() if step.rows else replica.reducers.blind(),
     ):
         result = trial.train_batch(batch=batch, epoch_idx=epoch, batch_idx=index)
-    window.add(result, context._batch_weight)
-    context._reducers.saw_rows |= step.rows > 0
+    window.add(result, replica.batch_weight)
+    replica.reducers.saw_rows |= step.rows > 0
     if context._scaler_has_stepped:
-        context._scaler.update()
+        replica.scaler.update()
         context._scaler_has_stepped = False
     if ends_window and context.lr_schedulers:
-        size = context._aggregation_frequency
+        size = replica.aggregation_frequency
         epochs = _epochs_to_schedule(feed, step, progress, size)
         for scheduler in context.lr_schedulers:
             scheduler._advance(range(index + 1 - size, index + 1), epochs)
@@ -42,14 +42,6 @@ def train_step(
     if context._profiler is not None:
         context._profiler.step()
     progress.step, progress.position = index + 1, step.after
-
-
-def weighted(
-    context: PyTorchTrialContext, step: Step, ends_window: bool
-) -> contextlib.AbstractContextManager[None]:
-    """In the block, this rank's gradients count by its share of the step's rows."""
-    context._batch_weight, context._has_rows = step.rows, step.rows > 0
-    return context._gradients.step(step.rows / step.step_rows, ends_window)
 
 
 def announce(context: PyTorchTrialContext, step: Step, index: int) -> None:

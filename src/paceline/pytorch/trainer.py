@@ -3,13 +3,17 @@
 import os
 from typing import Any
 
-from paceline.core.notices import notice_once
 from paceline.errors import InvalidExperimentException, InvalidType
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.fit import Fit
-from paceline.pytorch.schedule import DEFAULT_REPORTING_PERIOD, make_schedule
+from paceline.pytorch.schedule import (
+    DEFAULT_REPORTING_PERIOD,
+    checkpoint_to_start_from,
+    make_schedule,
+)
 from paceline.pytorch.trial import PyTorchTrial, check_trial
-from paceline.pytorch.units import TrainUnit
+from paceline.training.notices import notice_once
+from paceline.training.units import TrainUnit
 
 
 class Trainer:
@@ -47,7 +51,7 @@ class Trainer:
             step_zero_validation,
             test_mode,
         )
-        told = os.fspath(latest_checkpoint) if latest_checkpoint else None
+        told = checkpoint_to_start_from(latest_checkpoint)
         Fit(self._trial, self._context, schedule, told).run()
 
     def configure_profiler(self, *args: Any, **kwargs: Any) -> None:

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from paceline import trial_contract
 from paceline.errors import InvalidExperimentException, InvalidType
-from paceline.pytorch.batches import data_length
 from paceline.pytorch.callback import PyTorchCallback
-from paceline.pytorch.reducers import Reducer
+from paceline.training.batches import data_length
+from paceline.training.reducers import Reducer
 
 if TYPE_CHECKING:
     from paceline.pytorch.context import PyTorchTrialContext

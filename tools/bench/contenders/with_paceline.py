@@ -5,9 +5,9 @@ import os
 import workloads
 
 from paceline import pytorch
-from paceline.core.neighbours import Neighbours
-from paceline.pytorch import allocator
-from paceline.pytorch.data import gathering
+from paceline.training import allocator
+from paceline.training.data import gathering
+from paceline.training.neighbours import Neighbours
 
 # To show what each fast path is worth.
 match os.environ.get("BENCH_WITHOUT"):

@@ -1,0 +1,60 @@
+"""What a checkpoint needs for its trial to be built again: hyperparameters and source files."""
+
+import contextlib
+import sys
+import sysconfig
+from pathlib import Path
+
+from paceline.masking import without_secrets
+from paceline.pytorch.settings import TrialSettings
+from paceline.records import dump_json
+from paceline.training.checkpoint.files import LOAD_DATA_FILE
+from paceline.util import jsonable
+
+CODE_FOLDER = "code"
+_MOST_CODE_BYTES = 8 * 2**20
+
+
+def describe_trial(trial: object | None, settings: TrialSettings) -> dict[str, bytes]:
+    """File names and contents. Only imported modules count as code, never data."""
+    if settings.distributed.rank:
+        return {}
+    module_name = type(trial).__module__ if trial else "__main__"
+    source = getattr(sys.modules.get(module_name), "__file__", None)
+    files: dict[str, bytes] = {}
+    if source:
+        path = Path(source).resolve()
+        if module_name == "__main__":
+            spec = sys.modules[module_name].__spec__
+            module_name = spec.name if spec else path.stem
+        depth = module_name.count(".") + (path.name == "__init__.py")
+        files = _imported_files(path.parents[min(depth, len(path.parents) - 1)])
+    load_data = {
+        "trial_type": "PyTorchTrial",
+        "experiment_config": without_secrets(settings._exp_conf),
+        "hparams": settings._hparams,
+        "trial_cls_spec": f"{module_name}:{type(trial).__qualname__}" if trial else None,
+        "is_trainer": True,
+    }
+    return {**files, LOAD_DATA_FILE: dump_json(jsonable(load_data), indent=2).encode()}
+
+
+def _imported_files(root: Path) -> dict[str, bytes]:
+    installed = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib")]
+    installed.append(Path(__file__).resolve().parents[1])
+    skipped = (f"{sys.base_prefix}/lib", *(f"{folder}/" for folder in installed))
+    files: dict[str, bytes] = {}
+    size = 0
+    for module in list(sys.modules.values()):
+        name = getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(name, str) or not name.endswith(".py") or "-packages" in name:
+            continue
+        if name.startswith(skipped) or not name.startswith("/"):
+            continue
+        path = Path(name).resolve()
+        if path.is_relative_to(root) and not any(map(path.is_relative_to, installed)):
+            with contextlib.suppress(OSError):
+                size += path.stat().st_size
+                if size <= _MOST_CODE_BYTES:
+                    files[f"{CODE_FOLDER}/{path.relative_to(root).as_posix()}"] = path.read_bytes()
+    return files

@@ -1,0 +1,123 @@
+"""Save and restore optimizers whole, and let the settings that a user has changed take effect."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from paceline.errors import Changed
+from paceline.training.gradients import parameters_of
+
+Optimizer = torch.optim.Optimizer
+Settings = list[dict[str, Any]]
+"""Of each parameter group, or of a scheduler and each one inside it."""
+
+_PROGRESS = ("last_epoch", "_step_count", "_last_lr", "lr")
+
+
+def is_partitioned(optimizer: Optimizer) -> bool:
+    """As with ZeRO, each rank holds the state of only some parameters."""
+    return hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim")
+
+
+def shared_state(optimizer: Optimizer) -> dict[str, Any]:
+    return Optimizer.state_dict(optimizer) if is_partitioned(optimizer) else optimizer.state_dict()
+
+
+def partition(optimizer: Any) -> dict[int, Any]:
+    """This rank's state, by each parameter's place in the whole optimizer."""
+    own = optimizer.optim.state if is_partitioned(optimizer) else {}
+    return {i: own[p] for i, p in enumerate(parameters_of(optimizer) if own else ()) if p in own}
+
+
+def load(optimizer: Any, shared: dict[str, Any], partitions: Sequence[dict[int, Any]]) -> None:
+    """`partitions` may be of another number of ranks."""
+    if not is_partitioned(optimizer):
+        optimizer.load_state_dict(shared)
+        return
+    Optimizer.load_state_dict(optimizer, shared)
+    saved = {index: state for each in partitions for index, state in each.items()}
+    places = {parameter: index for index, parameter in enumerate(parameters_of(optimizer))}
+    own = enumerate(places[parameter] for parameter in parameters_of(optimizer.optim))
+    state = {local: saved[index] for local, index in own if index in saved}
+    optimizer.optim.load_state_dict({**optimizer.optim.state_dict(), "state": state})
+
+
+def groups_of(optimizer: Optimizer, places: dict[torch.Tensor, int]) -> list[list[int | None]]:
+    """Where in the models each group's parameters are."""
+    return [[places.get(p) for p in group["params"]] for group in optimizer.param_groups]
+
+
+def add_missing_groups(
+    optimizer: Optimizer, groups: list[list[int | None]], parameters: list[torch.Tensor]
+) -> None:
+    """Those that the script added in the course of training."""
+    for group in groups[len(optimizer.param_groups) :]:
+        known = [parameters[i] for i in group if i is not None and i < len(parameters)]
+        if len(known) != len(group):
+            raise Changed(
+                f"the checkpoint's {type(optimizer).__name__} has a group of parameters that are "
+                "in no wrapped model. Add that group before training starts."
+            )
+        optimizer.add_param_group({"params": known})
+
+
+def settings_of(thing: Any) -> Settings | None:
+    """Of an optimizer or a scheduler. None if it has been used, since it then shows no wish."""
+    is_optimizer = isinstance(thing, Optimizer)
+    if getattr(thing if is_optimizer else getattr(thing, "optimizer", None), "state", None):
+        return None
+    return [{k: copy.deepcopy(v) for k, v in each.items() if _is_plain(v)} for each in _held(thing)]
+
+
+def changes(before: Settings | None, now: Settings | None) -> Iterator[tuple[int, str, Any, Any]]:
+    for index, (old, new) in enumerate(zip(before or (), now or (), strict=False)):
+        for key in sorted(old.keys() & new.keys()):
+            is_wish = key not in _PROGRESS or (key == "lr" and "initial_lr" not in new)
+            if is_wish and repr(old[key]) != repr(new[key]):
+                yield index, key, old[key], new[key]
+
+
+def take_changes(thing: Any, before: Settings | None, now: Settings | None) -> None:
+    """After the load. A new learning rate keeps the decay that the old one had come to."""
+    held, is_rescheduled = _held(thing), False
+    for index, key, old, new in changes(before, now):
+        values = held[index]
+        if isinstance(thing, Optimizer) and key in ("lr", "initial_lr"):
+            values["lr"] = values["lr"] / old * new if old else new
+        if key != "lr":
+            values[key] = copy.deepcopy(new)
+        is_rescheduled |= key != "base_lrs"
+    if not isinstance(thing, Optimizer) and any(changes(before, now)):
+        groups = thing.optimizer.param_groups
+        # A cosine that has reached 0 would stay there, since each rate comes from the last.
+        if is_rescheduled and hasattr(thing, "_get_closed_form_lr"):
+            for group, rate in zip(groups, thing._get_closed_form_lr(), strict=False):
+                group["lr"] = rate
+        if hasattr(thing, "_last_lr"):
+            thing._last_lr = [group["lr"] for group in groups]
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    values = vars(scheduler).values()
+    members = (m for v in values for m in (v if isinstance(v, list | tuple) else [v]))
+    return [member for member in members if is_scheduler(member) and member is not scheduler]
+
+
+def is_scheduler(thing: Any) -> bool:
+    can_step = hasattr(type(thing), "step") and hasattr(type(thing), "load_state_dict")
+    held = getattr(thing, "__dict__", {}).get("optimizer") if can_step else None
+    return isinstance(held, Optimizer) and not isinstance(thing, Optimizer)
+
+
+def _held(thing: Any) -> list[dict[str, Any]]:
+    if isinstance(thing, Optimizer):
+        return thing.param_groups
+    return [vars(thing), *(values for inner in inner_schedulers(thing) for values in _held(inner))]
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, int | float | str)

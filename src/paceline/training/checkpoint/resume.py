@@ -1,0 +1,207 @@
+"""Decide where training starts: afresh, from a snapshot, the newest checkpoint or a given one."""
+
+import dataclasses
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from paceline.errors import CheckpointNotFound, PacelineError
+from paceline.records import from_json
+from paceline.store.checkpoints import MANIFEST, Manifest, find_damage, manifest_of
+from paceline.store.folder import Folder
+from paceline.store.runs import Store
+from paceline.training.checkpoint.files import RANKS_FILE, read_counters, state_file
+from paceline.training.checkpoint.snapshots import Found, Label, Snapshots
+from paceline.training.current_run import CurrentRun, current_run, find_checkpoint
+from paceline.training.distributed import DistributedContext
+from paceline.training.notices import notice
+from paceline.training.progress import Progress
+from paceline.training.recorder import RecordMark
+from paceline.training.replica import Replica
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    progress: Progress
+    location: str | None = None
+    checkpoint_id: str | None = None
+    origin: str | None = None
+    """What `fit` was told to start from."""
+    is_foreign: bool = False
+    """Determined's, or a warm start: no position in the data or state of the ranks is taken."""
+    is_own: bool = False
+    """It is where this `fit` puts its checkpoints, so its step needs no second one."""
+    train_seconds: float | None = None
+    machine: dict[str, Any] = field(default_factory=dict)
+    newest_id: str | None = None
+    """Of this fit's checkpoints in the run."""
+    snapshot: Found | None = None
+
+
+def machine(replica: Replica) -> dict[str, Any]:
+    """What must stay the same for a resume to give the same bits."""
+    distributed, on_gpu = replica.distributed, replica.device.type == "cuda"
+    return {
+        "ranks": distributed.size,
+        "ranks per node": distributed.local_size,
+        "threads per rank": torch.get_num_threads(),
+        "torch build": str(torch.__version__),
+        "CPU type": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "GPU type": torch.cuda.get_device_name(replica.device) if on_gpu else "none",
+        **({"deterministic kernels": _has_deterministic_kernels()} if on_gpu else {}),
+    }
+
+
+def find_start(replica: Replica, snapshots: Snapshots, fit: int, told: str | None) -> StartingPoint:
+    """A collective: the chief decides."""
+    distributed, run = replica.distributed, current_run()
+
+    def follow_the_store(labels: list[Label]) -> list[bool]:
+        newest = _newest_id(run, fit)
+        return [
+            (each.manifest.fit, each.after) == (fit, newest)
+            and told in (None, each.manifest.origin)
+            for each in labels
+        ]
+
+    def from_the_store() -> StartingPoint:
+        return dataclasses.replace(_decide(run, fit, told), newest_id=_newest_id(run, fit))
+
+    found = snapshots.find(lambda labels: by_chief(distributed, lambda: follow_the_store(labels)))
+    start = _from_snapshot(found) if found else by_chief(distributed, from_the_store)
+    _announce(start, machine(replica))
+    return start
+
+
+def locate(id_or_path: str) -> Folder:
+    """A checkpoint that is there, and whole as far as can be told."""
+    folder = find_checkpoint(id_or_path) or Folder.at(id_or_path)
+    if not folder.names() or folder.names() == [folder.name]:
+        raise CheckpointNotFound(
+            f"'{id_or_path}' is neither the id of a checkpoint in {Store().folder} nor a "
+            "checkpoint's folder. `paceline checkpoints RUN` lists those of a run."
+        )
+    state_file(folder)
+    is_ours = any(folder.size(name) is not None for name in (RANKS_FILE, MANIFEST))
+    if is_ours and (damage := find_damage(folder)):
+        raise CheckpointNotFound(f"the checkpoint {folder} is not whole: {damage}. Use another.")
+    return folder
+
+
+def by_chief(distributed: DistributedContext, decide: Callable[[], T]) -> T:
+    """A collective. Every rank gets the chief's answer, or raises its error."""
+    answer: Any = None
+    if distributed.rank == 0:
+        try:
+            answer = decide()
+        except PacelineError as error:
+            answer = error
+    answer = distributed.broadcast(answer)
+    if isinstance(answer, PacelineError):
+        raise answer
+    return answer  # type: ignore[no-any-return]
+
+
+def _newest_id(run: CurrentRun | None, fit: int) -> str | None:
+    published = run.files.checkpoints.published() if run else []
+    return next((manifest.id for manifest in reversed(published) if manifest.fit == fit), None)
+
+
+def _from_snapshot(found: Found) -> StartingPoint:
+    label, manifest = found.label, found.label.manifest
+    return StartingPoint(
+        from_json(Progress, manifest.state),
+        checkpoint_id=label.after,
+        origin=manifest.origin,
+        is_own=label.is_saved,
+        train_seconds=manifest.train_seconds,
+        machine=manifest.machine,
+        newest_id=label.after,
+        snapshot=found,
+    )
+
+
+def _decide(run: CurrentRun | None, fit: int, told: str | None) -> StartingPoint:
+    if run:
+        newest, notices = run.files.checkpoints.newest_whole(fit)
+        for text in notices:
+            notice(text)
+        if notices and not newest:
+            notice("no whole checkpoint is left, so training starts again from its beginning.")
+        if newest and told in (None, newest.origin):
+            return _from_ours(run.files.checkpoints.folder / newest.id, newest, newest.origin, run)
+    if run and run.plan.warm_start and told in (None, run.plan.warm_start):
+        source = run.files.search_run().warm_start / run.plan.warm_start
+        notice(f"starting from the state of checkpoint {source.name}. Steps count from 0.")
+        return StartingPoint(
+            Progress(seed=torch.initial_seed()), str(source), source.name, told, is_foreign=True
+        )
+    if told is None:
+        return StartingPoint(Progress(seed=torch.initial_seed()))
+    folder = locate(told)
+    if manifest := manifest_of(folder).read():
+        return _from_ours(folder, manifest, told, run)
+    return _from_determined(folder, told, run.trial_id if run else 0)
+
+
+def _from_ours(
+    folder: Folder, manifest: Manifest, origin: str | None, run: CurrentRun | None
+) -> StartingPoint:
+    if "seed" not in manifest.state:
+        raise CheckpointNotFound(
+            f"{folder} holds a script's own files, by the Core API. Use another."
+        )
+    progress = from_json(Progress, manifest.state)
+    in_this_run = bool(run and folder.path.startswith(f"{run.files.checkpoints.folder.path}/"))
+    if not in_this_run:
+        progress = dataclasses.replace(
+            progress, record=RecordMark(), stopped_in_launch=None, launch=None
+        )
+    return StartingPoint(
+        progress,
+        str(folder),
+        manifest.id,
+        origin,
+        is_own=in_this_run or run is None,
+        train_seconds=manifest.train_seconds if in_this_run else None,
+        machine=manifest.machine,
+    )
+
+
+def _from_determined(folder: Folder, told: str, trial_id: int) -> StartingPoint:
+    counters, progress = read_counters(folder), Progress(seed=torch.initial_seed())
+    if counters.get("trial_id") == trial_id:
+        progress.step = counters["batches_trained"]
+        progress.validated_at = counters.get("last_val") or None
+    else:
+        notice(f"{folder} is of another trial: its state is loaded, and steps count from 0.")
+    return StartingPoint(progress, str(folder), folder.name, told, is_foreign=True)
+
+
+def _has_deterministic_kernels() -> bool:
+    """Timing picks cuDNN's kernels when it may benchmark, so a restart could pick others."""
+    return torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
+
+
+def _announce(start: StartingPoint, now: dict[str, Any]) -> None:
+    if start.snapshot and not start.is_own:
+        notice(f"resuming at step {start.progress.step} from a snapshot in memory")
+    elif start.snapshot or (start.location and (start.progress.step or not start.is_foreign)):
+        notice(f"resuming at step {start.progress.step} from checkpoint {start.checkpoint_id}")
+    else:
+        return
+    changes = [f"{k}: {v} -> {now[k]}" for k, v in start.machine.items() if now.get(k, v) != v]
+    if changes:
+        notice(f"the bits will differ from an unbroken run's ({'; '.join(changes)}).")
+    elif now.get("deterministic kernels") is False:
+        notice(
+            "the state and the data are exactly as they were. GPU kernels may round differently "
+            "from run to run; for the bits of an unbroken run, start it with --deterministic."
+        )
+    if start.is_foreign:
+        notice("Determined does not store its shuffle, so a shuffled epoch goes on in a new order.")

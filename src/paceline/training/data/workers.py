@@ -1,0 +1,90 @@
+"""Loader workers that draw the same random numbers after a resume, and outlive a stop signal."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from paceline.seeds import derive, seed_host
+from paceline.training.data import gathering
+from paceline.training.data.loader import DataLoader
+from paceline.training.preemption import STOP_SIGNALS
+
+
+class SeededKeys(list[Any]):
+    """The keys of a batch. Arriving in a worker, they seed its generators for that batch.
+
+    So random transforms depend on the batch's place alone, not on what the worker did before.
+    """
+
+    def __init__(self, keys: list[Any], seed: int, place: int) -> None:
+        super().__init__(keys)
+        self._seed, self._place = seed, place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (list(self), derive(self._seed, self._place))
+
+
+def _arrive(keys: list[Any], seed: int) -> list[Any]:
+    seed_host(seed)
+    return keys
+
+
+class ShelteredStart:
+    """A `worker_init_fn`. The rank needs its workers until it has reached the step to save at."""
+
+    def __init__(self, users_own: Callable[[int], None] | None) -> None:
+        self._users_own = users_own
+
+    def __call__(self, worker_id: int) -> None:
+        if hasattr(signal, "sigwaitinfo"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            threading.Thread(target=_obey_only_the_rank, daemon=True).start()
+        if self._users_own:
+            self._users_own(worker_id)
+
+
+def _obey_only_the_rank() -> None:
+    while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
+        pass
+    os._exit(0)
+
+
+def start(loader: "torch.utils.data.DataLoader[Any]") -> Iterator[Any]:
+    """Iterate a torch loader, with no moment at which a new worker would die of a stop signal."""
+    if not getattr(loader, "num_workers", 0) or not hasattr(signal, "sigwaitinfo"):
+        return iter(loader)
+    if not isinstance(loader.worker_init_fn, ShelteredStart):
+        loader.worker_init_fn = ShelteredStart(loader.worker_init_fn)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class KeyedLoader:
+    """Loads the batches that it is told, with the recipe's workers and collation."""
+
+    def __init__(self, recipe: DataLoader) -> None:
+        self._batches = _Batches()
+        # With its own generator, starting a pass draws nothing from the trial's.
+        self._generator = torch.Generator()
+        self._loader = recipe._build(
+            batch_sampler=self._batches, generator=self._generator, **gathering.options_for(recipe)
+        )
+
+    def load(self, batches: Iterator[SeededKeys], seed: int) -> Iterator[Any]:
+        self._batches.source = batches
+        self._generator.manual_seed(seed)
+        return start(self._loader)
+
+
+class _Batches:
+    source: Iterator[SeededKeys]
+
+    def __iter__(self) -> Iterator[SeededKeys]:
+        return self.source

@@ -1,0 +1,212 @@
+"""Where this process stands among the ranks, and collectives on Python values."""
+
+import atexit
+import datetime
+import functools
+import os
+import struct
+import time
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from paceline.errors import InvalidValue
+from paceline.training.neighbours import Neighbours
+
+if TYPE_CHECKING:
+    import mmap
+
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+
+T = TypeVar("T")
+
+# Ranks wait here while the chief validates or saves alone. The launcher watches for hangs.
+_PATIENCE = datetime.timedelta(hours=24)
+_SECONDS_FOR_THREADS_TO_LET_GO = 0.02
+_OF_A_THREAD = range(0)
+_MOST_BYTES_AT_ONCE = 2**30
+
+
+class DistributedContext:
+    def __init__(
+        self,
+        *,
+        rank: int,
+        size: int,
+        local_rank: int,
+        local_size: int,
+        cross_rank: int,
+        cross_size: int,
+        chief_ip: str | None = None,
+    ) -> None:
+        if not (0 <= rank < size and 0 <= local_rank < local_size and 0 <= cross_rank < cross_size):
+            raise InvalidValue(
+                f"rank {rank} of {size}, local rank {local_rank} of {local_size} and node "
+                f"{cross_rank} of {cross_size} do not fit: each counts from 0 up to its size."
+            )
+        self.rank, self.size = rank, size
+        self.local_rank, self.local_size = local_rank, local_size
+        self.cross_rank, self.cross_size = cross_rank, cross_size
+        self._groups: dict[range, ProcessGroup] = {}
+        self._last_exchange: list[Any] = []
+
+    @classmethod
+    def from_torch_distributed(cls, chief_ip: str | None = None) -> "DistributedContext":
+        """Read the variables that torchrun and `paceline run` set. Without them: one rank."""
+        rank, size = _variable("RANK", 0), _variable("WORLD_SIZE", 1)
+        local_size = _variable("LOCAL_WORLD_SIZE", size if "LOCAL_RANK" in os.environ else 1)
+        local_rank = _variable("LOCAL_RANK", 0)
+        return cls(
+            rank=rank,
+            size=size,
+            local_rank=local_rank,
+            local_size=local_size,
+            cross_rank=_variable("GROUP_RANK", rank // local_size),
+            cross_size=_variable("GROUP_WORLD_SIZE", -(-size // local_size)),
+        )
+
+    def get_rank(self) -> int:
+        return self.rank
+
+    def get_local_rank(self) -> int:
+        return self.local_rank
+
+    def get_size(self) -> int:
+        return self.size
+
+    def get_num_agents(self) -> int:
+        return self.cross_size
+
+    def gather(self, stuff: T) -> list[T] | None:
+        """Every rank's value, in rank order, on the chief. None elsewhere."""
+        return self._gather(stuff, range(self.size))
+
+    def gather_local(self, stuff: T) -> list[T] | None:
+        return self._gather(stuff, self._node)
+
+    def allgather(self, stuff: T) -> list[T]:
+        return self._allgather(stuff, range(self.size))
+
+    def allgather_local(self, stuff: T) -> list[T]:
+        return self._allgather(stuff, self._node)
+
+    def broadcast(self, stuff: T) -> T:
+        """The chief's value, on every rank."""
+        return self._broadcast(stuff, range(self.size))
+
+    def broadcast_local(self, stuff: T = None) -> T:  # type: ignore[assignment]
+        return self._broadcast(stuff, self._node)
+
+    def _exchange(self, numbers: list[float]) -> list[list[float]]:
+        """As `allgather`, in one round and without pickling: cheap enough for every step."""
+        if self.size == 1:
+            return [numbers]
+        if self._neighbours:
+            layout = f"{len(numbers)}d"
+            messages = self._neighbours.exchange(struct.pack(layout, *numbers))
+            return [list(struct.unpack(layout, message)) for message in messages]
+        import torch
+
+        own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        rows = [torch.empty_like(own) for _ in range(self.size)]
+        torch.distributed.all_gather(rows, own, group=self._group(range(self.size)))
+        self._last_exchange = [own, *rows]
+        return [row.tolist() for row in rows]
+
+    def _broadcast_bytes(self, buffer: "mmap.mmap") -> None:
+        """The chief's bytes overwrite those of every other rank."""
+        import torch
+
+        for piece in torch.frombuffer(buffer, dtype=torch.uint8).split(_MOST_BYTES_AT_ONCE):
+            torch.distributed.broadcast(piece, src=0, group=self._group(range(self.size)))
+
+    @functools.cached_property
+    def _neighbours(self) -> Neighbours | None:
+        return self._meet_neighbours(_PATIENCE)
+
+    def _meet_neighbours(
+        self, patience: datetime.timedelta, shared_bytes: int = 0
+    ) -> Neighbours | None:
+        """A collective. Nodes use the network even on one machine, as they would on a cluster."""
+        if self.cross_size > 1:
+            return None
+        return Neighbours.meet(self.allgather, self.rank, patience, shared_bytes)
+
+    def _group_for(self, tensor: "Tensor") -> "ProcessGroup | None":
+        """A default group that the script has made may have no backend for the CPU."""
+        return self._group(range(self.size)) if tensor.is_cpu else None
+
+    def _group_for_a_thread(self) -> "ProcessGroup":
+        """A collective. A group's calls must come in one order, so a thread needs its own."""
+        import torch.distributed as dist
+
+        self._group(range(self.size))
+        if _OF_A_THREAD not in self._groups:
+            self._groups[_OF_A_THREAD] = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        return self._groups[_OF_A_THREAD]
+
+    @property
+    def _node(self) -> range:
+        first = self.rank - self.local_rank
+        return range(first, first + self.local_size)
+
+    def _gather(self, stuff: T, ranks: range) -> list[T] | None:
+        if len(ranks) == 1:
+            return [stuff]
+        import torch.distributed as dist
+
+        values: list[Any] | None = [None] * len(ranks) if self.rank == ranks[0] else None
+        dist.gather_object(stuff, values, dst=ranks[0], group=self._group(ranks))
+        return values
+
+    def _allgather(self, stuff: T, ranks: range) -> list[T]:
+        if len(ranks) == 1:
+            return [stuff]
+        import torch.distributed as dist
+
+        values: list[Any] = [None] * len(ranks)
+        dist.all_gather_object(values, stuff, group=self._group(ranks))
+        return values
+
+    def _broadcast(self, stuff: T, ranks: range) -> T:
+        if len(ranks) == 1:
+            return stuff
+        import torch.distributed as dist
+
+        values = [stuff]
+        dist.broadcast_object_list(values, src=ranks[0], group=self._group(ranks))
+        return stuff if self.rank == ranks[0] else values[0]
+
+    def _group(self, ranks: range) -> "ProcessGroup":
+        """A gloo group of our own, so these collectives never queue behind gradients."""
+        import torch.distributed as dist
+
+        if not self._groups:
+            from paceline.training import process_group
+
+            process_group.join(self.rank, self.size, self.local_rank)
+            # torch wants every rank to make every group, in the same order.
+            everyone = range(self.size)
+            self._groups[everyone] = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            nodes = set(self.allgather(self._node)) - {everyone}
+            for node in sorted((node for node in nodes if len(node) > 1), key=min):
+                self._groups[node] = dist.new_group(list(node), _PATIENCE, "gloo")
+            atexit.register(self._release_groups)
+        return self._groups[ranks]
+
+    def _release_groups(self) -> None:
+        """A group's end waits for its threads, in older torch with the GIL held.
+
+        A thread needs the GIL if it is the last to let go of a tensor. So the tensors of the last
+        exchange are still ours, and for any others the threads get a turn first.
+        """
+        time.sleep(_SECONDS_FOR_THREADS_TO_LET_GO)
+        self._groups.clear()
+
+
+def _variable(name: str, default: int) -> int:
+    text = os.environ.get(name, "").strip()
+    if text and not text.isdecimal():
+        raise InvalidValue(
+            f"the variable {name} is '{text}'. Set it to a whole number, or unset it."
+        )
+    return int(text) if text else default

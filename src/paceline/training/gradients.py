@@ -1,0 +1,225 @@
+"""Make the mean of the ranks' gradients equal the gradient of one process."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.autograd import Variable
+from torch.autograd.graph import get_gradient_edge
+
+from paceline.tensor_files import is_sharded
+from paceline.training.distributed import DistributedContext
+from paceline.training.notices import notice_once
+from paceline.training.parallel import ParallelModel, average_gradients, share_buffers
+
+
+class Gradients:
+    def __init__(
+        self,
+        models: list[torch.nn.Module],
+        optimizers: list[torch.optim.Optimizer],
+        distributed: DistributedContext,
+    ) -> None:
+        self._models, self._optimizers = models, optimizers
+        self._distributed, self._ranks = distributed, distributed.size
+        self._weight = 1.0
+        self._hooked: dict[torch.Tensor, tuple[Any, Any]] = {}
+        self._ends_window: bool | None = None
+        self._is_stepping = False
+        self.sharded: list[torch.nn.Module] = []
+        self._replaced: list[weakref.ref[torch.Tensor]] = []
+        self._averaged: dict[torch.Tensor, tuple[int, int] | None] = {}
+        self._unreduced: list[torch.Tensor] = []
+        self._watched: dict[torch.Tensor, Any] = {}
+        self._is_queued = False
+
+    def parameters(self) -> list[torch.Tensor]:
+        """Those of every model and optimizer, each once, in a fixed order."""
+        of_models = (p for model in self._models for p in model.parameters())
+        of_optimizers = (p for optimizer in self._optimizers for p in parameters_of(optimizer))
+        return list(dict.fromkeys((*of_models, *of_optimizers)))
+
+    def loose_parameters(self) -> list[torch.Tensor]:
+        """Those that an optimizer trains and no model holds, such as a learnt temperature."""
+        of_models = {p for model in self._models for p in model.parameters()}
+        return [parameter for parameter in self.parameters() if parameter not in of_models]
+
+    @property
+    def mesh(self) -> Any:
+        """Of the sharded parameters, if there are any."""
+        return next((p.device_mesh for p in self.parameters() if is_sharded(p)), None)  # type: ignore[attr-defined]
+
+    @property
+    def are_unsynced(self) -> bool:
+        """Whether the last backward pass has left each rank with gradients of its own."""
+        return not all(model._synced for model in self._parallel_models)
+
+    def add_sharded(self, model: torch.nn.Module) -> None:
+        """Before it is sharded."""
+        self.sharded.append(model)
+        self._replaced += map(weakref.ref, model.parameters())
+
+    def is_stale(self, optimizer: torch.optim.Optimizer) -> bool:
+        replaced = {id(each()) for each in self._replaced}
+        return any(id(parameter) in replaced for parameter in parameters_of(optimizer))
+
+    def before_sharded_forward(self, module: torch.nn.Module, _: Any) -> None:
+        """Only now do the gathered parameters, which autograd sees, stand in the module."""
+        if torch.is_grad_enabled():
+            self._hook(p for p in module.parameters() if p.requires_grad)
+
+    @contextlib.contextmanager
+    def step(self, share: float, ends_window: bool) -> Iterator[None]:
+        """Around `train_batch`. `share` is this rank's fraction of the step's rows."""
+        for model in self._parallel_models:
+            # A static graph learns itself from a first backward pass, which must be reduced.
+            model.require_backward_grad_sync = ends_window or model.static_graph
+            model._synced = False
+        self.weigh(share)
+        self._ends_window, self._averaged, self._is_queued = ends_window, {}, False
+        if self._ranks > 1 and ends_window:
+            self._watch_unreduced()
+        try:
+            yield
+        finally:
+            self._weight, self._ends_window = 1.0, None
+            for model in self._parallel_models:
+                model.require_backward_grad_sync = True
+        for model in self._parallel_models:
+            model.share_buffers()
+        for sharded in self.sharded:
+            share_buffers(sharded)
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """In the block, a forward pass involves no other rank."""
+        for model in self._parallel_models:
+            model._in_step = False
+        try:
+            yield
+        finally:
+            for model in self._parallel_models:
+                model._in_step = True
+
+    def weigh(self, share: float) -> None:
+        self._weight = 1.0 if share == 1 / self._ranks else share * self._ranks
+        if self._weight != 1.0:
+            self._hook(self.parameters())
+
+    def _hook(self, parameters: Iterable[torch.Tensor]) -> None:
+        # The accumulator sees only what ends up in `.grad`: not the inner gradients of a penalty.
+        for parameter in parameters:
+            is_trainable = parameter.requires_grad or parameter.is_floating_point()
+            if is_trainable and parameter not in self._hooked and not is_sharded(parameter):
+                is_frozen = not parameter.requires_grad  # `train_batch` may be about to unfreeze it
+                parameter.requires_grad_(True)
+                node = get_gradient_edge(parameter).node  # held, or the hook would be lost
+                parameter.requires_grad_(not is_frozen)
+                self._hooked[parameter] = (node, node.register_prehook(self._weighted))
+
+    def _watch_unreduced(self) -> None:
+        """So that a script may clip or read, right after `backward`, what DDP does not average."""
+        reduced = [model._reduced for model in self._parallel_models]
+        trained = [p for each in self._optimizers for p in parameters_of(each) if p.requires_grad]
+        self._unreduced = [
+            p for p in trained if not any(p in each for each in reduced) and not is_sharded(p)
+        ]
+        # Every parameter, since a rank whose pass skips an unreduced one must still take part.
+        for parameter in trained if self._unreduced else ():
+            if parameter not in self._watched and not is_sharded(parameter):
+                node = get_gradient_edge(parameter).node
+                self._watched[parameter] = node, node.register_prehook(self._queue_averaging)
+
+    def _queue_averaging(self, _: object) -> None:
+        if self._ends_window and self._unreduced and not self._is_queued:
+            self._is_queued = True
+            Variable._execution_engine.queue_callback(self._average_unreduced)
+
+    def _average_unreduced(self) -> None:
+        self._is_queued = False
+        self._average_missed(self._unreduced, is_due=True)
+
+    def after_backward(self) -> None:
+        if self._ends_window:
+            self._average_missed(self.parameters())
+
+    @contextlib.contextmanager
+    def stepping(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
+        """Around clipping and the optimizer's step."""
+        self.before_optimizer_step(optimizer)
+        self._is_stepping = True
+        try:
+            yield
+        finally:
+            self._is_stepping = False
+
+    def as_optimizer_hook(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+        """For a script that calls `step` itself. LBFGS steers by its closure's loss."""
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure) or self._ends_window is None:
+            self.before_optimizer_step(optimizer)
+            return None
+        whole = functools.partial(self._loss_of_all_ranks, optimizer, closure)
+        return (args, {**kwargs, "closure": whole}) if len(args) < 2 else ((args[0], whole), kwargs)
+
+    def _loss_of_all_ranks(self, optimizer: torch.optim.Optimizer, closure: Any) -> Any:
+        loss = closure()
+        self.before_optimizer_step(optimizer)
+        if not isinstance(loss, torch.Tensor | float):
+            return loss
+        own = float(torch.as_tensor(loss, dtype=torch.float64).detach()) if self._weight else 0.0
+        total = sum(part for (part,) in self._distributed._exchange([own * self._weight]))
+        mean = total / self._ranks
+        return torch.full_like(loss, mean) if isinstance(loss, torch.Tensor) else mean
+
+    def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        is_in_batch = self._ends_window is not None
+        if is_in_batch and not self._is_stepping and self._average_missed(parameters_of(optimizer)):
+            notice_once(
+                "DDP did not see some gradients, so they are averaged only as the optimizer steps. "
+                "If the trial reads or clips them before that, use context.backward."
+            )
+
+    def _average_missed(self, parameters: list[torch.Tensor], is_due: bool = False) -> bool:
+        """Of parameters outside models, unfrozen late, or reached past a model's `forward`."""
+        if self._ranks == 1:
+            return False
+        seen = {p for model in self._parallel_models if model._synced for p in model._reduced}
+        seen.update(p for model in self._parallel_models for p in model._ignored)
+        missed = [p for p in parameters if p.requires_grad and p not in seen and not is_sharded(p)]
+        is_done = all(p in self._averaged and self._averaged[p] == _stamp(p) for p in missed)
+        if not missed or (is_done and not is_due):
+            return False
+        average_gradients(missed, self._distributed)
+        is_new = any(p not in self._averaged and p.grad is not None for p in missed)
+        self._averaged.update({p: _stamp(p) for p in missed})
+        return is_new
+
+    def release(self) -> None:
+        for _, handle in (*self._hooked.values(), *self._watched.values()):
+            handle.remove()
+        self._hooked.clear()
+        self._watched.clear()
+
+    @property
+    def _parallel_models(self) -> list[ParallelModel]:
+        return [model for model in self._models if isinstance(model, ParallelModel)]
+
+    def _weighted(self, gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if self._weight == 1.0 or gradients[0] is None:
+            return None
+        if self._weight == 0.0:  # not a product, which would keep a NaN
+            return (torch.zeros_like(gradients[0]),)
+        return (gradients[0] * self._weight,)
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _stamp(parameter: torch.Tensor) -> tuple[int, int] | None:
+    """Changes whenever the gradient does."""
+    return None if parameter.grad is None else (id(parameter.grad), parameter.grad._version)

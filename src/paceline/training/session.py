@@ -1,0 +1,221 @@
+"""One training, whoever owns its loop: the start, reports, votes, saves and the end."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from paceline.errors import InvalidCall
+from paceline.pulse import Phase, own_pulse
+from paceline.training import allocator
+from paceline.training.checkpoint.resume import by_chief, find_start
+from paceline.training.checkpoint.saver import Saver
+from paceline.training.checkpoint.snapshots import Snapshots
+from paceline.training.checkpoint.state import TrainingState
+from paceline.training.current_run import current_run
+from paceline.training.data.feed import Feed, Position
+from paceline.training.early_stopping import EarlyStopping
+from paceline.training.hooks import Hooks
+from paceline.training.identity import claim_training, finish_training
+from paceline.training.metrics import Metrics, TrainingWindow, to_numpy
+from paceline.training.notices import notice, notice_once
+from paceline.training.preemption import Preemption
+from paceline.training.replica import Replica
+from paceline.training.reporting import Reporter
+from paceline.training.schedule import Schedule
+from paceline.training.units import Batch
+from paceline.training.vote import Ballot, Vote
+
+
+class Session:
+    """Every rank calls these methods at the same steps."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        schedule: Schedule,
+        told_checkpoint: str | None,
+        build_hooks: Callable[[], Hooks],
+    ) -> None:
+        own_pulse().beat(Phase.PREPARING)
+        self.replica, self.schedule = replica, schedule
+        shapes = [
+            [list(p.shape) for p in model.parameters() if not is_lazy(p)]
+            for model in replica.models
+        ]
+        self._fit = by_chief(replica.distributed, lambda: claim_training(shapes))
+        self._launch = run.plan.launch if (run := current_run()) else None
+        if run and run.plan.deterministic and torch.backends.cudnn.benchmark:
+            notice_once(
+                "--deterministic turns cudnn.benchmark off, since it picks kernels by timing."
+            )
+            torch.backends.cudnn.benchmark = False
+        self._snapshots = Snapshots(replica)
+        self.start = find_start(replica, self._snapshots, self._fit, told_checkpoint)
+        self.progress = self.start.progress
+        self.hooks = build_hooks()  # which may ask where training starts
+        if replica.first_step_was_read:  # it was told of a checkpoint, not of a snapshot
+            self._snapshots.turn_off()
+        self.window = TrainingWindow(replica.distributed)
+        is_resized = self.start.machine.get("ranks") != replica.distributed.size
+        is_restart = self._launch is not None and self.progress.launch == self._launch
+        self.progress.launch = self._launch
+        self.state = TrainingState(
+            replica, self.hooks, self.window, self.progress, is_restart and not is_resized
+        )
+        self.vote, self.agreed = Vote(replica.distributed), Ballot()
+        self.preemption = Preemption()
+        self.early = EarlyStopping(replica, schedule, self.progress)
+        self.reporter: Reporter | None = None
+
+    def open(self, cleanup: contextlib.ExitStack, description: dict[str, bytes]) -> None:
+        """Once the state is loaded. From here on, a signal is acted on at an agreed step."""
+        own_pulse().step = self.progress.step
+        # A model is sharded because memory is short.
+        if self.replica.device.type == "cpu" and not self.replica.gradients.sharded:
+            allocator.keep_freed_memory()
+        if self.replica.distributed.rank == 0:
+            self.reporter = Reporter(self.replica, self._fit, self.progress)
+            cleanup.callback(self.reporter.close)
+        self._snapshots.note_start()
+        cleanup.callback(self._snapshots.close)
+        self.saver = Saver(
+            description, self.state, self._snapshots, self.start, self._fit, self.reporter
+        )
+        self.start = dataclasses.replace(self.start, snapshot=None)  # to free its memory
+        cleanup.callback(self.saver.wait)
+        cleanup.enter_context(self.preemption)
+
+    def note_data(self, feed: Feed, *, checks: bool) -> None:
+        """As an epoch opens or goes on. `checks` compares with the checkpoint, as a collective."""
+        progress, position = self.progress, self.progress.position
+        before, now = progress.data, {**feed.fingerprint(position.epoch), "epoch": position.epoch}
+        if checks:
+            now = self.replica.distributed.broadcast(now)
+        progress.data = now
+        if not checks or not before:
+            return
+        changed = {key for key in now if before.get(key, now[key]) != now[key]}
+        if changed & {"rows", "content"}:
+            rows = f"the dataset's rows: {before['rows']} -> {now['rows']}"
+            what = rows if "rows" in changed else "the dataset's content"
+            self.state.accept_change(what, f"Epoch {position.epoch + 1} starts afresh.")
+            progress.position = Position(position.epoch)
+        elif changed == {"order"} and position.steps:
+            notice(
+                "the sampler gives another order than before, so this resume is not exact: in "
+                "this epoch, some rows come twice and some never."
+            )
+
+    def foresee(self, feed: Feed) -> None:
+        length, progress = self.schedule.max_length, self.progress
+        total: int | None = length.value
+        if not isinstance(length, Batch):
+            left = feed.steps_until(progress.position, length.value)
+            total = None if left is None else progress.step + left
+        own_pulse().total_steps = total or 0
+        if self.reporter:
+            self.reporter.display.total = total
+
+    def count_step(self, began: float) -> None:
+        pulse, seconds = own_pulse(), time.monotonic() - began
+        pulse.step, pulse.step_seconds = self.progress.step, seconds
+        pulse.train_seconds += seconds
+        self._snapshots.note_step()
+        if self.reporter:
+            self.reporter.display.advance(self.progress.step)
+
+    def report(self) -> None:
+        means, steps = self.window.close(self.progress.step)
+        means.update(to_numpy(self.replica.reducers.reduce(training=True)))
+        self._add_counters(means)
+        if self.reporter:
+            self.reporter.training(self.progress.step, means, steps)
+        self.hooks.after_report(means, steps)
+
+    def note_validation(self, metrics: Metrics) -> None:
+        progress = self.progress
+        self._add_counters(metrics)
+        score = self.replica.distributed.broadcast(self.schedule.score(metrics))
+        if self.reporter:
+            self.reporter.validation(progress.step, metrics)
+        progress.validated_at, progress.validation_due = progress.step, False
+        self.saver.note_validation(metrics, score)
+        self.early.judge(metrics, score)
+        is_best = score is not None and (progress.best_score is None or score < progress.best_score)
+        if is_best and progress.step:
+            progress.best_score = score
+        policy = self.schedule.checkpoint_policy
+        progress.checkpoint_due |= policy == "all" or (policy == "best" and is_best)
+
+    def hold_vote(self, at_boundary: bool = False) -> None:
+        interval, saver = self.schedule.seconds_between_saves, self.saver
+        own = Ballot(
+            self.preemption.signal,
+            (at_boundary and self.replica.stop_requested) or self.agreed.stop_requested,
+            (interval is not None and saver.seconds_since_save >= interval)
+            or saver.must_save_again,
+            saver.has_failed,
+            snapshot_not_due=not saver.is_snapshot_due,
+        )
+        self.agreed = self.vote.hold(own)
+        if self.agreed.save_failed:
+            self.saver.raise_failure()
+        if self.agreed.validating:
+            raise InvalidCall(
+                "another rank has begun to validate, and this one has not. Ranks share the rows, "
+                "so call validate on every rank."
+            )
+
+    def note_stop(self) -> None:
+        """So that a restart does not train on, while a `resume` does."""
+        self.progress.stopped_in_launch = None if self.is_over else self._launch
+
+    @property
+    def was_stopped(self) -> bool:
+        return self._launch is not None and self.progress.stopped_in_launch == self._launch
+
+    def save_if_due(self) -> None:
+        if self.progress.checkpoint_due:
+            self.progress.checkpoint_due = False
+            self.saver.save("period", is_last=self.is_over or self.must_leave)
+            self.agreed = dataclasses.replace(self.agreed, snapshot_not_due=1)
+
+    def save_on_timer(self) -> None:
+        """A checkpoint or a snapshot, if the last vote has found one due."""
+        agreed = self.agreed
+        if (agreed.timer_due or not agreed.snapshot_not_due) and not (
+            self.is_over or self.must_leave
+        ):
+            if agreed.timer_due:
+                self.saver.save("timer")
+            else:
+                self.saver.take_snapshot()
+            self.agreed = Ballot()
+
+    def finish(self) -> None:
+        """Save what is unsaved. After a signal, this does not return."""
+        self.progress.checkpoint_due &= self.progress.validation_due
+        if self.progress.step:
+            self.saver.save("signal" if self.agreed.signal else "end", is_last=True)
+        self.saver.finish()
+        self.hold_vote()
+        if self.agreed.signal:
+            self.preemption.leave(self.agreed.signal)
+        if self.replica.distributed.rank == 0:
+            finish_training(self._fit)
+
+    @property
+    def must_leave(self) -> bool:
+        return bool(self.agreed.signal or self.agreed.stop_requested or self.early.is_stopped)
+
+    @property
+    def is_over(self) -> bool:
+        return self.schedule.is_over(self.progress.step, self.progress.position)
+
+    def _add_counters(self, metrics: Metrics) -> None:
+        metrics.setdefault("batches", self.progress.step)
+        metrics.setdefault("epochs", self.progress.position.epoch)
