@@ -2,7 +2,10 @@
 
 import contextlib
 import difflib
+import errno
 from collections.abc import Iterable, Iterator
+
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 class PacelineError(Exception):
@@ -50,6 +53,10 @@ class Changed(FormatError):
     """The script has other data, models or settings than its checkpoint. The run is suspended."""
 
 
+class UnusedValues(UsageError):
+    """A search varies hyperparameters that do not reach its script."""
+
+
 class Diverged(PacelineError):
     """Training has made a weight NaN or infinite."""
 
@@ -80,6 +87,12 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
+def disk_trouble(error: OSError, place: object) -> str:
+    if error.errno == errno.EROFS:
+        return f"the disk of {place} is read-only. Mount it for writing."
+    return f"the disk of {place} is full ({error.strerror}). Make room there."
+
+
 @contextlib.contextmanager
 def store_errors() -> Iterator[None]:
     """What the file system of a bucket or a claim raises, as errors that stand alone."""
@@ -91,6 +104,8 @@ def store_errors() -> Iterator[None]:
         raise Unreachable(f"{error.strerror or error}. Check the network.") from None
     except OSError as error:
         if "://" not in str(error.filename):
+            if error.errno in DISK_ERRORS:
+                raise PacelineError(disk_trouble(error, error.filename or "the store")) from None
             raise
         is_bucket = str(error.filename).startswith("s3://")
         parts = "the bucket's name and your keys" if is_bucket else "the claim's room, and --user"

@@ -1,5 +1,6 @@
 """Keep secrets out of what is stored."""
 
+import functools
 import itertools
 import os
 import re
@@ -9,10 +10,24 @@ from typing import Any
 SECRETS_VARIABLE = "PACELINE_SECRETS"
 """The names, with commas between, of the variables that hold secrets."""
 REDACTED = "********"
+ARGUMENT_VARIABLE = "PACELINE_SECRET_ARG_"
+"""With a number from 1, the variable that carries a secret among a program's arguments."""
 
 _SECRET_KEYS = ("secret_key", "access_key", "connection_string", "credential", "registry_auth")
-_SECRET_NAME = re.compile(
-    r"(^|_)(SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIALS?|APIKEY)(_|$)|_KEY(_ID)?$"
+_CREDENTIAL = re.compile(
+    r"(^|_)(SECRET|PASSWORD|PASSWD|CREDENTIALS?|APIKEY)(_|$)"
+    r"|(^|_)(API|ACCESS|AUTH|PRIVATE|SESSION|HF|HUB|WANDB|GITHUB)_(KEY|KEY_ID|TOKEN)$|^TOKEN$"
+)
+_MAY_BE_CREDENTIAL = re.compile(r"(^|_)TOKEN(_|$)|_KEY(_ID)?$")
+_SWITCH = re.compile(r"[0-9]{1,3}|true|false|yes|no|on|off|none|null", re.IGNORECASE)
+# A number, words such as val_loss or train/acc1, or a tokenizer's <eos> or [PAD].
+_PLAIN = re.compile(
+    r"[-+]?[0-9.]{1,12}(e[-+]?[0-9]+)?|[A-Z]{1,12}|<\S{1,30}>|\[\S{1,30}\]|\W{1,4}"
+    r"|/?[A-Z]?[a-z]{1,15}[0-9]{0,3}([-_./ ]([A-Z]?[a-z]{1,15}[0-9]{0,3}|[0-9]{1,3})){0,5}"
+)
+_ASSIGNED = re.compile(
+    r"""(?<!\S)(?:\+*(?P<key>[\w.-]{1,80})=|(?P<flag>--?[\w.-]{1,80})[ \x1f](?!-))"""
+    r"""(?P<quote>['"]?)(?P<value>[^\s'"]+)|(?P<url>\w{1,20}://[^\s'"]+)"""
 )
 # Stricter than for variables: `label_key` and `pad_token` are everyday keys of `data`.
 _SECRET_DATA_KEY = re.compile(
@@ -24,8 +39,15 @@ _SHORTEST_MASKED = 4
 _kept_secret: set[str] = set()
 
 
-def looks_secret(variable: str, value: str = "") -> bool:
-    return bool(_SECRET_NAME.search(variable.upper()) or _URL_WITH_PASSWORD.search(value))
+def looks_secret(name: str, value: str = "") -> bool:
+    """Of a variable or a flag. A name such as MAX_TOKEN or LABEL_KEY leaves it to the value."""
+    name = re.sub(r"[-.]", "_", name).strip("_").upper()
+    if _URL_WITH_PASSWORD.search(value):
+        return True
+    if _SWITCH.fullmatch(value) or re.search("_(SERVICE_HOST|PORT)(_|$)", name):  # of a Service
+        return False
+    is_possible = _MAY_BE_CREDENTIAL.search(name) and not _PLAIN.fullmatch(value)
+    return bool(_CREDENTIAL.search(name) or is_possible)
 
 
 def with_data_secrets(data: Any, change: Callable[[str, str], str], place: str = "") -> Any:
@@ -41,20 +63,27 @@ def with_data_secrets(data: Any, change: Callable[[str, str], str], place: str =
     )
 
 
-def masked_arguments(words: Sequence[str]) -> list[str]:
-    """Without the values of flags such as --hf-token."""
+def split_off_secrets(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """The arguments without values such as that of --hf-token, and variables that carry those."""
+    variables: dict[str, str] = {}
 
-    def is_secret(flag: str) -> bool:
-        name = flag.lstrip("-").replace("-", "_").lower()
-        return flag.startswith("-") and bool(_SECRET_DATA_KEY.fullmatch(name))
+    def hide(found: re.Match[str]) -> str:
+        value = found["value"] or found["url"]
+        name = found["key"] or found["flag"] or ""
+        if value.startswith(("$", "{", REDACTED)) or not looks_secret(name, value):
+            return found[0]
+        variables[f"{ARGUMENT_VARIABLE}{len(variables) + 1}"] = value
+        return found[0].removesuffix(value) + REDACTED
 
-    def masked(before: str, word: str) -> str:
-        flag, equals, _ = word.partition("=")
-        if equals and is_secret(flag):
-            return f"{flag}={REDACTED}"
-        return REDACTED if is_secret(before) or looks_secret("", word) else word
+    # A word may be a whole shell command. The mark between words is a blank that none of them has.
+    masked = _ASSIGNED.sub(hide, "\x1f".join(words)).split("\x1f")
+    return masked if variables else list(words), variables
 
-    return [masked(*pair) for pair in itertools.pairwise(["", *words])]
+
+def with_secrets(words: Sequence[str]) -> list[str]:
+    """Undo `split_off_secrets`, where its variables are set."""
+    values = (os.environ.get(f"{ARGUMENT_VARIABLE}{n}", REDACTED) for n in itertools.count(1))
+    return [re.sub(re.escape(REDACTED), lambda _: next(values), word) for word in words]
 
 
 def keep_secret(texts: Iterable[str]) -> None:
@@ -63,14 +92,45 @@ def keep_secret(texts: Iterable[str]) -> None:
 
 
 def mask(text: str) -> str:
-    """Without the values of this process's secret variables."""
-    names = filter(None, os.environ.get(SECRETS_VARIABLE, "").split(","))
-    secrets = (*_kept_secret, *(os.environ.get(name, "") for name in names))
-    lines = (line for secret in secrets for line in secret.splitlines())
-    for line in sorted(lines, key=len, reverse=True):
-        if len(line) >= _SHORTEST_MASKED:
-            text = text.replace(line, REDACTED)
+    """Without the values of this process's secret variables, declared or inherited."""
+    for secret, pattern in _secrets():
+        if secret in text:
+            text = pattern.sub(REDACTED, text)
     return text
+
+
+def may_end_in_a_secret(text: str) -> bool:
+    """Whether what is printed next could complete one."""
+    starts = (secret[:size] for secret, _ in _secrets() for size in range(3, len(secret)))
+    return text.endswith(tuple(starts))
+
+
+def _secrets() -> list[tuple[str, re.Pattern[str]]]:
+    return _found(os.environ.get(SECRETS_VARIABLE, ""), len(os.environ), len(_kept_secret))
+
+
+@functools.lru_cache(maxsize=1)
+def _found(declared: str, *_counts: int) -> list[tuple[str, re.Pattern[str]]]:
+    """Longest first. The arguments change whenever a secret is added."""
+    values = {*_kept_secret, *(os.environ.get(name, "") for name in declared.split(","))}
+    values |= {
+        value
+        for name, value in os.environ.items()
+        if looks_secret(name, value) and not (value.isalpha() and _PLAIN.fullmatch(value))
+        if not re.fullmatch(r"[0-9.]{1,6}", value) and not os.path.exists(value)  # noqa: PTH110
+    }
+    lines = {line for value in values for line in value.splitlines()}
+    return [
+        (line, re.compile(_pattern_of(line)))
+        for line in sorted(lines, key=len, reverse=True)
+        if len(line) >= _SHORTEST_MASKED
+    ]
+
+
+def _pattern_of(secret: str) -> str:
+    """One that is a number or a word is masked only where it stands alone."""
+    is_plain = secret.isalnum() and _PLAIN.fullmatch(secret)
+    return rf"(?<![\w.]){re.escape(secret)}(?!\w|\.\d)" if is_plain else re.escape(secret)
 
 
 def without_secrets(config: Any) -> Any:
@@ -80,6 +140,11 @@ def without_secrets(config: Any) -> Any:
     masked = {
         key: _masked(config[key]) for key in config.keys() & {"checkpoint_storage", "environment"}
     }
+    if isinstance(entrypoint := config.get("entrypoint"), str):
+        masked["entrypoint"] = split_off_secrets([entrypoint])[0][0]
+    elif isinstance(entrypoint, list):
+        words, secrets = split_off_secrets(list(map(str, entrypoint)))
+        masked["entrypoint"] = words if secrets else entrypoint
     if "data" in config:
         masked["data"] = with_data_secrets(config["data"], lambda *_: REDACTED)
     return {**config, **masked}

@@ -17,7 +17,7 @@ from paceline.store.catalog import Catalog, Version
 from paceline.store.runs import Store
 from paceline.transfer import pulling
 from paceline.transfer.from_folder import StoredSource
-from paceline.transfer.pushing import push_anew
+from paceline.transfer.pushing import push_model
 from paceline.util import jsonable
 from paceline.whereabouts import own_run, source_in, store_at
 
@@ -35,7 +35,7 @@ def register(
     allow_nan: bool = False,
     **where: Any,
 ) -> Version | None:
-    """Store the next version of `name`.
+    """Store the next version of `name`, unless one has the same files and lineage.
 
     `source` is a module, a state dict, a Run, or the name of a run, a checkpoint's id, a path or a
     URL. Inside a job it defaults to the job's own run, every rank makes the call, and only rank 0
@@ -67,7 +67,7 @@ def register(
             about[key] = {**about.get(key, {}), **jsonable(given or {})}
         (folder / LINEAGE_FILE).write_text(dump_json(about, indent=1) + "\n")
         _add_files(files, folder)
-        version = push_anew(models, name, folder, about)
+        version = push_model(models, name, folder, about)
         if alias is not None:
             models.set_alias(version, alias)
         return version

@@ -15,6 +15,7 @@ OUTPUT_VARIABLE = "PACELINE_OUTPUT"
 DATA_VARIABLE = "PACELINE_DATA"
 ECHO_VARIABLE = "PACELINE_ECHO"
 MIRROR_VARIABLE = "PACELINE_MIRROR"
+TERMINAL_VARIABLE = "PACELINE_TERMINAL"
 
 # Where a pod on a cluster finds what was sent, its own files, and a store that is a claim.
 PAYLOAD_FOLDER, WORK_FOLDER, CLAIM_FOLDER = "/paceline/payload", "/paceline/work", "/paceline/store"
@@ -24,6 +25,7 @@ HOOK_FILE, NO_HOOK_VARIABLE = "startup-hook.sh", "PACELINE_NO_HOOK"
 STORAGE_KEY_VARIABLES = ("PACELINE_STORAGE_ACCESS_KEY", "PACELINE_STORAGE_SECRET_KEY")
 NOTEBOOK_FILE, NOTEBOOK_PORT = "notebook.json", 8888
 CALL_MODULE = "paceline.calls"
+SHELL_SUFFIXES = (".sh", ".bash")
 
 # How a pod of a composed job exits.
 EXIT_DONE = 0
@@ -119,6 +121,8 @@ class Shipped:
     workdir: str
     target: str
     pip: list[str] = field(default_factory=list)
+    python_path: list[str] = field(default_factory=list)
+    """Folders of the code, such as src, that the sender could import from."""
 
 
 @dataclass(frozen=True)
@@ -148,7 +152,15 @@ class Plan:
     min_nodes: int = 1
     max_nodes: int = 1
     max_restarts: int = DEFAULT_MAX_RESTARTS
+    restarts_were_asked: bool = False
+    """Then even a script that paceline cannot resume is started again."""
+    imports_trainer: bool = False
+    """Its source says so, which tells that it can be resumed before it has got that far."""
+    rank_variables: bool = True
+    """False for a program that runs once on each node, and may start its own ranks."""
     hang_timeout: float = DEFAULT_HANG_TIMEOUT
+    hang_timeout_was_given: bool = False
+    """Then a job that stands still is ended, also where it might only be waiting."""
     grace_seconds: int = DEFAULT_GRACE_SECONDS
     keep_latest: int = DEFAULT_KEEP_LATEST
     keep_best: int = 1
@@ -164,6 +176,8 @@ class Plan:
     launch: int = 1
     """Counts `run` and each `resume`. Each launch has a restart budget of its own."""
     suspended: bool = False
+    interrupted: bool = False
+    """It was suspended by Ctrl-C, so its ranks get SIGINT."""
     shipped: Shipped | None = None
     search: Search | None = None
     trial: Trial | None = None
@@ -175,6 +189,11 @@ class Plan:
 
     def reads_from(self, scheme: str) -> bool:
         return any(wish.source.startswith(f"{scheme}://") for wish in self.data)
+
+    @property
+    def may_restart_any_script(self) -> bool:
+        """An elastic job changes its size by restarting."""
+        return self.restarts_were_asked or self.min_nodes < self.max_nodes
 
     @property
     def pod_count(self) -> int:

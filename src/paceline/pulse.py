@@ -38,15 +38,18 @@ class Pulse(ctypes.Structure):
         ("phase", ctypes.c_int64),
         ("step", ctypes.c_int64),
         ("total_steps", ctypes.c_int64),
+        ("collectives", ctypes.c_int64),
         ("step_seconds", ctypes.c_double),
         ("train_seconds", ctypes.c_double),
         ("writing", ctypes.c_bool),
         ("preempted", ctypes.c_bool),
         ("dumps_stacks", ctypes.c_bool),
         ("from_snapshot", ctypes.c_bool),
-        ("uses_gpu", ctypes.c_bool),
-        ("asks_about_gpu", ctypes.c_bool),  # the one field that the launcher sets
         ("gpu_is_busy", ctypes.c_bool),
+        ("is_blocked", ctypes.c_bool),
+        ("is_in_debugger", ctypes.c_bool),
+        ("has_read_hparams", ctypes.c_bool),
+        ("was_asked_to_stop", ctypes.c_bool),  # the one field that the launcher sets
     )
 
     @classmethod

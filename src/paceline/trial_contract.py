@@ -1,5 +1,6 @@
 """What a trial must have, checked before a run and again in it, and how one gives up."""
 
+import posixpath
 import sys
 from collections.abc import Collection
 from typing import NoReturn
@@ -50,4 +51,15 @@ def batch_size_problem(global_batch_size: object, ranks: int) -> str | None:
         return f"{what}. Make it a whole number."
     if global_batch_size < ranks:
         return f"{what}, too few rows for {ranks} ranks. Raise it, or use fewer ranks."
+    return None
+
+
+def storage_escape(root: str | None, storage_path: str | None, prefix: str | None) -> str | None:
+    """The rest of a sentence about `checkpoint_storage`, if it leads outside its root."""
+    if root and storage_path:
+        inside = posixpath.normpath(posixpath.join(root, storage_path))
+        if not f"{inside}/".startswith(f"{posixpath.normpath(root).rstrip('/')}/"):
+            return f"has the storage_path '{storage_path}', which leads outside {root}. Fix that."
+    if prefix and ".." in prefix.split("/"):
+        return f"has the prefix '{prefix}', which leads outside its folder. Remove the '..'."
     return None

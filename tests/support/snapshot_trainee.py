@@ -222,7 +222,7 @@ def main(options):
     training = {"plain": plainly, "loop": in_a_loop, "trial": as_a_trial}[options.api](options)
     training.write_bits()
     backend = torch.distributed.get_backend() if torch.distributed.is_initialized() else None
-    is_forked = "paceline.launch.agent" in sys.modules
+    is_forked = "paceline.launch.launcher" in sys.modules
     print(f"trained on {training.device.type}, backend {backend}, forked {is_forked}")
 
 

@@ -17,7 +17,7 @@ class Backend(Protocol):
 
     def status(self) -> RunStatus: ...
 
-    def stop(self, *, kill: bool) -> None:
+    def stop(self, *, kill: bool, interrupt: bool = False) -> None:
         """Ask an active run to save and suspend. With `kill`, it does not save."""
 
     def scale(self, nodes: int) -> None: ...

@@ -61,6 +61,8 @@ class RunStatus:
     """Its context and namespace. None for a local run."""
     problems: list[Problem] = field(default_factory=list)
     number: int = 0
+    can_resume: bool = True
+    """False if its script would start again from the top, since paceline keeps no state of it."""
     trials: int | None = None
     """Of a search, whose `step` counts those that have ended, and whose size is that of one."""
 
@@ -92,6 +94,7 @@ class Observed:
     pod_trouble: str | None = None
     """How the pod that failed last has ended."""
     ended_trials: int = 0
+    can_resume: bool = True
 
 
 def observe(
@@ -111,6 +114,7 @@ def observe(
         run.checkpoints.saved_train_seconds(),
         pod_trouble,
         len(run.search.finished_places()) if plan.search else 0,
+        run.can_resume(plan),
     )
 
 
@@ -140,6 +144,7 @@ def derive(before: RunStatus, seen: Observed) -> RunStatus:
         train_seconds=train_seconds,
         conditions=seen.conditions,
         number=seen.plan.number,
+        can_resume=seen.can_resume or not seen.attempts,
         trials=search.trials if search else None,
     )
 
@@ -184,12 +189,12 @@ def as_launched(before: RunStatus, plan: Plan) -> RunStatus:
     )
 
 
-def as_lost(status: RunStatus, suspended: bool) -> RunStatus:
+def as_lost(status: RunStatus, suspended: bool, disk_trouble: str | None = None) -> RunStatus:
     """For a run that is recorded as active, while nothing of it is alive."""
     status = dataclasses.replace(status, pods=[])
     if suspended:
         return dataclasses.replace(status, state=State.SUSPENDED)
-    message = "its processes were killed, or the machine went down"
+    message = disk_trouble or "its processes were killed, the machine went down, or its disk failed"
     return dataclasses.replace(
         status, state=State.FAILED, cause=Cause("lost", message, step=status.step), gave_up=None
     )

@@ -20,9 +20,10 @@ class TrialBackend:
     def status(self) -> RunStatus:
         return trial_status(self.files, self.search.status())
 
-    def stop(self, *, kill: bool) -> None:
+    def stop(self, *, kill: bool, interrupt: bool = False) -> None:
         job = self.files.read_job()
-        self.files.job.write({**job, "plan": {**job["plan"], "suspended": True}})
+        plan = {**job["plan"], "suspended": True, "interrupted": interrupt}
+        self.files.job.write({**job, "plan": plan})
         if history := self.files.attempts.history():
             attempt = self.files.attempts.files(len(history))
             attempt.save_request.create(SaveRequest(Outcome.STOPPED))

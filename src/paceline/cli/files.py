@@ -58,10 +58,12 @@ def render(
     from paceline.job.render import targets
 
     options = Options(
-        call.obj, nproc, nodes, max_restarts, config=config or (), env=p.parse_variables(env)
+        call.obj, None, nodes, max_restarts, config=config or (), env=p.parse_variables(env)
     )
     folder, profile = Path(context) if context else None, cluster.pop("profile", None)
-    rendered = rendering.render(Path(target), folder, options, to, name, store, profile, cluster)
+    rendered = rendering.render(
+        Path(target), folder, options, to, name, store, profile, cluster, nproc
+    )
     if as_json:
         print_json({"apiVersion": "v1", "kind": "List", "items": rendered.objects})
     else:

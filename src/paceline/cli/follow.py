@@ -1,10 +1,12 @@
 """Show a run's logs until it comes to rest, and pass Ctrl-C on to it."""
 
 import contextlib
+import fcntl
+import itertools
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from paceline.backends.status import RunStatus
@@ -12,10 +14,12 @@ from paceline.backends.wording import describe_size, log_text
 from paceline.cli.summary import closing_lines
 from paceline.client import Run
 from paceline.client.watching import watch
-from paceline.errors import ClusterError
+from paceline.errors import ClusterError, PacelineError
 from paceline.search.trials import trial_name
 from paceline.states import State
 from paceline.store.logs import LogReader
+
+_MOST_BARS = 8
 
 
 class Follower:
@@ -38,8 +42,8 @@ class Follower:
     def __exit__(self, *_: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    def follow(self, run: Run, with_first_trial: bool = False) -> int:
-        """The command's exit status."""
+    def follow(self, run: Run, with_first_trial: bool = False, ranks: Collection[int] = ()) -> int:
+        """The command's exit status. `ranks` limits whose output is shown."""
         if self._detach:
             _say(f"started {run.name}. Follow it with `paceline logs -f {run.name}`.")
             print(run.name)
@@ -48,8 +52,13 @@ class Follower:
         where = f" in {status.cluster}" if status.cluster else ""
         _say(f"running {run.name} on {describe_size(status)}{where}, in {run.path}")
         first = [run._files.trial(trial_name(run.name, 1)).logs] * with_first_trial
-        reader = LogReader(run._files.logs, *first, skip=self._earlier)
-        with _progress_bar() as show:
+        reader = LogReader(
+            run._files.logs,
+            *first,
+            skip=self._earlier,
+            is_wanted=lambda header: not ranks or header["rank"] in (None, *ranks),
+        )
+        with _progress_bar(reader) as show:
             for status, lines in watch(run._backend, reader):
                 for line in lines:
                     _print(log_text(line, status.has_several_ranks), sys.stdout)
@@ -60,18 +69,19 @@ class Follower:
                     return 1
                 if answered < len(self._signals):
                     answered = len(self._signals)
-                    self._stop(run, is_first=answered == 1)
+                    self._stop(run, status, is_first=answered == 1)
         _say("\n".join(closing_lines(status)))
         return 0 if status.state is State.SUCCEEDED else 1
 
-    def _stop(self, run: Run, is_first: bool) -> None:
+    def _stop(self, run: Run, status: RunStatus, is_first: bool) -> None:
         if self._signals.count(signal.SIGINT) > 1:
             _say("killing the run without a save.")
             run.stop(kill=True, wait=False)
         else:
             if is_first:
-                _say("saving, then stopping. Ctrl-C again kills the run.")
-            run.stop(wait=False)
+                what = "saving, then stopping" if status.can_resume else "passing the signal on"
+                _say(f"{what}. Ctrl-C again kills the run.")
+            run.stop(wait=False, interrupt=self._signals[0] == signal.SIGINT)
 
     def _note(self, number: int, _: Any) -> None:
         self._signals.append(number)
@@ -89,12 +99,14 @@ def _print(text: str, stream: Any) -> None:
 
 
 @contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[RunStatus], None]]:
+def _progress_bar(reader: LogReader) -> Iterator[Callable[[RunStatus], None]]:
     if not (sys.stdout.isatty() and sys.stderr.isatty()):
         yield lambda status: None
         return
     from rich import progress
-    from rich.console import Console
+    from rich.console import Console, Group
+    from rich.live import Live
+    from rich.text import Text
 
     columns = (
         progress.TextColumn("{task.description}"),
@@ -102,20 +114,37 @@ def _progress_bar() -> Iterator[Callable[[RunStatus], None]]:
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),
     )
-    bar = progress.Progress(
-        *columns, console=Console(soft_wrap=True), transient=True, auto_refresh=False
-    )
+    bar = progress.Progress(*columns)
     task = bar.add_task("", total=None)
+    live = Live(console=Console(soft_wrap=True), transient=True, auto_refresh=False)
 
     def show(status: RunStatus) -> None:
-        bar.update(
-            task,
-            description=str(status.state),
-            completed=status.step or 0,
-            total=status.total_steps,
-        )
-        with contextlib.suppress(OSError):
-            bar.refresh()
+        state, step = str(status.state), status.step or 0
+        bar.update(task, description=state, completed=step, total=status.total_steps)
+        with contextlib.suppress(OSError, PacelineError):
+            if _is_debugger_at_the_terminal():
+                live.stop()
+                return
+            own = itertools.islice(reader.unfinished(), _MOST_BARS) if not status.cluster else ()
+            texts = (
+                Text.from_ansi(log_text(line, status.has_several_ranks), no_wrap=True)
+                for line in own
+            )
+            live.start()
+            live.update(Group(*texts, bar), refresh=True)
 
-    with contextlib.suppress(OSError), bar:
+    try:
         yield show
+    finally:
+        with contextlib.suppress(OSError):
+            live.stop()
+
+
+def _is_debugger_at_the_terminal() -> bool:
+    """A rank that has reached a breakpoint holds a lock on it."""
+    try:
+        fcntl.flock(1, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(1, fcntl.LOCK_UN)
+    return False

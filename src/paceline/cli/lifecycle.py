@@ -16,8 +16,14 @@ from paceline.errors import InvalidValue, did_you_mean
 @with_cluster_options
 def run(
     call: typer.Context,
-    target: p.Target,
+    target: Annotated[
+        str | None,
+        Argument(metavar="[TARGET]", help="A script, an experiment config or a manifest."),
+    ] = None,
     context: p.Context = None,
+    module: Annotated[
+        str | None, Option("--module", "-m", metavar="MODULE", help="Run it as `python -m` does.")
+    ] = None,
     nproc: p.Nproc = None,
     nodes: p.Nodes = None,
     name: p.Name = None,
@@ -49,18 +55,21 @@ def run(
     store: p.StoreUrl = None,
     **cluster: Any,
 ) -> None:
-    """Start a run and follow it. A script's own arguments go after --."""
+    """Start a run and follow it. After -- come a script's arguments or, alone, a command."""
     from paceline.cli.follow import Follower
     from paceline.client import submit
     from paceline.client.lookup import is_remote
     from paceline.words import tell
 
-    _refuse_strays(call, [target, context or "", *call.args])
+    _refuse_strays(call, [target or "", context or "", *call.args])
+    if (module and context) or not (module or target or call.obj):
+        raise InvalidValue("give one thing to run: a file, -m MODULE, or a command after --.")
     with Follower(detach) as follower:
         started = submit(
-            target,
-            context,
-            args=call.obj or (),
+            module or target or call.obj,
+            target if module else context,
+            args=(call.obj or ()) if module or target else (),
+            module=bool(module),
             name=name,
             nproc=nproc,
             nodes=nodes,
@@ -159,7 +168,7 @@ def stop(
     kill: Annotated[bool, Option("--kill", help="Do not save first.")] = False,
     store: p.StoreUrl = None,
 ) -> None:
-    """Save at one agreed step, and suspend the run."""
+    """Suspend the run. The Trainer and Loop save first, at one agreed step."""
     from paceline.cli.summary import closing_lines
     from paceline.client import get_run
 
@@ -182,7 +191,7 @@ def scale(
 
 
 def rm(
-    names: Annotated[list[str], Argument(metavar="RUN...", help="Names, or prefixes of them.")],
+    names: Annotated[list[str], Argument(metavar="RUN...", help="Their exact names, or numbers.")],
     force: Annotated[bool, Option("--force", "-f", help="Kill an active run first.")] = False,
     forget: Annotated[
         bool, Option("--forget", help="Drop only this machine's pointer to a run on a cluster.")
@@ -197,6 +206,8 @@ def rm(
             print(f"forgot {lookup.forget(name, store=store)}. Its job and files are untouched.")
         return
     runs = [get_run(name, store=store) for name in names]
+    for found in runs:
+        found.check_exact_name()
     for found in {found.name: found for found in runs}.values():
         found.remove(force=force)
         print(f"removed {found.name}")

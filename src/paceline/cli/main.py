@@ -19,6 +19,7 @@ _COMMANDS = {
         for name in ("ls", "describe", "logs", "metrics", "checkpoints", "wait", "download")
     },
     **{name: f"lifecycle.{name}" for name in ("stop", "resume", "scale", "rm", "shell")},
+    "torchrun": "torchrun.torchrun",
     "check": "files.check",
     "render": "files.render",
     "tensorboard": "tensorboard.tensorboard",
@@ -83,7 +84,9 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     words, script_args = sys.argv[1:], None
     takes_words = words[:1] in (["run"], ["resume"], ["render"], ["shell"])
-    if takes_words and "--" in words:  # the parser would forget where it was
+    if words[:1] == ["torchrun"]:  # it has torchrun's own parser
+        words, script_args = words[:1], words[1:]
+    elif takes_words and "--" in words:  # the parser would forget where it was
         words, script_args = words[: words.index("--")], words[words.index("--") + 1 :]
     try:
         with store_errors():

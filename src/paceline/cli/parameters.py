@@ -7,7 +7,7 @@ from typer import Argument, Option
 from paceline.errors import InvalidValue
 
 RunName = Annotated[
-    str, Argument(metavar="RUN", help="A run's name or number, or a prefix of its name.")
+    str, Argument(metavar="RUN", help="A run's name or number. For reading, a prefix will do.")
 ]
 Target = Annotated[
     str, Argument(metavar="TARGET", help="A script, an experiment config or a manifest.")
@@ -30,17 +30,21 @@ StoreUrl = Annotated[
     ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-Nproc = Annotated[int | None, Option(metavar="N", help="Ranks on each node.")]
+Nproc = Annotated[str | None, Option(metavar="N|auto|gpu|cpu", help="Ranks on each node.")]
 Nodes = Annotated[
     str | None, Option(metavar="N|MIN:MAX", help="Nodes. Locally, each is a pod on this machine.")
 ]
 MaxRestarts = Annotated[
-    int | None, Option(metavar="N", help="Failures to restart after. [default: 5]")
+    int | None,
+    Option(
+        metavar="N", help="Failures to restart after. [default: 5 if it can be resumed, else 0]"
+    ),
 ]
 HangTimeout = Annotated[
     float | None,
     Option(
-        metavar="SECONDS", help="Restart after so long without progress; 0 never. [default: 300]"
+        metavar="SECONDS",
+        help="End ranks that stand still so long; 0 never. [default: 300, if surely hung]",
     ),
 ]
 Overrides = Annotated[

@@ -1,6 +1,5 @@
 """Commands that look at runs."""
 
-import collections
 import sys
 from typing import Annotated
 
@@ -64,15 +63,8 @@ def logs(
     store: p.StoreUrl = None,
 ) -> None:
     """Print what the ranks and pods have printed. With --json, one object a line."""
-    import itertools
-
     from paceline.backends.wording import log_text
     from paceline.client import get_run
-    from paceline.job.names import is_pod_meant
-    from paceline.store.logs import LogLine
-
-    def is_wanted(line: LogLine) -> bool:
-        return rank in (None, line.rank) and (pod is None or is_pod_meant(line.pod, pod))
 
     run = get_run(name, store=store)
     status = run.status()
@@ -80,11 +72,7 @@ def logs(
     sizes = [status.nodes * status.nproc, *(attempt.start.world_size for attempt in attempts)]
     if rank is not None and (status.is_manifest or rank >= max(sizes)):
         raise InvalidValue(f"{run.name} has no rank {rank}. Leave out --rank, or use --pod.")
-    lines = filter(is_wanted, run.logs(follow=follow))
-    skipped = 0
-    if tail is not None:
-        skipped = max(collections.Counter(map(is_wanted, run.logs()))[True] - tail, 0)
-    for line in itertools.islice(lines, skipped, None):
+    for line in run.logs(follow=follow, tail=tail, rank=rank, pod=pod):
         if as_json:
             text.print_json(to_json(line), indent=None)
         else:

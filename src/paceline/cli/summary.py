@@ -32,6 +32,9 @@ def closing_lines(status: RunStatus) -> list[str]:
         at = f" with {describe_step(status)} ended"
     if status.state is State.SUSPENDED and status.gave_up and status.cause:
         return [f"{name} is Suspended{at}: {status.cause.message}"]
+    again = f"`paceline resume {name}` starts the script again from its top"
+    if status.state is State.SUSPENDED and not status.can_resume:
+        return [f"{name} is Suspended{at}. paceline keeps no state of it, so {again}."]
     if status.state is State.SUSPENDED:
         return [f"{name} is Suspended{at}. Continue it with `paceline resume {name}`."]
     after = f" after {counted(status.restarts, 'restart')}" if status.restarts else ""
@@ -42,11 +45,12 @@ def closing_lines(status: RunStatus) -> list[str]:
         said = [status.conditions[-1].message] if status.is_manifest else []
         return [" ".join([*said, f"{name} Succeeded{at}{after}, in {took}."])]
     is_mistake = not status.trials and status.cause and status.cause.kind == "mistake"
+    again = f"`paceline resume {name}` tries again" if status.can_resume else again
     why = f": {status.gave_up}" if status.gave_up and not is_mistake else ""
     first, *details = cause_lines(status.cause) if status.cause else ["unknown"]
     return [
         f"{name} Failed{after}{why}.",
         f"cause: {first}",
         *details,
-        f"When the cause is mended, `paceline resume {name}` tries again.",
+        f"When the cause is fixed, {again}.",
     ]

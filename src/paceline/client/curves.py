@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pydantic_core
 
-from paceline.records import FLOAT_TAG, load_json
 from paceline.store import metrics
 from paceline.store.folder import Folder
-from paceline.store.segments import Line
+from paceline.store.segments import Line, parse_header, parse_lines
 
 BUCKETS = 400
 
@@ -88,15 +86,15 @@ class Curves:
         offset = self._offsets.get(name, 0)
         data = self._folder.read(name, offset) or b""
         *lines, unfinished = data.split(b"\n")
-        if lines and offset == 0:
-            header = metrics._FORMAT.parse(lines.pop(0), f"{self._folder}/{name}")
+        self._offsets[name] = offset + len(data) - len(unfinished)
+        where = f"{self._folder}/{name}"
+        if lines and not offset and (header := parse_header(metrics._FORMAT, lines.pop(0), where)):
             self._fit_of_segment[name] = header["fit"]
             known = self._fits.setdefault(header["fit"], {})
             for series in () if header["stream"] in self._streams else known.values():
                 series.keep(header["keep"])
             self._streams.add(header["stream"])
-        self._offsets[name] = offset + len(data) - len(unfinished)
-        for report in filter(None, map(_parse, lines)):
+        for report in parse_lines(lines if name in self._fit_of_segment else []):
             self._add(self._fits[self._fit_of_segment[name]], report)
 
     @staticmethod
@@ -107,17 +105,6 @@ class Curves:
                 if (key := (report["group"], name)) not in known:
                     known[key] = _Series()
                 known[key].add(report["index"], report["step"], per_step.get(name) or [value])
-
-
-def _parse(line: bytes) -> Any:
-    """pydantic's parser reads floats several times as fast, but refuses a lone surrogate."""
-    is_tagged = FLOAT_TAG.encode() in line
-    for parse in (load_json,) if is_tagged else (pydantic_core.from_json, load_json):
-        try:
-            return parse(line)
-        except ValueError:
-            continue
-    return None  # torn by a power cut
 
 
 def _is_number(value: Any) -> bool:

@@ -91,7 +91,7 @@ def trials_json(run: Run, status: RunStatus | None = None) -> list[dict[str, Any
                 "step": each.steps,
                 "hparams": each.hparams,
                 "value": each.value,
-                "metric": experiment and experiment.config["searcher"]["metric"],
+                "metric": experiment and experiment.config["searcher"].get("metric"),
                 "stopped_at_rung": Rungs(each.run, plan).stopped_early_at if plan.trial else None,
                 "cause": own.cause and own.cause.message,
                 "is_rejected": bool(own.cause and own.cause.kind == "rejection"),

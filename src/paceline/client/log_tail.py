@@ -8,7 +8,7 @@ from typing import Any
 
 from paceline.store import logs
 from paceline.store.folder import Folder
-from paceline.store.segments import Line
+from paceline.store.segments import Line, parse_header
 
 LINES = 1000
 _LONGEST_LINE = 4000
@@ -40,10 +40,11 @@ class _Stream:
         if is_jump:  # what came before would no longer be next to what follows
             self.is_cut = True
             self.lines.clear()
-        data = self._range(name, start, end) if start < end else b""
+        data = self._folder.read_range(name, start, end) if start < end else b""
         if data and not self.header:
-            first = self._range(name, 0, _HEADER_BYTES) if start else data
-            self.header = logs._FORMAT.parse(first.partition(b"\n")[0], f"{self._folder}/{name}")
+            where = f"{self._folder}/{name}"
+            first = self._folder.read_range(name, 0, _HEADER_BYTES) if start else data
+            self.header = parse_header(logs._FORMAT, first.partition(b"\n")[0], where) or {}
         for raw in data.split(b"\n")[:-1]:
             # A header, and a line that was torn or entered in its middle, are skipped.
             with contextlib.suppress(ValueError, KeyError, TypeError):
@@ -53,9 +54,6 @@ class _Stream:
                 self.lines.append((line["time"], name, start, shown))
             start += len(raw) + 1
         self._offsets[name] = start
-
-    def _range(self, name: str, start: int, end: int) -> bytes:
-        return bytes(self._folder.fs.cat_file(f"{self._folder.path}/{name}", start=start, end=end))
 
 
 class LogTail:

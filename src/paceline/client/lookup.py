@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from paceline.backends.local.backend import LocalBackend, stored_status
+from paceline.backends.local.claiming import run_named
 from paceline.backends.protocol import Backend
 from paceline.backends.status import RunStatus
 from paceline.backends.trial import TrialBackend
@@ -29,14 +30,17 @@ PathLike = str | os.PathLike[str]
 
 
 def get_run(name: str | int, *, store: PathLike | None = None) -> Run:
-    """By its name, its number, or a prefix that fits only one. `NAME.3` is a trial of a search."""
+    """By its name or its number. `NAME.3` is a trial of a search.
+
+    A prefix that fits only one finds a run too, but that can then only be read.
+    """
     name = str(name)
     if not is_remote(store):
-        return Run(_located(local_store(store), name, _backend_of))
+        return _located(local_store(store), name, _backend_of)
 
     with store_errors():
         home = _home_at(str(store))
-        return Run(_located(home.store, name, lambda files: _backend_in(home, files)))
+        return _located(home.store, name, lambda files: _backend_in(home, files))
 
 
 def get_run_to_move(name: str, store: str | None) -> tuple[Run, str | None]:
@@ -74,7 +78,9 @@ def list_runs(
 
 def forget(name: str, *, store: PathLike | None = None) -> str:
     """Drop this machine's pointer to a run on a cluster, which is not touched. Returns its name."""
-    entry = _find(local_store(store), name)
+    entry, is_exact = _find(local_store(store), name)
+    if not is_exact:
+        raise InvalidValue(f"no run is named '{name}'. Did you mean '{entry.name}'?")
     if entry.pointer.read() is None:
         raise InvalidCall(f"{entry.name} is a local run. Leave out --forget to delete it.")
     entry.remove()
@@ -98,26 +104,32 @@ def local_store(location: PathLike | None) -> Store:
     return Store(url)
 
 
-def _located(store: Store, name: str, backend_of: Callable[[RunFolder], Backend]) -> Backend:
-    place = ""
+def _located(store: Store, name: str, backend_of: Callable[[RunFolder], Backend]) -> Run:
+    place, is_exact, named = "", True, run_named(store, name)
     if re.fullmatch(r"[0-9]{1,12}", name) and (numbered := _by_number(store, int(name))):
         files, place = numbered
-    elif trial := re.fullmatch(r"([a-z][-a-z0-9]*)\.([0-9]+(?:\.[0-9]+)?)", name):
-        is_own_name = store.run(dns_safe(name)).exists() and not store.run(trial[1]).exists()
-        files, place = (
-            (_find(store, name), "") if is_own_name else (_find(store, trial[1]), trial[2])
-        )
+        if named and (named.name, "") != (files.name, place):
+            raise InvalidValue(
+                f"{name} is the number of {files.name}, and the name given to {named.name}. Give "
+                "one of those two names."
+            )
+    elif trial := re.fullmatch(r"(.+?)\.([0-9]+(?:\.[0-9]+)?)", name):
+        search = run_named(store, trial[1])
+        if named and not (search and search.trial(f"{search.name}.{trial[2]}").exists()):
+            files = named
+        else:
+            (files, is_exact), place = _find(store, trial[1]), trial[2]
     else:
-        files = _find(store, name)
-    backend = backend_of(files)
+        files, is_exact = _find(store, name)
+    backend, guessed_from = backend_of(files), None if is_exact else name
     if not place:
-        return backend
+        return Run(backend, guessed_from)
     with store_errors():  # of the draws in one place, the last is the trial
         wanted, exact = f"{files.name}.{place}.", backend.files.trial(f"{files.name}.{place}")
         own = [run for run in backend.files.trials() if f"{run.name}.".startswith(wanted)]
     if not own:
         raise UsageError(f"{files.name} has started no trial {place}. `describe` lists its trials.")
-    return TrialBackend(backend, own[-1] if name.isdigit() else exact)
+    return Run(TrialBackend(backend, own[-1] if name.isdigit() else exact), guessed_from)
 
 
 def _by_number(store: Store, number: int) -> tuple[RunFolder, str] | None:
@@ -135,10 +147,13 @@ def _by_number(store: Store, number: int) -> tuple[RunFolder, str] | None:
     return (found, str(place or "")) if found else None
 
 
-def _find(store: Store, name: str) -> RunFolder:
-    as_given_to_submit = store.run(dns_safe(name))
-    is_named = any(map(str.isalnum, name)) and as_given_to_submit.exists()
-    return as_given_to_submit if is_named else store.find(name)
+def _find(store: Store, name: str) -> tuple[RunFolder, bool]:
+    """The run, and whether that is exactly its name."""
+    if named := run_named(store, name):
+        return named, True
+    alike = store.run(dns_safe(name))
+    is_alike = name.isascii() and any(map(str.isalnum, name)) and alike.exists()
+    return alike if is_alike else store.find(name), False
 
 
 def _backend_of(entry: RunFolder) -> Backend:

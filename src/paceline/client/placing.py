@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from paceline.backends.local.standin.hardware import gpu_devices, usable_cores
 from paceline.client.lookup import is_remote
 from paceline.errors import InvalidType, InvalidValue, did_you_mean
 from paceline.job.cluster import of_config
-from paceline.job.cluster.of_composed import sized
+from paceline.job.cluster.of_composed import ranks_for_a_pod, sized
 from paceline.job.cluster.of_manifest import namespace_of
 from paceline.job.cluster.profile import settings_from
 from paceline.job.cluster.settings import Settings
@@ -39,6 +40,21 @@ def settings_for(
     return settings_from({**given, "on": on, "store": store if is_url else None}, profile, base)
 
 
+def ranks_on_a_node(nproc: int | str | None, settings: Settings) -> int | None:
+    """`auto` is one for each GPU, or else for each CPU, as under torchrun."""
+    if not isinstance(nproc, str) or re.fullmatch(r"-?[0-9]{1,9}", nproc):
+        return int(nproc) if isinstance(nproc, str) else nproc
+    if nproc not in ("auto", "gpu", "cpu"):
+        raise InvalidValue(f"--nproc is '{nproc}'. Give a whole number, auto, gpu or cpu.")
+    if settings.on == "k8s":
+        return ranks_for_a_pod(settings, nproc)
+    if nproc != "cpu" and (devices := gpu_devices()):
+        return len(devices)
+    if nproc == "gpu":
+        raise InvalidValue("--nproc gpu needs a GPU, and none is visible. Give auto, or a number.")
+    return usable_cores()
+
+
 def note_unused(cluster: Mapping[str, Any]) -> None:
     if given := [key for key, value in cluster.items() if value is not None]:
         tell(f"these options are for --on k8s, and have no effect here: {', '.join(given)}.")
@@ -66,7 +82,7 @@ def for_cluster(
             notes.append(f"these keys have no effect here: {', '.join(ignored)}.")
         if options.nproc is None and options.nodes is None:
             job, settings = of_config.spread(job, settings, notes)
-    elif options.nproc is None:
+    elif options.nproc is None and job.plan.rank_variables:
         job = sized(job, settings)
     if not (job.manifest or job.plan.experiment):
         notes += notes_on_gpus(job, settings)
@@ -87,6 +103,6 @@ def with_wishes_of(
 
 
 def notes_on_gpus(job: Job, settings: Settings) -> list[str]:
-    if settings.gpus and settings.gpus != job.plan.nproc:
+    if settings.gpus and job.plan.rank_variables and settings.gpus != job.plan.nproc:
         return [f"each pod has {settings.gpus} GPUs and {job.plan.nproc} ranks. See --nproc."]
     return []

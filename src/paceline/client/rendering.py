@@ -1,11 +1,12 @@
 """`render`: the objects of a script, a config or a manifest, in the form that is asked for."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from paceline.client.lookup import local_store
-from paceline.client.placing import for_cluster, for_manifest, settings_for
+from paceline.client.placing import for_cluster, for_manifest, ranks_on_a_node, settings_for
 from paceline.client.submission import composed_from
 from paceline.job.compose import documents_of
 from paceline.job.manifest.objects import is_manifest
@@ -23,9 +24,12 @@ def render(
     store: str | None = None,
     profile: str | None = None,
     cluster: Mapping[str, Any] | None = None,
+    nproc: int | str | None = None,
 ) -> Rendered:
     targets.check_form(to)
     settings = settings_for("k8s", store, profile, cluster or {})
+    if nproc is not None:
+        options = dataclasses.replace(options, nproc=ranks_on_a_node(nproc, settings))
     if is_manifest(documents := documents_of(target, context)):
         settings = for_manifest(settings, cluster or {})
         return targets.converted(

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from paceline.backends.local import claiming
@@ -10,7 +9,13 @@ from paceline.backends.local.backend import LocalBackend
 from paceline.backends.protocol import Backend
 from paceline.backends.trial import TrialBackend
 from paceline.client.lookup import local_store
-from paceline.client.placing import note_unused, notes_on_gpus, settings_for, with_wishes_of
+from paceline.client.placing import (
+    note_unused,
+    notes_on_gpus,
+    ranks_on_a_node,
+    settings_for,
+    with_wishes_of,
+)
 from paceline.client.trials import as_own_run
 from paceline.errors import InvalidValue, store_errors
 from paceline.job.cluster.settings import Settings
@@ -25,6 +30,7 @@ from paceline.words import tell
 def resume(
     old: Backend,
     options: Options,
+    nproc: int | str | None,
     on: str | None,
     store: str | None,
     profile: str | None,
@@ -36,6 +42,10 @@ def resume(
     before = _earlier_settings(trial.search if trial else old)
     on = on or (None if profile else "k8s" if old.is_remote else "local")
     settings = settings_for(on, store, profile, cluster, before)
+    has_gpus = bool(settings.gpus) if settings.on == "k8s" else None
+    options = dataclasses.replace(
+        options, nproc=ranks_on_a_node(nproc, settings), has_gpus=has_gpus
+    )
     if trial:
         with store_errors():
             old = as_own_run(trial, lambda job: revise(job, options))
@@ -113,7 +123,7 @@ def _entry_of(backend: Backend) -> RunFolder:
             raise InvalidValue(
                 f"another run here is named {entry.name}. Use another PACELINE_HOME."
             )
-        Path(entry.folder.path).mkdir(parents=True, exist_ok=True)
+        local_store(None).make_folder_of(entry)
         entry.pointer.write(backend.home.pointer)
         entry.job.write(backend.files.read_job())
         backend.entry = entry

@@ -1,6 +1,8 @@
 """A run, wherever it is."""
 
+import collections
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +22,7 @@ from paceline.errors import (
     UsageError,
     store_errors,
 )
+from paceline.job.names import is_pod_meant
 from paceline.job.options import Options
 from paceline.plan import CALL_MODULE
 from paceline.states import State
@@ -27,13 +30,14 @@ from paceline.store.checkpoints import Manifest
 from paceline.store.logs import LogLine, LogReader
 from paceline.store.metrics import Report, describe, read_metrics
 from paceline.store.runs import RunFolder
+from paceline.words import tell
 
 
 class Run:
     """Get one from `submit` or `get_run`."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, guessed_from: str | None = None) -> None:
+        self._backend, self._guessed_from = backend, guessed_from
         self.name = backend.files.name
 
     def __repr__(self) -> str:
@@ -113,17 +117,28 @@ class Run:
         remote = cause and cause.traceback and f"{cause.message}\n\n{cause.traceback.rstrip()}"
         raise error from (call.RemoteTraceback(remote) if remote else None)
 
-    def logs(self, *, follow: bool = False) -> Iterator[LogLine]:
-        """What every rank and pod has printed, in time order."""
-        reader = LogReader(self._files.logs)
+    def logs(
+        self,
+        *,
+        follow: bool = False,
+        tail: int | None = None,
+        rank: int | None = None,
+        pod: str | None = None,
+    ) -> Iterator[LogLine]:
+        """What the ranks and pods have printed, in time order. `tail` starts N lines back."""
+
+        def is_wanted(header: Mapping[str, Any]) -> bool:
+            return rank in (None, header["rank"]) and (not pod or is_pod_meant(header["pod"], pod))
+
+        is_active = self.status().state.is_active  # which collects the output of a manifest's pods
+        reader = LogReader(self._files.logs, is_wanted=is_wanted)
+        with store_errors():
+            read = reader.last(tail) if tail is not None else iter(()) if follow else reader.read()
+            if not follow and is_active:
+                read = itertools.chain(read, reader.unfinished())
+        yield from read if tail is None else collections.deque(read, maxlen=tail)
         for _, lines in watch(self._backend, reader) if follow else ():
             yield from lines
-        if not follow:
-            with store_errors():
-                if self._backend.is_remote and self._files.folder.is_local:
-                    self._backend.status()  # which collects the output of a manifest's pods
-                read = reader.read()
-            yield from read
 
     def metrics(self) -> list[Report]:
         """The history, without the steps that a restart has trained again."""
@@ -140,18 +155,30 @@ class Run:
         with store_errors():
             return self._files.checkpoints.published()
 
-    def stop(self, *, kill: bool = False, wait: bool = True) -> RunStatus:
-        """Save at one agreed step and suspend. With `kill`, do not save."""
+    def check_exact_name(self) -> None:
+        """Refuse a run that was found by a part of its name. Whatever changes a run asks this."""
+        if self._guessed_from is not None:
+            raise InvalidValue(
+                f"no run is named '{self._guessed_from}'. Did you mean '{self.name}'? A change "
+                "takes a run's exact name, or its number."
+            )
+
+    def stop(self, *, kill: bool = False, wait: bool = True, interrupt: bool = False) -> RunStatus:
+        """Save at one agreed step and suspend. With `kill`, do not save.
+
+        The ranks get SIGTERM or, with `interrupt`, SIGINT as from Ctrl-C.
+        """
+        self.check_exact_name()
         if self.status().state.is_active:
             with store_errors():
-                self._backend.stop(kill=kill)
+                self._backend.stop(kill=kill, interrupt=interrupt)
         return self.wait() if wait else self.status()
 
     def resume(
         self,
         *,
         args: Sequence[str] | None = None,
-        nproc: int | None = None,
+        nproc: int | str | None = None,
         nodes: int | str | None = None,
         max_restarts: int | None = None,
         config: Sequence[str] = (),
@@ -173,9 +200,9 @@ class Run:
         """
         from paceline.client.resuming import resume
 
+        self.check_exact_name()
         options = Options(
             args=args,
-            nproc=nproc,
             nodes=nodes,
             max_restarts=max_restarts,
             hang_timeout=hang_timeout,
@@ -186,17 +213,30 @@ class Run:
             entrypoint=entrypoint,
             data=data,
         )
-        self._backend = resume(self._backend, options, on, store, profile, cluster, detach)
+        can_resume = self.status().can_resume
+        with store_errors():
+            self._backend = resume(
+                self._backend, options, nproc, on, store, profile, cluster, detach
+            )
         self.name = self._files.name
+        if not can_resume:
+            tell("the script starts again from its top, since paceline keeps no state of it.")
         return self
 
     def scale(self, nodes: int) -> None:
         """Change the number of nodes, within the MIN:MAX of a run that has one."""
+        self.check_exact_name()
         if not (state := self.status().state).is_active:
             raise InvalidCall(
                 f"{self.name} is {state}. Use `paceline resume {self.name} --nodes {nodes}`."
             )
         with store_errors():
+            plan = self._files.plan()
+            if not (plan.may_restart_any_script or self._files.can_resume(plan)):
+                raise InvalidCall(
+                    f"another size would start the script of {self.name} again from its top. If "
+                    f"that is meant, stop it and use `paceline resume {self.name} --nodes {nodes}`."
+                )
             self._backend.scale(nodes)
 
     def download(self, folder: str | os.PathLike[str]) -> None:
@@ -219,5 +259,6 @@ class Run:
 
     def remove(self, *, force: bool = False) -> None:
         """Delete the run with its checkpoints. With `force`, an active one is killed first."""
+        self.check_exact_name()
         with store_errors():
             self._backend.remove(force=force)

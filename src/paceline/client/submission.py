@@ -16,7 +16,7 @@ from paceline.job.options import Options
 if TYPE_CHECKING:
     from paceline.job.job import Composed
 
-Target = PathLike | Callable[..., object]
+Target = PathLike | Sequence[str] | Callable[..., object]
 
 
 def submit(
@@ -25,8 +25,9 @@ def submit(
     *,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
+    module: bool = False,
     name: str | None = None,
-    nproc: int | None = None,
+    nproc: int | str | None = None,
     nodes: int | str | None = None,
     max_restarts: int | None = None,
     seed: int | None = None,
@@ -52,11 +53,12 @@ def submit(
 ) -> Run:
     """Start a script, a config, a manifest or a function, as `paceline run` does, and return.
 
-    A function is called in every rank with `args` and `kwargs`. `cluster` takes the keys of a
+    A list of words is a command, and with `module` the target names a module, as after -m. A
+    function is called in every rank with `args` and `kwargs`. `cluster` takes the keys of a
     profile, with `kube_context` for `context`. With `detach=False`, a local run is killed if this
     process ends first.
     """
-    from paceline.client.placing import note_unused, settings_for
+    from paceline.client.placing import note_unused, ranks_on_a_node, settings_for
     from paceline.client.trials import with_warm_start
 
     settings = settings_for(on, store, profile, cluster)
@@ -66,7 +68,7 @@ def submit(
     local = local_store(None if is_sent and is_remote(store) else store)
     options = Options(
         args=() if callable(target) else args,
-        nproc=nproc,
+        nproc=ranks_on_a_node(nproc, settings),
         nodes=nodes,
         max_restarts=max_restarts,
         seed=seed,
@@ -88,11 +90,11 @@ def submit(
     )
     with store_errors():
         composed = with_warm_start(
-            composed_from(target, context, options, name, args, kwargs), local
+            composed_from(target, context, options, name, args, kwargs, module), local
         )
     if not is_sent:
         note_unused(cluster)
-        run = Run(LocalBackend.create(local, composed, exact_name=name is not None, detach=detach))
+        run = Run(LocalBackend.create(local, composed, given=name, detach=detach))
         if composed.job.plan.suspended:  # it counts as active until its controller has looked
             run.wait()
         return run
@@ -102,7 +104,7 @@ def submit(
 
     composed, settings = for_cluster(composed, options, settings, cluster)
     with interruptible(), store_errors():
-        return Run(submission.create(local, composed, settings, name is not None))
+        return Run(submission.create(local, composed, settings, name))
 
 
 def composed_from(
@@ -112,8 +114,9 @@ def composed_from(
     name: str | None,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
+    is_module: bool = False,
 ) -> "Composed":
-    from paceline.job.compose import compose
+    from paceline.job.compose import Module, compose
 
     folder = None if context is None else Path(context)
     if callable(target):
@@ -121,10 +124,12 @@ def composed_from(
 
         call = pack(target, args, kwargs or {})
         composed = dataclasses.replace(compose(target, folder, options), call=call)
-    elif not isinstance(target, str | os.PathLike):
-        raise InvalidValue(f"submit takes a function or the path of a file, not {target!r}.")
+    elif not isinstance(target, str | os.PathLike | list | tuple):
+        raise InvalidValue(f"submit takes a function, a file's path or a command, not {target!r}.")
     elif kwargs:
         raise InvalidValue("kwargs are for a function. Give a script its words by args.")
+    elif isinstance(target, list | tuple):
+        composed = compose(target, folder, options)
     else:
-        composed = compose(Path(target), folder, options)
-    return composed if name is None else composed.with_job(name=dns_safe(name))
+        composed = compose(Module(str(target)) if is_module else Path(target), folder, options)
+    return composed if name is None else composed.with_job(name=dns_safe(name), given_name=name)

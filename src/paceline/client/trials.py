@@ -112,7 +112,7 @@ def as_own_run(trial: TrialBackend, check: Callable[[Job], object]) -> LocalBack
     job, search = Job.from_json(trial.files.read_job()), trial.search.files
     is_here = search.folder.is_local
     local = Store.holding(search) if is_here else lookup.local_store(None)
-    with claiming.new_run(local, dns_safe(job.name), exact_name=False) as (run, _):
+    with claiming.new_run(local, dns_safe(job.name), None) as (run, _):
         copy_folder(trial.files.folder, run.folder, leave_alone=(".", run.job.name))
         for part in (search.code, search.warm_start, search.data.folder):
             copy_folder(part, run.folder / part.name)
@@ -131,7 +131,9 @@ def as_own_run(trial: TrialBackend, check: Callable[[Job], object]) -> LocalBack
             shipped=None,
             number=local.claim_run_number(job.plan),
         )
-        check(own := dataclasses.replace(job, name=run.name, plan=plan, cluster=None))
+        check(
+            own := dataclasses.replace(job, name=run.name, plan=plan, cluster=None, given_name=None)
+        )
         run.status.write(to_json(dataclasses.replace(status, name=run.name, cluster=None)))
         run.job.write(own.to_json())
     tell(f"{trial.files.name} goes on as a run of its own, {run.name}.")

@@ -19,6 +19,7 @@ _MODULES = {
     "determined.util": "paceline.util",
 }
 _EMPTY_PACKAGES = ("determined.tensorboard", "determined.tensorboard.metric_writers")
+_FILES = ("determined.launch", "determined.launch.wrap_rank")
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -27,7 +28,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     ) -> importlib.machinery.ModuleSpec | None:
         if name in _MODULES or name in _EMPTY_PACKAGES:
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
-        if name.startswith("determined."):
+        if name.startswith("determined.") and name not in _FILES:
             raise ModuleNotFoundError(
                 f"No module named '{name}': here `determined` is paceline, which has "
                 f"{', '.join(_MODULES)}.",

@@ -24,7 +24,7 @@ from paceline.store.folder import Folder
 from paceline.store.runs import Store
 from paceline.training.checkpoint.parts import Part, files_of
 from paceline.training.checkpoint.writer import SCRIPT, CheckpointWriter
-from paceline.training.current_run import current_run, find_checkpoint
+from paceline.training.current_run import current_run, find_checkpoint, note_resumable
 from paceline.training.distributed import DistributedContext
 from paceline.training.notices import notice
 from paceline.util import jsonable
@@ -48,6 +48,7 @@ class CheckpointContext:
         """A collective: the id of this run's newest whole checkpoint. None outside a run."""
         newest = None
         if self._run and self._writer:
+            note_resumable()
             newest, notices = self._checkpoints.newest_whole(self._fit)
             for text in notices:
                 notice(text)

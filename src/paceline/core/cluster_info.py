@@ -7,6 +7,7 @@ from typing import Any
 
 from paceline.masking import with_data_secrets
 from paceline.plan import Plan
+from paceline.pulse import own_pulse
 from paceline.training.current_run import current_run
 from paceline.training.distributed import DistributedContext
 
@@ -25,7 +26,7 @@ class TrialInfo:
 
     @property
     def hparams(self) -> dict[str, Any]:
-        self._hparams_were_read = True
+        self._hparams_were_read = own_pulse().has_read_hparams = True
         return self._hparams
 
 
@@ -58,6 +59,8 @@ def get_cluster_info() -> ClusterInfo | None:
     experiment, place = run.plan.experiment, DistributedContext.from_torch_distributed()
     data = with_data_secrets(experiment.config.get("data") or {}, os.environ.get)
     newest = next(reversed(run.files.checkpoints.published()), None)
+    slots = experiment.config["resources"]["slots_per_trial"] // run.plan.nodes
+    slots = place.local_size if run.plan.nproc > 1 else max(slots, 1)  # for a script's own launcher
     return ClusterInfo(
         trial=TrialInfo(
             run.plan,
@@ -69,12 +72,12 @@ def get_cluster_info() -> ClusterInfo | None:
         user_data=data,
         container_addrs=[os.environ.get("MASTER_ADDR", "127.0.0.1")] * place.cross_size,
         container_rank=place.cross_rank,
-        container_slot_counts=[place.local_size] * place.cross_size,
-        slot_ids=list(range(place.local_size)),
+        container_slot_counts=[slots] * place.cross_size,
+        slot_ids=list(range(slots)),
         task_id=run.files.name,
         allocation_id=f"{run.files.name}.{len(run.files.attempts.history())}",
         agent_id=f"node-{place.cross_rank}",
-        gpu_uuids=_gpu_uuids(place.local_size),
+        gpu_uuids=_gpu_uuids(slots),
     )
 
 

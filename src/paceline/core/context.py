@@ -12,10 +12,11 @@ from paceline.core.preempt_context import PreemptContext, PreemptMode
 from paceline.core.train_context import TrainContext
 from paceline.errors import InvalidCall, InvalidHP, InvalidValue
 from paceline.store.folder import Folder
+from paceline.training.current_run import note_resumable
 from paceline.training.distributed import DistributedContext
 from paceline.training.identity import claim_training, finish_training
 from paceline.training.notices import notice_once
-from paceline.trial_contract import reject
+from paceline.trial_contract import reject, storage_escape
 
 Storage = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -77,6 +78,14 @@ class Context:
         self.checkpoint = CheckpointContext(distributed, fit, self.train, storage)
         self.preempt = PreemptContext(distributed, preempt_mode, self.train, self._cleanup)
         self.profiler, self.searcher = Profiler(), Searcher(self.train)
+        if self.info and distributed.rank == 0:  # whose latest_checkpoint a restart goes on from
+            note_resumable()
+
+    def alert(
+        self, title: str | None = None, description: str | None = None, level: str = "info"
+    ) -> None:
+        """Determined sends this to a webhook. Here it is a line of the log."""
+        print(f"alert ({level}): {': '.join(filter(None, (title, description)))}", flush=True)
 
     def __enter__(self) -> "Context":
         return self
@@ -113,7 +122,10 @@ def init(
 def _folder_of(storage: Storage) -> Folder | None:
     if not isinstance(storage, Mapping):
         return None if storage is None else Folder.at(storage)
-    if place := storage.get("host_path") or storage.get("container_path"):
+    place = storage.get("host_path") or storage.get("container_path")
+    if escape := storage_escape(place, storage.get("storage_path"), storage.get("prefix")):
+        raise InvalidValue(f"checkpoint_storage {escape}")
+    if place:
         return Folder.at(os.path.join(place, storage.get("storage_path") or ""))  # noqa: PTH118
     if storage.get("type") == "s3" and storage.get("bucket"):
         return Folder.at(f"s3://{storage['bucket']}/{storage.get('prefix') or ''}")

@@ -76,7 +76,7 @@ class TrainContext:
 
     def get_experiment_best_validation(self) -> float | None:
         """Of the searcher's metric, over all trials so far."""
-        if self._run is None or not self._searcher:
+        if self._run is None or not self._searcher.get("metric"):
             return None
         runs = self._run.files.search_run().trials() or [self._run.files]
         reports = (r for run in runs for r in read_metrics(run.metrics) if r.group == VALIDATION)

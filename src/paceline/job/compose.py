@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from paceline.errors import InvalidValue, UsageError, did_you_mean
@@ -10,16 +10,23 @@ from paceline.job.data_wishes import data_wishes
 from paceline.job.from_config import compose_config, revise_config
 from paceline.job.from_function import compose_function
 from paceline.job.from_manifest import compose_manifest, revise_manifest
-from paceline.job.from_script import compose_script, revise_script
+from paceline.job.from_script import compose_command, compose_module, compose_script, revise_script
 from paceline.job.job import Composed, Job
 from paceline.job.manifest.objects import is_manifest
 from paceline.job.options import Options
 from paceline.job.yaml_file import Document, read_documents
-from paceline.masking import looks_secret
+from paceline.masking import ARGUMENT_VARIABLE, REDACTED, looks_secret, split_off_secrets
+
+
+@dataclasses.dataclass(frozen=True)
+class Module:
+    name: str
 
 
 def compose(
-    target: Path | Callable[..., object], context: Path | None, options: Options
+    target: Path | Module | Sequence[str] | Callable[..., object],
+    context: Path | None,
+    options: Options,
 ) -> Composed:
     if options.test and options.max_restarts is None:
         options = dataclasses.replace(options, max_restarts=0)
@@ -29,6 +36,10 @@ def compose(
                 f"context is the folder with the code, and {context} is none. A cluster's context "
                 "is kube_context."
             )
+        if isinstance(target, Module):
+            return _finished(compose_module(target.name, context, options), options)
+        if not callable(target):
+            return _finished(compose_command(target, context, options), options)
         if options.config:
             raise InvalidValue("config changes an experiment config. A function takes args.")
         return _finished(compose_function(target, context, options), options)
@@ -46,7 +57,9 @@ def revise(job: Job, options: Options) -> Composed:
         raise UsageError(
             f"{job.plan.workdir}, where {job.name} runs, is gone. Restore that folder."
         )
-    plan = dataclasses.replace(job.plan, launch=job.plan.launch + 1, suspended=False, shipped=None)
+    plan = dataclasses.replace(
+        job.plan, launch=job.plan.launch + 1, suspended=False, interrupted=False, shipped=None
+    )
     door = revise_manifest if job.manifest else revise_config if plan.experiment else revise_script
     return _finished(door(dataclasses.replace(job, plan=plan, cluster=None), options), options)
 
@@ -74,7 +87,12 @@ def _finished(composed: Composed, options: Options) -> Composed:
     if options.data:
         wishes = data_wishes(options.data, job.plan.launch)
         job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, data=wishes))
-    given = {**job.source.env, **{name: str(value) for name, value in options.env.items()}}
+    job, in_arguments = _without_secret_arguments(job)
+    given = {
+        **job.source.env,
+        **{name: str(value) for name, value in options.env.items()},
+        **in_arguments,
+    }
     for name in (*given, *options.secrets):
         if not name or set(name) & set("=,\0"):
             shown = name.partition("=")[0]
@@ -88,6 +106,11 @@ def _finished(composed: Composed, options: Options) -> Composed:
     )
     values = {name: given.get(name, os.environ.get(name)) for name in names}
     if missing := [name for name, value in values.items() if value is None]:
+        if missing[0].startswith(ARGUMENT_VARIABLE):
+            raise InvalidValue(
+                "the arguments hold a secret, which is never stored with a run. Give them again "
+                f"after --: {' '.join(job.plan.program.args)}"
+            )
         raise InvalidValue(
             f"the secret {missing[0]} is not set, and its value is never stored with a run. "
             f"Run `export {missing[0]}=...` first."
@@ -100,6 +123,17 @@ def _finished(composed: Composed, options: Options) -> Composed:
     job = dataclasses.replace(job.suspended() if options.paused else job, source=source)
     secret_variables = {name: value or "" for name, value in values.items()}
     return dataclasses.replace(composed, job=job, secret_variables=secret_variables)
+
+
+def _without_secret_arguments(job: Job) -> tuple[Job, dict[str, str]]:
+    """With the variables that carry them instead."""
+    args, variables = split_off_secrets(job.plan.program.args)
+    count = sum(word.count(REDACTED) for word in args)
+    needed = {f"{ARGUMENT_VARIABLE}{number + 1}" for number in range(count)}
+    kept = [n for n in job.source.secrets if n in needed or not n.startswith(ARGUMENT_VARIABLE)]
+    source = dataclasses.replace(job.source, secrets=sorted({*kept, *variables}))
+    plan = dataclasses.replace(job.plan, program=dataclasses.replace(job.plan.program, args=args))
+    return dataclasses.replace(job, plan=plan, source=source), variables
 
 
 def _check_paths(target: Path, context: Path | None) -> None:

@@ -1,5 +1,6 @@
 """Read an experiment config, with its overrides, into what one trial needs."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,7 +62,7 @@ def only_document(documents: list[Document]) -> Document:
 
 def parse_config(document: Document, overrides: Sequence[str] = ()) -> ReadConfig:
     if not isinstance(document.root.value, dict):
-        raise document.error((), "an experiment config is a mapping with entrypoint and searcher.")
+        raise document.error((), "an experiment config is a mapping with an entrypoint.")
     notes = [note for override in overrides if (note := _apply(override, document.root))]
     config = validated(ExperimentConfig, document)
     try:
@@ -96,7 +97,7 @@ def _apply(override: str, root: Node) -> str | None:
     if not has_value or not all(key.split(".")):
         raise UsageError(f"{origin}: write it as --config section.key=value.")
     is_list = "," in text and key != "entrypoint" and not text.lstrip().startswith(tuple("[{\"'"))
-    parsed = parse_documents(f"[{text}]" if is_list else text, origin)
+    parsed = parse_documents(os.fsencode(f"[{text}]" if is_list else text), origin)
     value = parsed[0].root if parsed else Node(None, 0)
     _mark(value, origin)
     *sections, last = key.split(".")

@@ -9,6 +9,7 @@ from paceline.errors import did_you_mean
 from paceline.job.cluster.pod_patch import check_shape
 from paceline.job.names import IMAGE_NAME
 from paceline.plan import DEFAULT_MAX_RESTARTS, Plan
+from paceline.trial_contract import storage_escape
 
 
 def _length_in(*units: str) -> Any:
@@ -92,7 +93,7 @@ class Section(BaseModel):
 
 class Searcher(Section):
     name: Literal["single", "random", "grid", "adaptive_asha", "async_halving"]
-    metric: str
+    metric: str | None = None
     smaller_is_better: bool = True
     max_length: Length | None = None
     source_checkpoint_uuid: str | None = None
@@ -108,6 +109,12 @@ class Searcher(Section):
     mode: Literal["aggressive", "standard", "conservative"] = "standard"
     stop_once: Any = None
 
+    @model_validator(mode="after")
+    def _can_rank(self) -> "Searcher":
+        if self.name != "single" and not self.metric:
+            raise ValueError("needs a metric to rank its trials by. Add, say, metric: val_loss.")
+        return self
+
 
 class BindMount(Section):
     host_path: _AbsolutePath
@@ -121,6 +128,7 @@ class Resources(Section):
     shm_size: Annotated[int | None, BeforeValidator(_bytes)] = None
     max_slots: int | None = Field(default=None, ge=0)
     is_single_node: bool | None = None
+    slots: Any = None
     resource_pool: Any = None
     priority: Any = None
     weight: Any = None
@@ -160,6 +168,8 @@ class Storage(Section):
         }
         if (key := needs.get(self.type or "")) and not getattr(self, key):
             raise ValueError(f"is of type {self.type}, and needs {key}.")
+        if escape := storage_escape(self.host_path, self.storage_path, self.prefix):
+            raise ValueError(escape)
         return self
 
 
@@ -193,7 +203,7 @@ class Optimizations(Section):
 
 class ExperimentConfig(Section):
     entrypoint: Annotated[Any, BeforeValidator(_command)]
-    searcher: Searcher
+    searcher: Searcher = Searcher(name="single")
     name: str | None = None
     description: str | None = None
     labels: Any = None

@@ -8,12 +8,13 @@ from typing import Any
 from paceline.errors import InvalidValue, UsageError
 from paceline.job.config_pods import final_of
 from paceline.job.experiment import ReadConfig, only_document, parse_config, read_config
+from paceline.job.from_script import as_its_source_says
 from paceline.job.job import Composed, Job, Source
 from paceline.job.names import dns_safe
 from paceline.job.options import MAX_RANKS, Options
 from paceline.job.searcher import search_of
 from paceline.job.yaml_file import Document, from_plain, read_documents
-from paceline.masking import looks_secret
+from paceline.masking import looks_secret, split_off_secrets
 from paceline.plan import DEFAULT_KEEP_LATEST, HOOK_FILE, Plan, draw_seed
 
 _ONE_TRIAL = ("searcher.name=single",)
@@ -40,9 +41,8 @@ def compose_config(
         read.variables(options.has_gpus),
         withheld=withheld,
     )
-    return Composed(
-        Job(dns_safe(read.config.name or code.resolve().name), plan, source), notes=notes
-    )
+    name = read.config.name or code.resolve().name
+    return Composed(Job(dns_safe(name), plan, source, given_name=name), notes=notes)
 
 
 def revise_config(job: Job, options: Options) -> Composed:
@@ -57,16 +57,17 @@ def revise_config(job: Job, options: Options) -> Composed:
     was, now = _from_config(old, plan, Options(), []), _from_config(new, plan, options, [])
     _check_same_search(was, now)
     changes = {**{key: value for key, value in now.items() if was[key] != value}, **changes}
+    if any(
+        each.startswith("max_restarts=") for each in options.config
+    ):  # the stored one has all keys
+        changes["restarts_were_asked"] = True
     variables = {k: v for k, v in new.variables().items() if old.variables().get(k) != v}
     env = {**job.source.env, **_secrets_in_config(job), **variables}
     source = dataclasses.replace(job.source, env=env)
     notes = list(new.notes)
     before, after = was["experiment"].hparams, now["experiment"].hparams
     if changed := [name for name in after if name in before and after[name] != before[name]]:
-        notes.append(
-            f"the trial gets new values for {', '.join(changed)}. What an optimizer or scheduler "
-            "holds, such as the learning rate, still comes from the checkpoint."
-        )
+        notes.append(f"the trial gets new values for {', '.join(changed)}.")
     plan = dataclasses.replace(plan, **changes, has_hook=Path(plan.workdir, HOOK_FILE).is_file())
     return Composed(dataclasses.replace(job, plan=plan, source=source), notes=notes)
 
@@ -100,6 +101,8 @@ def _from_config(
         )
     if slots > MAX_RANKS:
         raise read.document.error(place, f"slots_per_trial is over {MAX_RANKS}. Lower it.")
+    file = Path(plan.workdir, program.target) if program.kind == "script" else None
+    told = as_its_source_says(dataclasses.replace(plan, program=program), file)
     if slots > 1 and not read.entrypoint.per_slot and options.nproc is None:
         notes.append(
             f"the entrypoint names no launcher, so it runs once a node, not in {slots} slots. "
@@ -116,7 +119,10 @@ def _from_config(
         "nproc": nproc,
         "search": search_of(config, read.document),
         "final": final_of(config),
+        "rank_variables": told.rank_variables or read.entrypoint.per_slot,
+        "imports_trainer": told.imports_trainer or bool(read.entrypoint.trial_class),
         "max_restarts": config.max_restarts,
+        "restarts_were_asked": "max_restarts" in config.model_fields_set,
         "grace_seconds": config.preemption_timeout,
         "keep_latest": max(storage.save_trial_latest, DEFAULT_KEEP_LATEST),
         "keep_best": max(storage.save_trial_best, storage.save_experiment_best, 1),
@@ -128,7 +134,6 @@ def _secrets_in_config(job: Job) -> dict[str, str]:
     with contextlib.suppress(UsageError, IndexError):
         if job.source.withheld:
             read = parse_config(read_documents(Path(job.source.target))[0])
-            return {
-                name: value for name, value in read.variables().items() if looks_secret(name, value)
-            }
+            variables = read.variables() | split_off_secrets(read.entrypoint.program.args)[1]
+            return {name: value for name, value in variables.items() if looks_secret(name, value)}
     return {}

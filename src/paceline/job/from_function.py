@@ -18,7 +18,7 @@ def compose_function(
     plan = Plan(Program("module", CALL_MODULE), str(Path.cwd()), draw_seed())
     plan = dataclasses.replace(plan, **options.plan_changes())
     source = Source(f"function {name}", str((context or _folder_of(function)).resolve()))
-    return Composed(Job(dns_safe(name), plan, source))
+    return Composed(Job(dns_safe(name), plan, source, given_name=name))
 
 
 def _folder_of(function: Callable[..., object]) -> Path:

@@ -1,52 +1,138 @@
-"""Make a Job of a script, and revise one for a resume."""
+"""Make a Job of a script, a module or a command, and revise one for a resume."""
 
 import dataclasses
+import importlib.machinery
 import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from paceline.errors import InvalidValue
 from paceline.job.job import Composed, Job, Source
 from paceline.job.names import dns_safe
 from paceline.job.options import Options
-from paceline.job.source_check import parse_source
-from paceline.plan import CALL_MODULE, Plan, Program, draw_seed
+from paceline.job.source_check import imported_modules, parse_source
+from paceline.plan import CALL_MODULE, SHELL_SUFFIXES, Plan, Program, draw_seed
+from paceline.project_root import project_root
+
+_TRAINER = re.compile(r"(paceline|determined)\.pytorch\b")
+_STARTS_ITS_OWN_RANKS = re.compile(r"(pytorch_)?lightning\b")
+_COMMAND = "command "
 
 
 def compose_script(target: Path, context: Path | None, options: Options) -> Composed:
-    _refuse_overrides(options)
-    plan = Plan(_script(target, options), str(Path.cwd()), draw_seed())
-    source = Source(str(target.absolute()), str((context or target.parent).resolve()))
-    plan = dataclasses.replace(plan, **options.plan_changes())
-    return Composed(Job(dns_safe(target.stem), plan, source))
+    program = _script(target, _arguments(options))
+    source = Source(str(target.absolute()), _code(context, target.parent))
+    return _composed(target.stem, program, source, options, target)
+
+
+def compose_module(name: str, context: Path | None, options: Options) -> Composed:
+    if not all(map(str.isidentifier, name.replace("-", "_").split("."))):
+        raise InvalidValue(f"-m takes a module's name, such as pkg.train, not '{name}'.")
+    file = _file_of_module(name)
+    is_here = file and not file.is_relative_to(sys.prefix)
+    top = file.parents[name.count(".")] if file and is_here else Path()
+    source = Source(f"module {name}", _code(context, top))
+    program = Program("module", name, _arguments(options))
+    return _composed(name.rpartition(".")[2], program, source, options, file)
+
+
+def compose_command(words: Sequence[str], context: Path | None, options: Options) -> Composed:
+    program = _command([*map(os.fspath, words), *_arguments(options)], options)
+    files = (Path(word) for word in (program.target, *program.args))
+    file = next((path for path in files if path.suffix in (".py", *SHELL_SUFFIXES)), None)
+    source = Source(_COMMAND + shlex.quote(program.target), _code(context, Path()))
+    composed = _composed((file or Path(program.target)).stem, program, source, options, file)
+    plan = dataclasses.replace(composed.job.plan, rank_variables=options.nproc is not None)
+    return composed.with_job(plan=plan)
 
 
 def revise_script(job: Job, options: Options) -> Composed:
-    _refuse_overrides(options)
-    program = job.plan.program
+    program, arguments = job.plan.program, _arguments(options)
     if program.kind == "script":
         parse_source(Path(job.plan.workdir, program.target))
     if options.args is not None and program.target == CALL_MODULE:
         raise InvalidValue("a function keeps its arguments. Submit it again for others.")
-    if options.args is not None:
-        program = dataclasses.replace(program, args=[str(arg) for arg in options.args])
+    if options.args is not None and job.source.target.startswith(_COMMAND):
+        program = _command(arguments, options)
+    elif options.args is not None:
+        program = dataclasses.replace(program, args=arguments)
     plan = dataclasses.replace(job.plan, **options.plan_changes(), program=program)
     return Composed(dataclasses.replace(job, plan=plan))
 
 
-def _script(target: Path, options: Options) -> Program:
-    args = [str(arg) for arg in options.args or ()]
-    if target.suffix != ".py" and os.access(target, os.X_OK):
+def as_its_source_says(plan: Plan, file: Path | None) -> Plan:
+    """On one node, a program that may start its own ranks is not taken for a rank."""
+    imports = imported_modules(file) if file else set()
+    is_launcher = plan.program.kind == "command" or any(map(_STARTS_ITS_OWN_RANKS.match, imports))
+    return dataclasses.replace(
+        plan,
+        imports_trainer=any(map(_TRAINER.match, imports)),
+        rank_variables=not is_launcher or plan.max_nodes > 1,
+    )
+
+
+def _composed(
+    name: str, program: Program, source: Source, options: Options, file: Path | None
+) -> Composed:
+    changes = options.plan_changes()
+    plan = dataclasses.replace(Plan(program, str(Path.cwd()), draw_seed()), **changes)
+    plan = dataclasses.replace(as_its_source_says(plan, file), **changes)
+    return Composed(Job(dns_safe(name), plan, source, given_name=name))
+
+
+def _code(context: Path | None, folder: Path) -> str:
+    return str(context.resolve() if context else project_root(folder.resolve()))
+
+
+def _script(target: Path, args: list[str]) -> Program:
+    is_executable = target.suffix != ".py" and os.access(target, os.X_OK)
+    if is_executable or target.suffix in SHELL_SUFFIXES or _names_a_shell(target):
         return Program("command", str(target.absolute()), args)
     if target.suffix not in (".py", ""):
         raise InvalidValue(
-            f"{target} is no Python script (.py), executable, config or manifest (.yaml, .json)."
+            f"{target} is no script (.py, .sh), executable, config or manifest (.yaml, .json)."
         )
     parse_source(target)
     return Program("script", str(target), args)
 
 
-def _refuse_overrides(options: Options) -> None:
+def _names_a_shell(script: Path) -> bool:
+    if script.suffix == ".py" or not os.access(script, os.R_OK):
+        return False
+    with script.open("rb") as file:
+        return bool(re.match(rb"#!.*\b(ba|da|z|k)?sh\b", file.readline(256)))
+
+
+def _command(words: list[str], options: Options) -> Program:
+    if not words or not words[0]:
+        raise InvalidValue("there is no command. Give one after --, such as `python train.py`.")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    is_found = shutil.which(words[0], path=path) or ("/" in words[0] and Path(words[0]).is_file())
+    if (
+        not is_found and options.has_gpus is None and "PATH" not in options.env
+    ):  # an image has others
+        raise InvalidValue(
+            f"there is no command '{words[0]}'. A script goes before --, and its arguments after."
+        )
+    return Program("command", words[0], words[1:])
+
+
+def _file_of_module(name: str) -> Path | None:
+    """Without importing anything. None if it is not found here, as an image's may not be."""
+    places, spec = [str(Path.cwd()), *sys.path[1:]], None
+    for part in name.split("."):
+        spec = importlib.machinery.PathFinder.find_spec(part, places)
+        places = list(vars(spec)["submodule_search_locations"] or ()) if spec else []
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+def _arguments(options: Options) -> list[str]:
     if options.config:
         raise InvalidValue(
             "--config changes an experiment config. A script takes arguments after --."
         )
+    return [str(arg) for arg in options.args or ()]

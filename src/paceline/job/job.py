@@ -28,6 +28,8 @@ class Source:
     """Files that stay out of the snapshot, because they hold secrets."""
     includes: list[str] = field(default_factory=list)
     """Files and folders from elsewhere, which go to the top of the snapshot."""
+    inherited: dict[str, str] | None = None
+    """A salted digest of each environment variable that bears on a local run."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ class Job:
     source: Source
     manifest: Manifest | None = None
     cluster: Placement | None = None
+    given_name: str | None = None
+    """As the user wrote it, or named the script. The run answers to that too."""
 
     def to_json(self) -> dict[str, Any]:
         return to_json(self)
@@ -100,8 +104,9 @@ class Job:
         if problem := batch_size_problem(size, ranks):
             raise InvalidValue(problem)
 
-    def suspended(self) -> "Job":
-        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, suspended=True))
+    def suspended(self, *, interrupted: bool = False) -> "Job":
+        plan = dataclasses.replace(self.plan, suspended=True, interrupted=interrupted)
+        return dataclasses.replace(self, plan=plan)
 
     def scaled(self, nodes: int) -> "Job":
         """A manifest, and a job with MIN:MAX, stay within their range."""

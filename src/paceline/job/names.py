@@ -1,5 +1,6 @@
 """Names of runs. They must do as Kubernetes names, with room for a pod's suffix."""
 
+import hashlib
 import itertools
 import re
 import unicodedata
@@ -16,6 +17,13 @@ def dns_safe(text: str) -> str:
     if not name[:1].isalpha():
         name = f"run-{name}"
     return name[:_LONGEST].rstrip("-")
+
+
+def names_for(given: str) -> list[str]:
+    """The second is for when another name, such as lr_1e+3 beside lr_1e-3, has taken the first."""
+    plain = dns_safe(given)
+    digest = hashlib.sha256(given.encode(errors="surrogateescape")).hexdigest()[:6]
+    return [plain] if plain == given else [plain, f"{plain[: _LONGEST - 7].rstrip('-')}-{digest}"]
 
 
 def is_pod_meant(pod: str, given: str) -> bool:

@@ -45,15 +45,18 @@ class Options:
             "--keep-checkpoints": (self.keep_checkpoints, 2, 10**9),
         }
         for flag, (value, lowest, highest) in limits.items():
-            if value is not None and not (
-                isinstance(value, int | float) and lowest <= value <= highest
-            ):
+            kinds = (int, float) if flag == "--hang-timeout" else (int,)
+            if value is not None and not (type(value) in kinds and lowest <= value <= highest):
+                number = "number" if float in kinds else "whole number"
                 raise InvalidValue(
-                    f"{flag} is {value}. Give a number from {lowest} to {highest:,}."
+                    f"{flag} is {value!r}. Give a {number} from {lowest} to {highest:,}."
                 )
         changes = {
             "nproc": self.nproc,
+            "rank_variables": self.nproc is not None or None,
             "max_restarts": self.max_restarts,
+            "restarts_were_asked": self.max_restarts is not None or None,
+            "hang_timeout_was_given": self.hang_timeout is not None or None,
             "seed": self.seed,
             "test": self.test,
             "hang_timeout": self.hang_timeout,

@@ -28,6 +28,18 @@ def parse_source(path: Path) -> ast.Module | None:
         return None
 
 
+def imported_modules(path: Path) -> set[str]:
+    """Also the names that it takes from them. None for a file that is not Python."""
+    tree = parse_source(path) if path.suffix == ".py" and path.is_file() else None
+    names = set()
+    for node in ast.walk(tree) if tree else ():
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return names
+
+
 def check_trial_class(spec: str, context: Path, where: str) -> None:
     """Only what is certain from the source. The rest is checked when the class is built."""
     module, _, name = spec.partition(":")

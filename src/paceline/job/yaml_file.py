@@ -1,6 +1,5 @@
 """Read YAML as people write it, and remember the line of every value."""
 
-import codecs
 import dataclasses
 import math
 import re
@@ -8,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, events
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+import yaml
+from yaml import events
 
 from paceline.errors import UsageError
 
@@ -90,10 +89,10 @@ def from_plain(value: Any) -> Node:
 
 
 def read_documents(path: Path) -> list[Document]:
-    return parse_documents(read_text(path), str(path))
+    return parse_documents(read_bytes(path), str(path))
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -101,58 +100,41 @@ def read_text(path: Path) -> str:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     if len(data) > MAX_BYTES:
         raise UsageError(f"{path} is over 1 MiB, the limit. Move its data to other files.")
-    return _decode(data, str(path))
+    return data
 
 
-def parse_documents(text: str, name: str) -> list[Document]:
-    """Without the empty ones."""
+def parse_documents(data: bytes, name: str) -> list[Document]:
+    """Without the empty ones. The parser is libyaml, of which kubectl's is a port."""
     builder = _Builder(name)
     try:
-        for event in YAML(typ="safe", pure=True).parse(text):
+        for event in yaml.parse(data, yaml.CSafeLoader):
             builder.take(event)
-    except MarkedYAMLError as error:
-        raise _syntax_error(error, text, name) from None
-    except YAMLError as error:
-        line = text.count("\n", 0, getattr(error, "position", 0)) + 1
-        raise UsageError(
-            f"{name}:{line}: a control character is not valid YAML. Remove it."
-        ) from None
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, data, name) from None
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        problem = "this is not UTF-8 text. Save the file as UTF-8."
+        if "control" in error.reason:
+            problem = "a control character is not valid YAML. Remove it, or save the file as UTF-8."
+        raise UsageError(f"{name}:{line}: {problem}") from None
     return [Document(name, root) for root in builder.roots if root.value is not None]
 
 
-def _decode(data: bytes, name: str) -> str:
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{name}:{line}: this is not UTF-8 text. Save the file as UTF-8."
-        ) from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-    # Tabs that indent nothing are harmless, and the parser would refuse them.
-    return re.sub(r"(?m)(?<![ \t])[ \t]+$", lambda blank: blank[0].replace("\t", " "), text)
-
-
-def _syntax_error(error: MarkedYAMLError, text: str, name: str) -> UsageError:
-    mark = error.problem_mark or error.context_mark
-    problem = str(error.problem)
+def _syntax_error(error: yaml.MarkedYAMLError, data: bytes, name: str) -> UsageError:
+    lines = [line.decode(errors="replace") for line in data.splitlines()] or [""]
+    mark, problem = error.problem_mark or error.context_mark, str(error.problem)
     fix = "Check the indentation, colons and quotes here and on the line above."
-    if "'\\t'" in problem:
-        problem, fix = "it holds a tab", "Use spaces instead."
+    if mark and re.match(r" *(- *)?\t", "".join(lines[mark.line : mark.line + 1])):
+        problem, fix = "it is indented with a tab", "Use spaces instead."
     elif error.context_mark and re.search("quoted scalar|flow|simple key", error.context or ""):
         mark, fix = (
             error.context_mark,
             "Close the quote or bracket that opens here, or add a colon.",
         )
-    line = min(mark.line + 1, text.count("\n") + 1) if mark else 1
-    if any("\xa0" in near for near in text.split("\n")[max(line - 2, 0) : line]):
+    line = min(mark.line + 1, len(lines)) if mark else 1
+    if any("\xa0" in near for near in lines[max(line - 2, 0) : line]):
         fix = "Replace the no-break spaces here, or on the line above, with plain ones."
-    if found := re.search(r"[:-] +(\{\{? ?[\w. -]+\}\}?)\S", text.split("\n")[line - 1]):
+    if found := re.search(r"[:-] +(\{\{? ?[\w. -]+\}\}?)\S", lines[line - 1]):
         problem, fix = f"it holds the unfilled placeholder {found[1]}", "Put the real value in."
     return UsageError(f"{name}:{line}: this is not valid YAML: {problem}. {fix}")
 

@@ -1,7 +1,7 @@
 import os
 import sys
 
-from paceline.errors import Unreachable, UsageError
+from paceline.errors import DISK_ERRORS, Unreachable, UsageError, disk_trouble
 from paceline.launch import startup_hook
 from paceline.launch.lane import Lane
 from paceline.launch.launcher import Launcher, Pod
@@ -29,7 +29,13 @@ def main() -> int:
     except Unreachable as error:
         tell(mask(str(error)))
         return EXIT_CRASHED
-    return (Lane(run, pod) if plan.search else Launcher(run, pod.index, pod)).serve()
+    try:
+        return (Lane(run, pod) if plan.search else Launcher(run, pod.index, pod)).serve()
+    except OSError as error:
+        if error.errno not in DISK_ERRORS:
+            raise
+        tell(disk_trouble(error, error.filename or run.folder))
+        return EXIT_FAILED
 
 
 if __name__ == "__main__":

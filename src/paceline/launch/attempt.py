@@ -2,15 +2,18 @@
 
 import contextlib
 import shutil
+import signal
 import socket
+import textwrap
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from paceline.launch.diagnosis import main_stack
 from paceline.launch.peers import Peers
 from paceline.launch.ranks import Rank, Ranks
 from paceline.launch.referee import Referee
-from paceline.launch.vitals import VitalsMeter, hung_for
+from paceline.launch.watchdog import Stall, VitalsMeter, stall_of
 from paceline.masking import mask
 from paceline.plan import Plan
 from paceline.shared_files import SnapshotMemory
@@ -18,6 +21,7 @@ from paceline.signals import describe_exit
 from paceline.store.attempts import KillRequest, Member, Outcome, PodReport, SaveRequest, Start
 from paceline.store.presence import PodState, Vitals
 from paceline.store.runs import RunFolder
+from paceline.words import listed, tell
 
 _TICK_SECONDS = 0.01
 _CALM_LOOK_SECONDS = 0.15
@@ -43,6 +47,7 @@ class PodAttempt:
         self._troubled_since: float | None = None
         self._problem: str | None = None
         self._looked_at = 0.0
+        self._has_shown_stall = False
 
     def run(
         self,
@@ -55,19 +60,19 @@ class PodAttempt:
         ranks = self._ranks = Ranks(
             self._run, self._plan, self._start, self._me, scratch, listener, snapshots
         )
-        meter = VitalsMeter(ranks)
+        meter = VitalsMeter(ranks.all)
         try:
             while any(rank.is_running for rank in ranks.all):
-                if ranks.logs.pump(_TICK_SECONDS):
-                    meter.note_output()
+                ranks.logs.pump(_TICK_SECONDS)
                 ranks.poll()
                 self._watch(ranks, meter, must_leave())
             for rank in ranks.all:
                 rank.kill()  # whatever it has left behind
             ranks.logs.drain()
             reports = [rank.report(self._me.name) for rank in ranks.all]
+            self._run.reserve.spend_if_full()
             self._files.report(self._me).create(PodReport(reports, self._problem))
-            # The agent stays, since other nodes may still use its store.
+            # The host of the TCPStore stays, since other nodes may still use it.
             while not self._referee.try_to_conclude():
                 time.sleep(_TICK_SECONDS * self._run.folder.slowness)
                 self._watch(ranks, meter, must_leave())
@@ -90,7 +95,7 @@ class PodAttempt:
             pids = {str(rank.number): rank.process.pid for rank in ranks.all if rank.is_running}
             self._peers.publish(PodState.RUNNING, self._start.number, vitals, pids)
             if self._killing_since is None:
-                with contextlib.suppress(ConnectionError):  # training may outlast an outage of S3
+                with contextlib.suppress(OSError):  # training may outlast an outage, or a full disk
                     self._look_for_requests_to_save(ranks, must_leave, now)
                     self._look_for_reasons_to_kill(ranks, vitals, now)
         if self._killing_since is not None:
@@ -101,13 +106,17 @@ class PodAttempt:
     def _look_for_requests_to_save(self, ranks: Ranks, must_leave: bool, now: float) -> None:
         if self._saving_since is not None:
             return
-        if must_leave or any(rank.pulse.preempted for rank in ranks.all):
-            self._files.save_request.create(SaveRequest(self._why_leaving()))
-        if self._files.save_request.read():
+        is_leaving = must_leave or any(rank.pulse.preempted for rank in ranks.all)
+        if is_leaving:
+            with contextlib.suppress(OSError):  # this pod's ranks still get their signal
+                self._files.save_request.create(SaveRequest(self._why_leaving()))
+        if is_leaving or self._files.save_request.read():
+            plans = (self._run.plan(), self._run.search_run().plan())
+            number = signal.SIGINT if any(plan.interrupted for plan in plans) else signal.SIGTERM
             self._saving_since = now
             for rank in ranks.all:
                 if not rank.pulse.preempted and not rank.has_failed:
-                    rank.ask_to_save()
+                    rank.ask_to_save(number)
 
     def _why_leaving(self) -> Outcome:
         plan = self._run.plan()
@@ -118,8 +127,10 @@ class PodAttempt:
     def _look_for_reasons_to_kill(self, ranks: Ranks, vitals: Vitals, now: float) -> None:
         request = self._files.kill_request.read()
         if request is None and (wish := self._own_wish_to_kill(ranks, vitals, now)):
-            self._files.kill_request.create(wish)
-            request = self._files.kill_request.read()
+            request = wish
+            with contextlib.suppress(OSError):
+                self._files.kill_request.create(wish)
+                request = self._files.kill_request.read()
         if request is not None or self._files.end.read():
             if request and request.hung_seconds is not None:
                 ranks.dump_stacks()
@@ -128,10 +139,13 @@ class PodAttempt:
     def _own_wish_to_kill(self, ranks: Ranks, vitals: Vitals, now: float) -> KillRequest | None:
         if self._referee.has_lost_a_pod():
             return KillRequest()
-        if seconds := hung_for(
-            [vitals, *self._referee.vitals_of_others(self._me)], self._plan.hang_timeout
-        ):
-            return KillRequest(seconds)
+        pods = [vitals, *self._referee.vitals_of_others(self._me)]
+        stall = stall_of(pods, self._plan.hang_timeout)
+        if stall and (stall.is_certain or self._plan.hang_timeout_was_given):
+            return KillRequest(stall.seconds)
+        if stall and not self._has_shown_stall:
+            self._show(stall, ranks)
+        self._has_shown_stall = stall is not None
         if seconds := max(rank.output.waited_seconds for rank in ranks.all):
             return KillRequest(seconds)  # NCCL has timed out, and the stacks may show on whom
         if self._saving_since is not None:  # a rank may well exit while another is still saving
@@ -142,21 +156,38 @@ class PodAttempt:
         failed = [rank for rank in ranks.all if rank.has_failed]
         if any(not (error := rank.error) or not error.is_consequence for rank in failed):
             return KillRequest()
-        if failed or ranks.agent.exit_code is not None:
+        if failed or (ranks.store_host and ranks.store_host.exit_code is not None):
             self._troubled_since = self._troubled_since or now
             if now - self._troubled_since > _SETTLE_SECONDS:
-                self._problem = self._agent_problem(ranks)
+                self._problem = self._store_host_problem(ranks)
                 return KillRequest()
         return None
 
-    def _agent_problem(self, ranks: Ranks) -> str | None:
-        if ranks.agent.exit_code is None:
+    def _show(self, stall: Stall, ranks: Ranks) -> None:
+        ranks.dump_stacks()
+        why = "It may be waiting for something outside"
+        if stall.missing:
+            missing = listed(list(map(str, stall.missing)))
+            why = f"Rank {missing} has not come to the collective in which the others wait"
+        if self._me == self._start.members[0]:
+            tell(
+                f"the job has not moved for {stall.seconds:.0f} s. {why}. It is left running; "
+                "with --hang-timeout, it would be ended."
+            )
+        ranks_by_stack: dict[str, list[str]] = {}
+        for rank in ranks.all:
+            if rank.is_running and (dump := rank.files.read_stack()):
+                ranks_by_stack.setdefault(main_stack(dump), []).append(str(rank.number))
+        for stack, numbers in ranks_by_stack.items():
+            tell(f"stack of rank {', '.join(numbers)}:\n{textwrap.indent(stack, '  ')}")
+
+    def _store_host_problem(self, ranks: Ranks) -> str | None:
+        if ranks.store_host is None or (code := ranks.store_host.exit_code) is None:
             return None
-        last_words = (
-            mask(ranks.agent_output()).splitlines()[-1:] if ranks.agent.exit_code > 0 else []
+        last_words = mask(ranks.store_host_output()).splitlines()[-1:] if code > 0 else []
+        return ": ".join(
+            [f"the TCPStore in pod {self._me.name} {describe_exit(code)}", *last_words]
         )
-        how = describe_exit(ranks.agent.exit_code)
-        return ": ".join([f"torch's elastic agent in pod {self._me.name} {how}", *last_words])
 
     @staticmethod
     def _reprieve(rank: Rank) -> float:

@@ -2,11 +2,14 @@
 
 import builtins
 import ctypes
+import dataclasses
 import datetime
 import faulthandler
 import importlib
 import os
 import runpy
+import shlex
+import shutil
 import signal
 import sys
 import time
@@ -14,16 +17,20 @@ import types
 from pathlib import Path
 from typing import Any, NoReturn
 
-from paceline.errors import InvalidHP
+from paceline.errors import Changed, InvalidHP
+from paceline.launch import launched_code
 from paceline.launch.exceptions import report_exception, report_exit
-from paceline.launch.gpu_faults import answer_about_gpu
 from paceline.launch.rank_files import RankFiles
-from paceline.plan import RUN_FOLDER_VARIABLE, Plan, Program
+from paceline.masking import with_secrets
+from paceline.plan import RUN_FOLDER_VARIABLE, SHELL_SUFFIXES, Plan, Program
 from paceline.pulse import PULSE_VARIABLE, Phase, own_pulse
+from paceline.search.placeholders import filled_arguments
 from paceline.seeds import rank_seed, seed_all, use_deterministic_kernels
+from paceline.signals import as_status
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
 from paceline.trial_contract import reject
+from paceline.words import listed
 
 DUMP_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 
@@ -32,43 +39,89 @@ _held_group: list[object] = []
 _launchers_main: list[types.ModuleType] = []
 
 
-def become(plan: Plan, files: RankFiles, *, in_place: bool) -> NoReturn:
-    plan = plan.as_run_here()
+def become(
+    plan: Plan, rank: int, files: RankFiles, edited: dict[str, str], *, in_place: bool
+) -> NoReturn:
+    """`edited` has the launched copy of each file that has changed since."""
+    os.environ.setdefault("PYTHONBREAKPOINT", "paceline.launch.debugger.set_trace")
     os.environ[PULSE_VARIABLE] = str(files.pulse)
     os.environ["TORCHELASTIC_ERROR_FILE"] = str(files.folder / "error.json")
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if plan.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if edited:
+        launched_code.pass_on(edited)
     if plan.program.kind == "command":
-        _exec(plan)
+        _exec(_as_given(plan), files, edited)
     if not in_place:
-        os.execv(sys.executable, [sys.executable, "-m", __spec__.name, str(files.folder)])
-    status = _run(plan, files)
+        words = ["-m", __spec__.name, str(rank), str(files.folder)]
+        os.execv(sys.executable, [sys.executable, *words])
+    if edited:
+        runpy.run_path(str(launched_code.HOOK))
+    status = _run(_as_given(plan), rank, files)
     # Not os._exit, which would skip atexit and lose what unclosed files have buffered; and not
     # SystemExit, which would unwind through the launcher's frames.
     ctypes.pythonapi.Py_Exit(status)
     raise AssertionError
 
 
-def _exec(plan: Plan) -> NoReturn:
+def _as_given(plan: Plan) -> Plan:
+    """With this node's paths, the trial's values, and the secrets that are not stored."""
+    plan = plan.as_run_here()
+    program = dataclasses.replace(plan.program, args=with_secrets(filled_arguments(plan)))
+    return dataclasses.replace(plan, program=program)
+
+
+def _exec(plan: Plan, files: RankFiles, edited: dict[str, str]) -> NoReturn:
     os.chdir(plan.workdir)
-    os.environ["PWD"] = plan.workdir
+    os.environ["PWD"], words = plan.workdir, [plan.program.target, *plan.program.args]
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
-        os.execvp(plan.program.target, [plan.program.target, *plan.program.args])
+        words = _launched(_with_interpreter(words), edited)
+        os.execvp(words[0], words)
+    except Changed as error:
+        report_exception(error, files)
     except OSError as error:
-        print(f"paceline: cannot run {plan.program.target}: {error.strerror}", flush=True)
-        os._exit(127)
+        print(f"paceline: cannot run {words[0]}: {error.strerror}", flush=True)
+    os._exit(127)
 
 
-def _run(plan: Plan, files: RankFiles) -> int:
+def _with_interpreter(words: list[str]) -> list[str]:
+    """So that a script runs without its run bit, or without a #! line."""
+    if "/" not in words[0] or (
+        not words[0].endswith(SHELL_SUFFIXES) and os.access(words[0], os.X_OK)
+    ):
+        return words
+    with Path(words[0]).open("rb") as file:
+        first = os.fsdecode(file.readline(256))
+    interpreter = shlex.split(first[2:]) if first.startswith("#!") else []
+    return [*(interpreter or [shutil.which("bash") or "sh"]), *words]
+
+
+def _launched(words: list[str], edited: dict[str, str]) -> list[str]:
+    """A shell is handed the launched text of its script. Scripts that it calls cannot be."""
+    left = {path: copy for path, copy in edited.items() if path.endswith(SHELL_SUFFIXES)}
+    for index, word in enumerate(words[:4]):
+        if index and words[index - 1].endswith("sh") and os.path.realpath(word) in left:
+            text = Path(left.pop(os.path.realpath(word))).read_text(errors="surrogateescape")
+            words = [*words[:index], "-c", text, *words[index:]]
+            break
+    if left:
+        raise Changed(
+            f"{listed(list(left))} has changed since the launch, and the command may call it. Undo "
+            "that, or take it with `paceline resume`."
+        )
+    return words
+
+
+def _run(plan: Plan, rank: int, files: RankFiles) -> int:
     own_pid = os.getpid()
     try:
         _watch(files)
         _put_off_nccl_timeout(plan)
         if plan.deterministic:
             use_deterministic_kernels()
-        seed_all(rank_seed(plan.seed, int(os.environ["RANK"])))
+        seed_all(rank_seed(plan.seed, rank))
         _forget_warm_import()
         os.chdir(plan.workdir)
         os.environ["PWD"] = plan.workdir
@@ -81,6 +134,8 @@ def _run(plan: Plan, files: RankFiles) -> int:
     except BaseException as error:
         if os.getpid() != own_pid:  # the script forked
             raise
+        if isinstance(error, KeyboardInterrupt) and own_pulse().was_asked_to_stop:
+            return as_status(-signal.SIGINT)
         report_exception(error, files)
         return 1
     return 0
@@ -114,11 +169,16 @@ def _watch(files: RankFiles) -> None:
     """Let the launcher see stacks, and the steps of a script that has its own loop."""
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
+    from paceline.launch import debugger
+    from paceline.launch.probe import Probe
+
     pulse = own_pulse()
+    vars(sys.modules["pdb"])["set_trace"] = debugger.set_trace  # its own would find no keyboard
     faulthandler.enable()
-    faulthandler.register(DUMP_SIGNAL, os.open(files.stack, os.O_WRONLY | os.O_CREAT, 0o600))
+    stack = os.open(files.stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    faulthandler.register(DUMP_SIGNAL, stack)
     pulse.dumps_stacks = True
-    answer_about_gpu(pulse)
+    Probe(pulse).start()
     last_step_at: list[float] = []
 
     def count_step(*_: Any) -> None:
@@ -158,4 +218,4 @@ def _hold_process_group() -> None:
 
 if __name__ == "__main__":
     run = RunFolder(Folder.at(os.environ[RUN_FOLDER_VARIABLE]))
-    sys.exit(_run(run.plan().as_run_here(), RankFiles(Path(sys.argv[1]))))
+    sys.exit(_run(_as_given(run.plan()), int(sys.argv[1]), RankFiles(Path(sys.argv[2]))))

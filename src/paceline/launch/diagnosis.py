@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from paceline.plan import EXIT_REPLACE_ME
-from paceline.signals import describe_exit, signal_name
+from paceline.signals import as_status, describe_exit, signal_name
 from paceline.store.attempts import Cause, PodReport, RankReport
 
 # Where a rank stands when it waits for the others.
@@ -17,11 +17,15 @@ _WAITING = re.compile(
     r"torch/(distributed|autograd|nn/parallel)/|"
     r"paceline/(core|training/(averaging|distributed|neighbours|parallel|process_group|vote))"
 )
+_AS_ASKED = (EXIT_REPLACE_ME, as_status(-signal.SIGINT))
 _BLOCKING = "run with --env CUDA_LAUNCH_BLOCKING=1"
 _ADVICE = {
     r"(CUDA|HIP)( error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED": (
         "The GPU's memory is full. Lower the batch size and accumulate gradients, train in "
         "bfloat16, or shard the model. `nvidia-smi` shows whether another process holds some."
+    ),
+    r"You set `devices=\d+` (and `num_nodes=\d+` )?in Lightning": (
+        "Pass --nproc with that number, or let Lightning start its ranks: `paceline run -- python`."
     ),
     r"does not have a deterministic implementation": (
         "Replace that operation, or run without --deterministic."
@@ -63,7 +67,7 @@ def first_cause(pods: Sequence[PodReport], hung_seconds: float | None) -> Cause 
 def _failed_by_itself(rank: RankReport) -> bool:
     if rank.error:
         return not rank.error.is_consequence
-    left_as_asked = rank.signalled and rank.exit_code in (-signal.SIGTERM, EXIT_REPLACE_ME)
+    left_as_asked = rank.signalled and as_status(rank.exit_code or 0) in _AS_ASKED
     return rank.exit_code not in (None, 0) and not rank.preempted and not left_as_asked
 
 
@@ -161,7 +165,7 @@ def _in_brief(rank: RankReport) -> str:
 
 def _hang(ranks: Sequence[RankReport], what: str) -> Cause:
     stuck = [rank for rank in ranks if rank.exit_code is None]
-    stacks = {rank.rank: _main_stack(rank.stack) for rank in stuck if rank.stack}
+    stacks = {rank.rank: main_stack(rank.stack) for rank in stuck if rank.stack}
     shown = {str(number): stack for number, stack in stacks.items()}
     odd = _odd_one_out(stuck, stacks)
     advice = ""
@@ -185,18 +189,19 @@ def _hang(ranks: Sequence[RankReport], what: str) -> Cause:
 def _odd_one_out(stuck: Sequence[RankReport], stacks: dict[int, str]) -> RankReport | None:
     sharing = Counter(stacks.values())
 
-    def oddness(rank: RankReport) -> tuple[bool, bool, bool, int, int]:
+    def oddness(rank: RankReport) -> tuple[int, ...]:
         stack = stacks.get(rank.rank, "")
         innermost = "".join(stack.splitlines()[-2:])
         is_waiting = bool(_WAITING.search(innermost))
         # A rank that waits in NCCL has a busy GPU, wherever its Python stands.
-        return rank.frozen, not rank.gpu_is_busy, not is_waiting, -sharing[stack], -(rank.step or 0)
+        is_free = (not rank.gpu_is_busy, not is_waiting)
+        return rank.frozen, -rank.collectives, *is_free, -sharing[stack], -(rank.step or 0)
 
     is_all_alike = len(stuck) > 1 and len(set(map(oddness, stuck))) == 1
     return None if is_all_alike else max(stuck, key=oddness)
 
 
-def _main_stack(dump: str) -> str:
+def main_stack(dump: str) -> str:
     """Of faulthandler's dump, the main thread, in the order of a traceback."""
     frames = [line for line in dump.strip().split("\n\n")[-1].splitlines() if line.startswith("  ")]
     return "\n".join(line for line in reversed(frames) if not _LAUNCHER_FRAME.search(line))

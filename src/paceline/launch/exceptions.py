@@ -6,7 +6,7 @@ import time
 import traceback
 from pathlib import Path
 
-from paceline.errors import Changed, Diverged, InvalidHP, PacelineError, UsageError
+from paceline.errors import Changed, Diverged, InvalidHP, PacelineError, UnusedValues, UsageError
 from paceline.launch.rank_files import RankFiles
 from paceline.masking import mask
 from paceline.pulse import PEER_HAS_GONE
@@ -14,7 +14,7 @@ from paceline.store.attempts import RankError
 
 _PACKAGE = str(Path(__file__).parents[1])
 _LONGEST_TEXT = 20_000
-_KINDS: dict[type, str] = {Changed: "change", Diverged: "divergence"}
+_KINDS: dict[type, str] = {Changed: "change", Diverged: "divergence", UnusedValues: "unused"}
 # How gloo, NCCL and the store say that another process has gone.
 _PEER_IS_GONE = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Connection refused|Broken pipe|Socket closed"

@@ -3,17 +3,15 @@
 There is no driver to lose: lanes claim trials, and trials meet their rungs, through the store.
 """
 
-import contextlib
 import os
 import time
-import zipfile
-import zlib
 from pathlib import Path
 
 from paceline import plan as variables
 from paceline.launch.launcher import Launcher, Pod
 from paceline.plan import EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
 from paceline.records import to_json
+from paceline.search.placeholders import unused_values
 from paceline.search.trials import MOST_DRAWS, trial_name, trial_plan
 from paceline.store.attempts import Cause, End, Member, Outcome, Start
 from paceline.store.copying import copy_folder
@@ -54,8 +52,12 @@ class Lane:
                 self._pod.warm_up(self._plan)
                 if not finished and place > 1 and not self._plan.shipped:
                     self._wait_for_first_step()
-                if not self._fill(place):
+                if self._has_given_up(attempt):
+                    return EXIT_DONE
+                if not self._fill(place, attempt):
                     return EXIT_REPLACE_ME
+                if self._has_given_up(attempt):
+                    return EXIT_FAILED
         is_over = len(files.finished_places()) == self._search.trials
         return self._conclude(attempt) if is_over else EXIT_DONE
 
@@ -78,14 +80,21 @@ class Lane:
     def _wait_for_first_step(self) -> None:
         """Local trials share a disk, and most begin by downloading their data to one place."""
         first = self._run.trial(trial_name(self._run.name, 1))
-        while not self._pod.must_leave and not any(each.end for each in first.attempts.history()):
+        is_in_doubt = unused_values(trial_plan(self._plan, 1, 1))
+        while not self._pod.must_leave and not self._run.search.finished_places():
+            if any(a.end and not _has_unused_values(a.end) for a in first.attempts.history()):
+                return
             pods = first.presences.read(self._plan.launch).values()
-            has_stepped = any(pod.vitals and pod.vitals.step for pod in pods)
-            if has_stepped or self._run.search.finished_places():
+            vitals = (pod.vitals for pod in pods if pod.vitals and pod.vitals.step)
+            if any(each.has_read_hparams or not is_in_doubt for each in vitals):
                 return
             time.sleep(_POLL_SECONDS)
 
-    def _fill(self, place: int) -> bool:
+    def _has_given_up(self, attempt: int) -> bool:
+        end = self._run.attempts.files(attempt).end.read()
+        return bool(end and _has_unused_values(end))
+
+    def _fill(self, place: int, attempt: int) -> bool:
         """Whether the place has got its result. A trial that is turned down is drawn again."""
         for draw in range(1, MOST_DRAWS + 1):
             run = self._run.trial(trial_name(self._run.name, place, draw))
@@ -99,6 +108,8 @@ class Lane:
             if not is_rejected or self._search.is_grid or draw == MOST_DRAWS:
                 break
             self._say(f"{run.name}: {end and end.cause and end.cause.message}")
+        if end and _has_unused_values(end):  # first, so that no other lane takes a trial
+            self._run.attempts.files(attempt).end.create(end)
         has_failed = is_rejected or bool(end and end.gave_up)
         if has_failed and not is_rejected:
             Rungs(run, plan).enter_as_failed()
@@ -122,11 +133,6 @@ class Lane:
         self._say(
             f"{run.name} starts: {describe(standing_of(run).hparams) or 'as the config says'}"
         )
-        if not plan.shipped and (edited := _edited_modules(self._run, plan.workdir)):
-            self._say(
-                f"warning: {run.name} gets other code than the search began with, so its result "
-                f"may not compare: {', '.join(edited[:5])} changed."
-            )
         output = Folder.at(run.output.path)
         if self._mirror and not run.folder.is_local:
             mirror = Path(self._mirror, run.folder.path.removeprefix(f"{self._run.folder.path}/"))
@@ -159,6 +165,8 @@ class Lane:
             if best.value is not None:
                 value = f"{self._metric} {format_value(best.value)}"
                 self._say(f"the best is {best.run.name}, with {value}: {describe(best.hparams)}")
+            else:
+                self._say(f"no trial has reported {self._metric}, so none is ranked as the best.")
         if self._index == 0:
             ended.create(end)
         return EXIT_DONE if end.gave_up is None or self._index else EXIT_FAILED
@@ -173,18 +181,8 @@ class Lane:
             print(f"paceline: {text}", flush=True)
 
 
-def _edited_modules(search: RunFolder, folder: str) -> list[str]:
-    """A local run works in the user's folder, and not in its snapshot."""
-    with contextlib.suppress(OSError, IndexError):
-        with zipfile.ZipFile(Path(search.code.path, search.code.names()[-1])) as archive:
-            saved = {e.filename: e.CRC for e in archive.infolist() if e.filename.endswith(".py")}
-        now = {name: Path(folder, name) for name in saved}
-        return [
-            n
-            for n, path in now.items()
-            if path.exists() and zlib.crc32(path.read_bytes()) != saved[n]
-        ]
-    return []
+def _has_unused_values(end: End) -> bool:
+    return bool(end.cause and end.cause.kind == "unused")
 
 
 def _last_end(run: RunFolder) -> End | None:

@@ -1,8 +1,7 @@
-"""The processes of one pod in one attempt: its ranks, and the agent that numbers them."""
+"""The processes of one pod in one attempt: its ranks, and the host of their TCPStore."""
 
 import contextlib
 import functools
-import json
 import os
 import signal
 import socket
@@ -11,16 +10,22 @@ from pathlib import Path
 
 from paceline.launch import bootstrap, warm
 from paceline.launch.child import Child
+from paceline.launch.environment import variables_of_rank
 from paceline.launch.gpu_faults import GpuOutput
+from paceline.launch.launched_code import edited_files
+from paceline.launch.processes import kill_all_with
 from paceline.launch.rank_files import RankFiles
 from paceline.memory import oom_kills
 from paceline.plan import ECHO_VARIABLE, Plan
-from paceline.pulse import Phase, Pulse
+from paceline.pulse import PULSE_VARIABLE, Phase, Pulse
 from paceline.shared_files import SNAPSHOTS_VARIABLE, SnapshotMemory
 from paceline.store.attempts import Member, RankError, RankReport, Start
 from paceline.store.log_pump import LogPump
 from paceline.store.logs import LogWriter
 from paceline.store.runs import RunFolder
+
+_CLEAN_UP_SECONDS = 30.0
+"""As under torchrun, for what a shell has started to end after the shell."""
 
 
 class Rank:
@@ -44,8 +49,9 @@ class Rank:
             return False
         if self.process.exit_code is None:
             return True
-        # A shell dies of SIGTERM at once, while the Trainer that it started is still saving.
-        is_saving = self.signalled and Phase(self.pulse.phase).in_fit
+        # A shell dies of the signal at once, while the script that it started is still saving.
+        has_time = time.time() < (self.process.exited_at or 0) + _CLEAN_UP_SECONDS
+        is_saving = self.signalled and (has_time or Phase(self.pulse.phase).in_fit)
         return is_saving and self.process.signal_group(0)
 
     @property
@@ -53,10 +59,10 @@ class Rank:
         exited_badly = self.process.exit_code not in (None, 0) and not self.killed
         return (exited_badly and not self.pulse.preempted) or self.error is not None
 
-    def ask_to_save(self) -> None:
+    def ask_to_save(self, number: int) -> None:
         if not self.signalled and self.process.poll() is None:
-            self.signalled = True
-            self.process.signal_group(signal.SIGTERM)
+            self.signalled = self.pulse.was_asked_to_stop = True
+            self.process.signal_group(number)
 
     def kill(self) -> None:
         self.killed = self.killed or self.process.poll() is None
@@ -82,6 +88,9 @@ class Rank:
             gpu_assertion=self.output.assertion,
             nccl_timeout=self.output.timed_out,
             gpu_is_busy=pulse.gpu_is_busy,
+            collectives=pulse.collectives,
+            has_own_loop=pulse.phase == Phase.OWN_LOOP,
+            has_read_hparams=pulse.has_read_hparams,
         )
 
 
@@ -96,43 +105,33 @@ class Ranks:
         listener: socket.socket | None,
         snapshots: SnapshotMemory | None,
     ) -> None:
-        from paceline.launch.agent import run_agent  # not before `warm.up` has set the threads
-
         self.logs = LogPump()
         self.all: list[Rank] = []
-        self._oom_kills = oom_kills()
-        gates = {number: os.pipe() for number in start.ranks_of(me)}
-        openers = [opener for _, opener in gates.values()]
+        self._oom_kills, self._scratch = oom_kills(), scratch
         echo = int(os.environ[ECHO_VARIABLE]) if plan.shipped else None
-
-        # The agent comes first, so that it meets the other nodes while the ranks are forked.
-        variables = {
-            "TORCHELASTIC_RUN_ID": run.name,
-            "TORCHELASTIC_RESTART_COUNT": str(start.number - 1),
-            "TORCHELASTIC_MAX_RESTARTS": str(plan.max_restarts),
-        }
-        agent = functools.partial(run_agent, start, me, listener, openers, variables)
         scratch.mkdir(parents=True)
-        self._agent_output = scratch / "agent.log"
-        self.agent = Child(agent, os.open(self._agent_output, os.O_WRONLY | os.O_CREAT, 0o600))
-        for opener in openers:
-            os.close(opener)
+        self._host_output = scratch / "store-host.log"
+        self.store_host: Child | None = None
+        # A lone rank, or a launcher of the user's, hosts its own store on the port that is freed.
+        if listener and plan.rank_variables and start.world_size > 1:
+            from paceline.launch.store_host import host_store  # after `warm.up` has set the threads
+
+            output_file = os.open(self._host_output, os.O_WRONLY | os.O_CREAT, 0o600)
+            self.store_host = Child(functools.partial(host_store, start, listener), output_file)
         if listener:
             listener.close()
+        source = run.read_job()["source"]
+        is_first = start.number == 1 and not plan.trial
+        edited = {} if plan.shipped or is_first else edited_files(run, source["code"], scratch)
 
-        def become_rank(gate: int, files: RankFiles, memory: str) -> None:
+        def become_rank(number: int, files: RankFiles, memory: str) -> None:
             self.logs.forget()
-            for other, _ in gates.values():
-                os.close(other)
-            with os.fdopen(gate) as pipe:
-                line = pipe.readline()
-            while not line:  # the agent has died, and the launcher will say so
-                signal.pause()
-            os.environ.update({**json.loads(line), SNAPSHOTS_VARIABLE: memory})
-            bootstrap.become(plan, files, in_place=warm.can_fork(plan))
+            variables = variables_of_rank(run.name, plan, start, me, number)
+            os.environ.update({k: v for k, v in variables.items() if k not in source["env"]})
+            os.environ[SNAPSHOTS_VARIABLE] = memory
+            bootstrap.become(plan, number, files, edited, in_place=warm.can_fork(plan))
 
-        while gates:
-            gate, _ = gates.pop(number := min(gates))
+        for number in start.ranks_of(me):
             files = RankFiles(scratch / f"rank-{number}")
             files.folder.mkdir()
             pulse = Pulse.at(files.pulse)
@@ -140,39 +139,43 @@ class Ranks:
             memory = (
                 snapshots.variable_for(number, start.world_size, start.number) if snapshots else ""
             )
-            body = functools.partial(become_rank, gate, files, memory)
+            body = functools.partial(become_rank, number, files, memory)
             process = Child(body, self.logs.open(output))
-            os.close(gate)
             self.all.append(Rank(number, files, pulse, process, output))
 
     def poll(self) -> None:
-        self.agent.poll()
+        if self.store_host:
+            self.store_host.poll()
         for rank in self.all:
             if rank.process.exit_code is None and rank.process.poll() == -signal.SIGKILL:
                 rank.out_of_memory = not rank.killed and oom_kills() > self._oom_kills
 
-    def agent_output(self) -> str:
-        return self._agent_output.read_text(errors="replace").strip()
+    def store_host_output(self) -> str:
+        return self._host_output.read_text(errors="replace").strip()
 
     def dump_stacks(self) -> None:
         asked = [r for r in self.all if r.is_running and r.pulse.dumps_stacks and not r.frozen]
         for rank in asked:
-            rank.pulse.asks_about_gpu = rank.pulse.uses_gpu
+            rank.files.stack.write_bytes(b"")
             with contextlib.suppress(ProcessLookupError):
                 os.kill(rank.process.pid, bootstrap.DUMP_SIGNAL)
         deadline, before = time.monotonic() + 2, None
         while time.monotonic() < deadline:
             stacks = [rank.files.read_stack() for rank in asked]
-            is_answered = not any(rank.pulse.asks_about_gpu for rank in asked)
-            if all(stacks) and stacks == before and is_answered:
+            if all(stacks) and stacks == before:
                 return
             before = stacks
             time.sleep(0.05)
 
     def kill(self) -> None:
-        for process in (self.agent, *(rank.process for rank in self.all)):
+        for process in self._processes:
             process.kill()
+        kill_all_with(PULSE_VARIABLE, f"{self._scratch}/")
 
     def wait(self) -> None:
-        for process in (self.agent, *(rank.process for rank in self.all)):
+        for process in self._processes:
             process.wait()
+
+    @property
+    def _processes(self) -> list[Child]:
+        return [*filter(None, [self.store_host]), *(rank.process for rank in self.all)]

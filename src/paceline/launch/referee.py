@@ -4,6 +4,7 @@ import time
 
 from paceline.launch.peers import Peers
 from paceline.launch.verdict import Evidence, announcement, decide
+from paceline.search.placeholders import unused_values
 from paceline.store.attempts import Member, PodReport, Start
 from paceline.store.presence import Vitals
 from paceline.store.runs import RunFolder
@@ -33,14 +34,18 @@ class Referee:
         reports = self._reports()
         if None in reports:
             return False
+        plan, pods = self._run.plan(), [report for report in reports if report]
+        has_own_loop = any(rank.has_own_loop for pod in pods for rank in pod.ranks)
         evidence = Evidence(
-            [report for report in reports if report],
+            pods,
             self._files.save_request.read(),
             self._files.kill_request.read(),
+            plan.may_restart_any_script or self._run.can_resume(plan, has_own_loop),
+            unused_values(plan) if plan.trial else None,
         )
         history = self._run.attempts.history()[: self._start.number - 1]
         earlier = [a.end for a in history if a.end and a.start.launch == self._start.launch]
-        max_restarts = self._run.plan().max_restarts
+        max_restarts = plan.max_restarts
         end = decide(evidence, earlier, max_restarts, time.time())
         if self._files.end.create(end) and (text := announcement(end, earlier, max_restarts)):
             print(f"paceline: {text}", flush=True)

@@ -13,6 +13,10 @@ class Evidence:
     pods: Sequence[PodReport]
     save_request: SaveRequest | None = None
     kill_request: KillRequest | None = None
+    may_restart: bool = True
+    """paceline can resume the script, or the user has asked for restarts."""
+    unused_values: str | None = None
+    """What to say if no rank has read the trial's hyperparameters."""
 
 
 def decide(evidence: Evidence, earlier: Sequence[End], max_restarts: int, now: float) -> End:
@@ -22,6 +26,11 @@ def decide(evidence: Evidence, earlier: Sequence[End], max_restarts: int, now: f
     cause = first_cause(evidence.pods, hung_seconds)
     step = furthest_step(evidence.pods)
     outcome = _outcome(evidence, cause)
+    if outcome is Outcome.PREEMPTED and not evidence.may_restart:
+        outcome, cause = Outcome.FAILED, Cause("signal", "it was preempted", signal="SIGTERM")
+    has_read = any(rank.has_read_hparams for rank in ranks)
+    if outcome is Outcome.SUCCEEDED and evidence.unused_values and not (cause or has_read):
+        outcome, cause = Outcome.FAILED, Cause("unused", evidence.unused_values)
     gave_up, delay, drops_snapshots = None, 0.0, False
     if outcome is Outcome.FAILED:
         assert cause is not None
@@ -31,6 +40,10 @@ def decide(evidence: Evidence, earlier: Sequence[End], max_restarts: int, now: f
         drops_snapshots = is_repeat and is_suspect
         is_hopeless = is_repeat and not drops_snapshots
         gave_up = _reason_to_give_up(cause, is_hopeless, len(failures), max_restarts)
+        if not (gave_up or evidence.may_restart):
+            gave_up = (
+                "paceline cannot resume this script, so it restarts it only with --max-restarts"
+            )
         delay = delay_before_retry(_fruitless_retries([*(end.step for end in failures), step]))
     elif cause and cause.kind == "lost":
         cause = None  # ranks that were not yet training just die of the request to save
@@ -93,8 +106,8 @@ def _reason_to_give_up(
         return "only `resume` takes changes"
     if cause.kind == "divergence" and is_hopeless:
         return "it diverged again after a restart from finite weights"
-    if cause.kind == "mistake":
-        return "a restart would not mend this"
+    if cause.kind in ("mistake", "unused"):
+        return "a restart would not fix this"
     if is_hopeless:
         return "it failed in the same way at the same step twice"
     if failures >= max_restarts:

@@ -35,10 +35,12 @@ def up(plan: Plan) -> None:
     if plan.nproc * plan.most_pods > 1 or plan.search:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
     gc.disable()  # it would search these imports for garbage again and again, and find little
-    importlib.import_module("paceline.launch.agent")
+    if plan.program.kind != "command" or (plan.rank_variables and plan.nproc * plan.max_nodes > 1):
+        importlib.import_module("paceline.launch.store_host")
     if can_fork(plan) and plan.program.kind != "command":
         importlib.import_module("torch._dynamo")  # the first optimizer would pull it in
-        importlib.import_module("paceline.pytorch")
+        for name in ("pytorch", "launch.probe", "launch.debugger"):
+            importlib.import_module(f"paceline.{name}")
         with contextlib.suppress(ImportError):  # the first report of each attempt would
             importlib.import_module("tensorboard.compat.proto.event_pb2")
             importlib.import_module("tensorboard.summary.writer.record_writer")

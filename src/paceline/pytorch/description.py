@@ -1,11 +1,14 @@
 """What a checkpoint needs for its trial to be built again: hyperparameters and source files."""
 
 import contextlib
+import importlib
 import sys
 import sysconfig
 from pathlib import Path
 
 from paceline.masking import without_secrets
+from paceline.plan import PAYLOAD_FOLDER
+from paceline.project_root import project_root
 from paceline.pytorch.settings import TrialSettings
 from paceline.records import dump_json
 from paceline.training.checkpoint.files import LOAD_DATA_FILE
@@ -28,7 +31,7 @@ def describe_trial(trial: object | None, settings: TrialSettings) -> dict[str, b
             spec = sys.modules[module_name].__spec__
             module_name = spec.name if spec else path.stem
         depth = module_name.count(".") + (path.name == "__init__.py")
-        files = _imported_files(path.parents[min(depth, len(path.parents) - 1)])
+        files = _imported_files(path.parents[min(depth, len(path.parents) - 1)], path)
     load_data = {
         "trial_type": "PyTorchTrial",
         "experiment_config": without_secrets(settings._exp_conf),
@@ -39,7 +42,15 @@ def describe_trial(trial: object | None, settings: TrialSettings) -> dict[str, b
     return {**files, LOAD_DATA_FILE: dump_json(jsonable(load_data), indent=2).encode()}
 
 
-def _imported_files(root: Path) -> dict[str, bytes]:
+def _is_left_out(root: Path, path: Path) -> bool:
+    """A pod lacks the rule's libraries, and has only the files that the rule has let through."""
+    if Path(PAYLOAD_FOLDER).exists():
+        return False
+    project = importlib.import_module("paceline.store.project")
+    return bool(project.is_left_out(project_root(root), path))
+
+
+def _imported_files(root: Path, main: Path) -> dict[str, bytes]:
     installed = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib")]
     installed.append(Path(__file__).resolve().parents[1])
     skipped = (f"{sys.base_prefix}/lib", *(f"{folder}/" for folder in installed))
@@ -52,7 +63,8 @@ def _imported_files(root: Path) -> dict[str, bytes]:
         if name.startswith(skipped) or not name.startswith("/"):
             continue
         path = Path(name).resolve()
-        if path.is_relative_to(root) and not any(map(path.is_relative_to, installed)):
+        is_own = path.is_relative_to(root) and not any(map(path.is_relative_to, installed))
+        if is_own and (path == main or not _is_left_out(root, path)):
             with contextlib.suppress(OSError):
                 size += path.stat().st_size
                 if size <= _MOST_CODE_BYTES:

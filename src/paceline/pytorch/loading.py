@@ -14,6 +14,7 @@ from paceline.pytorch.description import CODE_FOLDER
 from paceline.pytorch.startup import refusing_to_train
 from paceline.pytorch.trial import PyTorchTrial
 from paceline.records import load_json
+from paceline.store.folder import Folder
 from paceline.training import sharding
 from paceline.training.checkpoint import files, sharded
 from paceline.training.checkpoint.portable import thaw
@@ -51,10 +52,7 @@ def load_trial_from_checkpoint_path(
 ) -> Any:
     """The trial with its models' weights. Without `trial_class`, the checkpoint's code is run."""
     folder = locate(os.fspath(path))
-    try:
-        load_data = load_json(folder.read(files.LOAD_DATA_FILE) or b"{}")
-    except ValueError as error:
-        raise FormatError(f"{folder}/{files.LOAD_DATA_FILE} is not JSON: {error}") from None
+    load_data = _load_data(folder)
     context = CheckpointLoadContext(load_data.get("hparams"), load_data.get("experiment_config"))
     if trial_class is not None:
         trial = trial_class(context, **(trial_kwargs or {}))
@@ -76,6 +74,16 @@ def load_trial_from_checkpoint_path(
     for model, saved in zip(context.models, weights, strict=True):
         files.load_weights(model, saved, where)
     return trial
+
+
+def _load_data(folder: Folder) -> dict[str, Any]:
+    """Up to Determined 0.17.6 it is in metadata.json, whose config's entrypoint names the class."""
+    name = files.LOAD_DATA_FILE if folder.size(files.LOAD_DATA_FILE) else "metadata.json"
+    try:
+        data = dict(load_json(folder.read(name) or b"{}"))
+    except (ValueError, TypeError) as error:
+        raise FormatError(f"{folder}/{name} is not a JSON object: {error}") from None
+    return {"trial_cls_spec": str((data.get("experiment_config") or {}).get("entrypoint")), **data}
 
 
 def _class_in(code: Path, spec: str) -> tuple[str, str]:

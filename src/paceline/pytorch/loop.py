@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paceline.core.cluster_info import get_cluster_info
-from paceline.errors import InvalidCall, InvalidValue, did_you_mean
+from paceline.errors import InvalidCall, InvalidValue, UnusedValues, did_you_mean
 from paceline.pulse import Phase, own_pulse
 from paceline.pytorch import leaving
 from paceline.pytorch.description import describe_trial
@@ -23,8 +23,10 @@ from paceline.pytorch.schedule import (
 )
 from paceline.pytorch.settings import TrialSettings
 from paceline.pytorch.startup import join_ranks
+from paceline.search.placeholders import unused_values
 from paceline.training import random_state
 from paceline.training.batches import batch_to_device, to_device
+from paceline.training.current_run import current_run
 from paceline.training.data.adoption import adopted, draw_as_torch_would
 from paceline.training.data.choice import Feeds
 from paceline.training.data.feed import Position, Step
@@ -59,7 +61,9 @@ class Loop:
             {"metric": metric, "smaller_is_better": smaller_is_better},
             get_cluster_info(),
         )
-        config = info.trial._config if info else {"searcher": searcher}
+        config = dict(info.trial._config) if info else {}
+        if not config.get("searcher", {}).get("metric"):
+            config["searcher"] = {**config.get("searcher", {}), **searcher}
         self._settings = TrialSettings(
             info.trial._hparams if info else None, config, replica.distributed
         )
@@ -103,6 +107,9 @@ class Loop:
         """
         if count is not None and steps is not None:
             raise InvalidValue("epochs takes a count or steps=, not both.")
+        unused = (run := current_run()) and run.plan.trial and unused_values(run.plan)
+        if unused and not any(self.distributed.allgather(own_pulse().has_read_hparams)):
+            raise UnusedValues(unused)
         length = Epoch(count) if count is not None else None if steps is None else Batch(steps)
         schedule = make_schedule(
             self._settings,

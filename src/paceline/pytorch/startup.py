@@ -10,7 +10,7 @@ import torch
 
 from paceline.core.cluster_info import TrialInfo, get_cluster_info
 from paceline.errors import InvalidCall, InvalidHP, InvalidType, InvalidValue
-from paceline.pulse import PULSE_VARIABLE
+from paceline.pulse import PULSE_VARIABLE, own_pulse
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.seeds import rank_seed, reseed_untouched, seed_all, use_deterministic_kernels
 from paceline.training import random_state
@@ -46,6 +46,7 @@ def init(
     replica = join_ranks(distributed)
     if info := get_cluster_info():
         exp_conf, hparams = info.trial._config, _trial_hparams(hparams, info.trial)
+        own_pulse().has_read_hparams = True
         if aggregation_frequency == 1:
             aggregation_frequency = exp_conf["optimizations"]["aggregation_frequency"]
     replica.aggregation_frequency = aggregation_frequency
@@ -70,6 +71,11 @@ def join_ranks(distributed: DistributedContext | None = None) -> Replica:
         )
     if (run := current_run()) and run.plan.deterministic:  # a command's launcher could not
         use_deterministic_kernels()
+    if run and run.plan.nodes > 1 and not distributed and "RANK" not in os.environ:
+        raise InvalidCall(
+            "this command runs on several nodes, and nothing has given it a rank. Pass --nproc, or "
+            "start it with torchrun."
+        )
     distributed = distributed or DistributedContext.from_torch_distributed()
     replica = Replica(distributed, _claim_device(distributed))
     _settle_seeds(distributed)

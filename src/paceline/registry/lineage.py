@@ -1,14 +1,13 @@
 """Where a model's weights came from, copied out of its run so that it outlives the run."""
 
 import hashlib
-import io
-import zipfile
 from typing import Any
 
-from paceline.masking import masked_arguments
+from paceline.masking import split_off_secrets
 from paceline.records import load_json, to_json
 from paceline.store.catalog import digest_of
 from paceline.store.checkpoints import Manifest
+from paceline.store.code_archive import code_archive
 from paceline.store.folder import Folder
 from paceline.store.metrics import COUNTERS, VALIDATION, read_metrics
 from paceline.store.runs import RunFolder
@@ -31,7 +30,7 @@ def of_run(run: RunFolder, checkpoint: Manifest | None = None) -> dict[str, Any]
         **({} if step is None else {"step": step}),
         "hparams": plan.experiment.hparams if plan.experiment else {},
         "metrics": without_counters(metrics),
-        "args": [] if plan.experiment else masked_arguments(plan.program.args),
+        "args": [] if plan.experiment else split_off_secrets(plan.program.args)[0],
         "seed": plan.seed,
         "code": _code_digest(top.code, launch),
         "data": [to_json(used) for used in top.data.up_to(launch)],
@@ -62,9 +61,7 @@ def without_counters(metrics: dict[str, Any] | None) -> dict[str, Any]:
 
 def _code_digest(code: Folder, launch: int) -> str | None:
     """Of the files, as a dataset's: a zip's own bytes would depend on times of change."""
-    names = [name for name in code.names() if name <= f"{launch:06d}.zip"]
-    if not names:
+    if (archive := code_archive(code, launch)) is None:
         return None
-    with zipfile.ZipFile(io.BytesIO(code.read(names[-1]) or b"")) as archive:
-        files = archive.namelist()
-        return digest_of((name, hashlib.sha256(archive.read(name)).hexdigest()) for name in files)
+    files = archive.namelist()
+    return digest_of((name, hashlib.sha256(archive.read(name)).hexdigest()) for name in files)

@@ -6,14 +6,17 @@ image lacks it. Tests read these files back with it.
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from paceline.errors import InvalidType
 
+_LONGEST_HEADER = 100_000_000  # the format's own limit
 _CODES = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
@@ -54,14 +57,37 @@ def write_safetensors(path: Path | None, tensors: Mapping[str, LazyTensor]) -> N
                 file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
+def read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """The entry of each tensor, and where their data starts. Raises ValueError for damage."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(size - 8, _LONGEST_HEADER):
+            raise ValueError("its header is cut off")
+        header = json.loads(file.read(length))
+    try:
+        entries = {name: entry for name, entry in header.items() if name != "__metadata__"}
+        end = 0
+        for entry in sorted(entries.values(), key=lambda entry: entry["data_offsets"]):
+            bits = re.search("[0-9]+", entry["dtype"])
+            expected = [end, end + math.prod(entry["shape"]) * int(bits[0] if bits else 8) // 8]
+            if entry["data_offsets"] != expected:
+                raise ValueError("its tensors do not lie where its header says")
+            end = expected[1]
+    except (AttributeError, KeyError, TypeError):
+        raise ValueError("its header does not describe tensors") from None
+    if 8 + length + end != size:
+        raise ValueError(f"it has {size:,} bytes, and its header says {8 + length + end:,}")
+    return entries, 8 + length
+
+
 def first_with_nan(path: Path) -> str | None:
     """The name of such a tensor."""
     floats = {code: name for name, code in _CODES.items() if "float" in name}
+    entries, data = read_header(path)
     with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data = file.tell()
-        for name, entry in header.items():
-            if name != "__metadata__" and entry["dtype"] in floats and math.prod(entry["shape"]):
+        for name, entry in entries.items():
+            if entry["dtype"] in floats and math.prod(entry["shape"]):
                 start, end = entry["data_offsets"]
                 file.seek(data + start)
                 file.readinto(content := bytearray(end - start))

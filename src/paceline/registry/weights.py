@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from paceline.errors import FormatError, InvalidType, InvalidValue
-from paceline.registry.safetensors_file import LazyTensor, write_safetensors
+from paceline.registry.safetensors_file import LazyTensor, read_header, write_safetensors
 from paceline.store import shards
 from paceline.store.folder import Folder
 from paceline.tensor_files import is_sharded, plain_data_allowed
@@ -71,12 +71,9 @@ def convert_file(file: Path, folder: Path, where: str) -> None:
 
 
 def check_safetensors(file: Path, where: str) -> None:
-    from safetensors import SafetensorError, safe_open
-
     try:
-        with safe_open(file, "pt"):
-            pass
-    except SafetensorError as error:
+        read_header(file)
+    except ValueError as error:
         _refuse_pointer(file, where)
         raise FormatError(f"{where} is damaged ({error}). Save it again.") from None
 

@@ -6,8 +6,11 @@ there first decides, and losing any pod loses nothing.
 
 import enum
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from paceline.store.folder import Document, Folder, Format
+from paceline.store.folder import DamagedFile, Document, Folder, Format
+
+T = TypeVar("T")
 
 _FORMAT = Format("paceline.attempt")
 
@@ -104,6 +107,10 @@ class RankReport:
     """The collective in which NCCL gave up waiting."""
     gpu_is_busy: bool = False
     """At a hang, its GPU still had work to finish."""
+    collectives: int = 0
+    has_own_loop: bool = False
+    """It has stepped an optimizer outside the Trainer and `Loop`."""
+    has_read_hparams: bool = False
 
 
 @dataclass(frozen=True)
@@ -127,7 +134,7 @@ class PodTrouble:
 @dataclass(frozen=True)
 class Cause:
     kind: str
-    """exception, mistake, change, divergence, rejection, signal, exit, hang, pod or lost."""
+    """exception, mistake, change, divergence, unused, rejection, signal, exit, hang, pod, lost."""
     message: str
     rank: int | None = None
     pod: str | None = None
@@ -190,10 +197,18 @@ class Attempts:
         """Every attempt, oldest first. Only the last can still be open."""
         while True:
             files = self.files(len(self._ended) + 1)
-            start = files.start.read()
+            unknown = Start(len(self._ended) + 1, 0, 0.0, [], 1, "", 0)
+            start = _read_or(files.start, unknown)
             if start is None:
                 return list(self._ended)
-            end = files.end.read()
+            end = _read_or(files.end, End(start.time, Outcome.ABANDONED))
             if end is None:
                 return [*self._ended, Attempt(start, None)]
             self._ended.append(Attempt(start, end))
+
+
+def _read_or(document: Document[T], if_damaged: T) -> T | None:
+    try:
+        return document.read()
+    except DamagedFile:
+        return if_damaged

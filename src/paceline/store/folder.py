@@ -122,6 +122,9 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    def read_range(self, name: str, start: int, end: int) -> bytes:
+        return bytes(self.fs.cat_file(f"{self.path}/{name}", start=start, end=end))
+
     def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
         """Readers see the old content or the new, never a part."""
         if self.is_local:
@@ -160,9 +163,10 @@ class Folder:
 
     def _publish_locally(self, name: str, data: bytes, *, exclusive: bool, durable: bool) -> None:
         target = Path(self.path, name)
-        target.parent.mkdir(parents=True, exist_ok=True)
+        mode = _mode_of_made_folder(target.parent)
         draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
         try:
+            draft.touch(mode & 0o666)
             draft.write_bytes(data)
             if durable:
                 sync(draft)
@@ -174,6 +178,15 @@ class Folder:
                 sync(target.parent)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _mode_of_made_folder(folder: Path) -> int:
+    """What is made in a private folder is private too."""
+    try:
+        return folder.stat().st_mode & 0o777
+    except FileNotFoundError:
+        folder.mkdir(mode := _mode_of_made_folder(folder.parent), exist_ok=True)
+        return mode
 
 
 def sync(path: Path) -> None:

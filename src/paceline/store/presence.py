@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from paceline.store.attempts import Member
 from paceline.store.folder import DamagedFile, Document, Folder, Format
@@ -18,27 +18,37 @@ class PodState(str, enum.Enum):
 
 
 class Pace(str, enum.Enum):
-    """What counts as progress for a pod's ranks."""
+    """How long a pod's ranks may stand still."""
 
     STEPS = "steps"
-    """Only finishing a step."""
-    ACTIVITY = "activity"
-    """A step, output or use of the CPU."""
     PATIENT = "patient"
-    """As ACTIVITY, in a phase that may rightly take long."""
+    """In a phase that may rightly take long."""
     DONE = "done"
+
+
+@dataclass(frozen=True)
+class RankVitals:
+    rank: int
+    quiet_for: float = 0.0
+    """Seconds without a step, output or a new collective."""
+    idle_for: float = 0.0
+    """Without use of the CPU either."""
+    blocked_for: float = 0.0
+    """In one collective, or one wait for its GPU."""
+    frozen_for: float = 0.0
+    collectives: int = 0
 
 
 @dataclass(frozen=True)
 class Vitals:
     pace: Pace = Pace.PATIENT
-    since_beat: float = 0.0
-    since_activity: float = 0.0
-    frozen_for: float = 0.0
+    ranks: list[RankVitals] = field(default_factory=list)
+    """Those that run."""
     step_seconds: float = 0.0
     step: int | None = None
     total_steps: int | None = None
     train_seconds: float = 0.0
+    has_read_hparams: bool = False
 
 
 @dataclass(frozen=True)

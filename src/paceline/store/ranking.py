@@ -29,7 +29,8 @@ def standing_of(run: RunFolder) -> Standing:
     plan, reports, saved = run.plan(), read_metrics(run.metrics), run.checkpoints.published()
     assert plan.experiment is not None
     config = plan.experiment.config
-    values = (r.metrics.get(config["searcher"]["metric"]) for r in reports if r.group == VALIDATION)
+    metric = config["searcher"].get("metric", "")
+    values = (r.metrics.get(metric) for r in reports if r.group == VALIDATION)
     numbers = [
         value for value in values if isinstance(value, int | float) and not math.isnan(value)
     ]

@@ -1,7 +1,9 @@
 """The layout of the store, and of each run's folder in it."""
 
+import contextlib
 import dataclasses
 import os
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from paceline.store.checkpoints import Checkpoints
 from paceline.store.folder import Document, Folder, Format
 from paceline.store.pointer import FormerHomes, Pointer
 from paceline.store.presence import PodState, Presences
+from paceline.store.reserve import Reserve
 from paceline.store.searches import SearchFiles
 from paceline.store.trainings import Trainings
 from paceline.store.used_data import UsedDatasets
@@ -35,6 +38,10 @@ class RunFolder:
         self.pointer = Document(folder, _POINTER_FILE, Format("paceline.pointer"), Pointer)
         self.former_homes = Document(folder, "homes.json", Format("paceline.homes"), FormerHomes)
         self.trouble = Document(folder, "trouble.json", Format("paceline.trouble"), PodTrouble)
+        self.resumable: Document[dict[str, Any]] = Document(
+            folder, "resumable.json", Format("paceline.resumable"), dict
+        )
+        self.reserve = Reserve(folder)
         self.attempts = Attempts(folder / "attempts")
         self.presences = Presences(folder / "pods")
         self.checkpoints = Checkpoints(folder / "checkpoints")
@@ -50,7 +57,9 @@ class RunFolder:
         self.output = folder / "output"
 
     def exists(self) -> bool:
-        return any(self.folder.size(name) is not None for name in (JOB_FILE, _POINTER_FILE))
+        with contextlib.suppress(PermissionError):  # another user's
+            return any(self.folder.size(name) is not None for name in (JOB_FILE, _POINTER_FILE))
+        return False
 
     def remove(self) -> None:
         for name in (JOB_FILE, _POINTER_FILE):  # first, so that a half-removed run is absent
@@ -65,6 +74,16 @@ class RunFolder:
 
     def plan(self) -> Plan:
         return from_json(Plan, self.read_job()["plan"])
+
+    def has_resumable_script(self) -> bool:
+        return self.folder.size(self.resumable.name) is not None
+
+    def can_resume(self, plan: Plan, has_own_loop: bool = False) -> bool:
+        """Whether a restart goes on from a checkpoint, or does nothing twice that could harm."""
+        is_expected = plan.imports_trainer and not has_own_loop
+        if is_expected or plan.search or plan.program.kind == "manifest":
+            return True
+        return self.has_resumable_script()
 
     def trouble_in(self, launch: int) -> PodTrouble | None:
         trouble = self.trouble.read()
@@ -135,6 +154,12 @@ class Store:
 
     def run(self, name: str) -> RunFolder:
         return RunFolder(self._runs / name)
+
+    def make_folder_of(self, run: RunFolder) -> None:
+        """For its user alone, unless the store is a group's, as its setgid bit tells."""
+        (root := Path(self.folder.path)).mkdir(0o700, parents=True, exist_ok=True)
+        mode = 0o777 if root.stat().st_mode & stat.S_ISGID else 0o700
+        Path(run.folder.path).mkdir(mode, parents=True, exist_ok=True)
 
     def runs(self) -> list[RunFolder]:
         return [run for run in map(self.run, self._runs.names()) if run.exists()]

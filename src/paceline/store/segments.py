@@ -1,17 +1,19 @@
 """Streams of JSON lines. Each stream has one writer, and is cut into numbered segments."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from paceline.records import dump_json, load_json
-from paceline.store.folder import Folder, Format, sync
+from paceline.store.folder import DamagedFile, Folder, Format, sync
+from paceline.words import tell
 
 # An object store cannot append, so there the open segment is sent whole each time.
 _LOCAL_SEGMENT_BYTES = 16 * 2**20
 _REMOTE_SEGMENT_BYTES = 256 * 2**10
 _SUFFIX = ".jsonl"
+_BLOCK_BYTES = 64 * 2**10
 
 Line = dict[str, Any]
 
@@ -77,8 +79,16 @@ class StreamWriter:
 class StreamReader:
     """Reads every stream in a folder. Each call gives only what is new since the last."""
 
-    def __init__(self, folder: Folder, format: Format, skip: Collection[str] = ()) -> None:
-        self._folder, self._format, self._skip = folder, format, skip
+    def __init__(
+        self,
+        folder: Folder,
+        format: Format,
+        skip: Collection[str] = (),
+        is_wanted: Callable[[Line], bool] = bool,
+    ) -> None:
+        """`is_wanted` gets the header of each segment."""
+        self._folder, self._format, self._is_wanted = folder, format, is_wanted
+        self._skip = set(skip)
         self._offsets: dict[str, int] = {}
         self._headers: dict[str, Line] = {}
 
@@ -86,24 +96,67 @@ class StreamReader:
         """The header and the new lines of each segment that has grown, in name order."""
         news = {  # all of it first, so that a broken connection skips nothing
             name: self._folder.read(name, self._offsets.get(name, 0)) or b""
-            for name, size in self._folder.sizes().items()
-            if name.endswith(_SUFFIX)
-            and name not in self._skip
-            and size > self._offsets.get(name, 0)
+            for name, size in self._segments().items()
+            if size > self._offsets.get(name, 0)
         }
         for name, data in news.items():
-            whole = data[: data.rfind(b"\n") + 1]  # the rest is a line still being written
-            self._offsets[name] = self._offsets.get(name, 0) + len(whole)
-            lines = whole.splitlines()
+            *lines, unfinished = data.split(b"\n")
+            self._offsets[name] = self._offsets.get(name, 0) + len(data) - len(unfinished)
             if lines and name not in self._headers:
-                self._headers[name] = self._format.parse(lines.pop(0), f"{self._folder}/{name}")
+                self._take_header(name, lines.pop(0))
             if name in self._headers:
-                yield self._headers[name], _parse(lines)
+                yield self._headers[name], parse_lines(lines)
+
+    def skip_to_last(self, count: int) -> None:
+        """Leave at most `count` lines of each stream to be read, without reading the others."""
+        wanted: dict[str, int] = {}
+        for name, size in reversed(self._segments().items()):
+            stream = name.rsplit(".", 2)[0]
+            header, has_end, _ = self._folder.read_range(name, 0, _BLOCK_BYTES).partition(b"\n")
+            if has_end and self._take_header(name, header):
+                left = wanted.get(stream, count)
+                self._offsets[name], found = self._last_lines(name, len(header), size, left)
+                wanted[stream] = left - found
+
+    def _last_lines(self, name: str, first: int, end: int, count: int) -> tuple[int, int]:
+        """Where the last `count` lines start, and how many there are. `first` is a line's end."""
+        found = -1
+        while end > first:
+            start = max(first, end - _BLOCK_BYTES)
+            block = self._folder.read_range(name, start, end)
+            if found + block.count(b"\n") >= count:
+                return start + len(block.rsplit(b"\n", count - found)[0]) + 1, count
+            found, end = found + block.count(b"\n"), start
+        return first + 1, found
+
+    def _segments(self) -> dict[str, int]:
+        sizes = self._folder.sizes().items()
+        return {
+            name: size for name, size in sizes if name.endswith(_SUFFIX) and name not in self._skip
+        }
+
+    def _take_header(self, name: str, text: bytes) -> bool:
+        header = parse_header(self._format, text, f"{self._folder}/{name}")
+        if header and self._is_wanted(header):
+            self._headers[name] = header
+        else:
+            self._skip.add(name)
+        return name in self._headers
 
 
-def _parse(lines: list[bytes]) -> Iterator[Line]:
-    for line in lines:
+def parse_header(format: Format, text: bytes, where: str) -> Line | None:
+    try:
+        return format.parse(text, where)
+    except DamagedFile:
+        tell(f"{where} is damaged, so its lines are left out.")
+        return None
+
+
+def parse_lines(lines: list[bytes]) -> Iterator[Line]:
+    for text in lines:
         try:
-            yield load_json(line)
+            line = load_json(text)
         except ValueError:
             continue  # torn by a power cut
+        if isinstance(line, dict):
+            yield line

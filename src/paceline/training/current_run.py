@@ -42,6 +42,12 @@ def find_checkpoint(checkpoint_id: str) -> Folder | None:
     return next(filter(None, found), None)
 
 
+def note_resumable() -> None:
+    """Tell the launchers that a restart goes on from a checkpoint, and so does no harm."""
+    if (run := current_run()) and not run.files.has_resumable_script():
+        run.files.resumable.write({})
+
+
 @functools.cache
 def current_run() -> CurrentRun | None:
     location = os.environ.get(RUN_FOLDER_VARIABLE)

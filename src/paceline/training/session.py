@@ -15,7 +15,7 @@ from paceline.training.checkpoint.resume import by_chief, find_start
 from paceline.training.checkpoint.saver import Saver
 from paceline.training.checkpoint.snapshots import Snapshots
 from paceline.training.checkpoint.state import TrainingState
-from paceline.training.current_run import current_run
+from paceline.training.current_run import current_run, note_resumable
 from paceline.training.data.feed import Feed, Position
 from paceline.training.early_stopping import EarlyStopping
 from paceline.training.hooks import Hooks
@@ -47,6 +47,8 @@ class Session:
             for model in replica.models
         ]
         self._fit = by_chief(replica.distributed, lambda: claim_training(shapes))
+        if replica.distributed.rank == 0:
+            note_resumable()
         self._launch = run.plan.launch if (run := current_run()) else None
         if run and run.plan.deterministic and torch.backends.cudnn.benchmark:
             notice_once(

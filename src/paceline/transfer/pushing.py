@@ -35,10 +35,14 @@ def push(catalog: Catalog, name: str, source: Source) -> tuple[Version, bool]:
     return catalog.publish(name, f"{first}-{digest[:16]}", files, about, first), True
 
 
-def push_anew(catalog: Catalog, name: str, path: Path, about: dict[str, Any]) -> Version:
-    """Always a version of its own, even if the latest has the same files."""
+def push_model(catalog: Catalog, name: str, path: Path, about: dict[str, Any]) -> Version:
+    """A version that has these very files is given again, as to a script that was restarted."""
     local, folder = PathSource(Folder.at(path)), uuid.uuid4().hex[:16]
     files = _digests(local)
+    if same := catalog.with_digest(name, digest_of((file.path, file.sha256) for file in files)):
+        _upload(local, catalog.content(name, same.folder), mending=True)
+        catalog.list_files(name, same.folder, files)
+        return same
     try:
         _upload(local, catalog.content(catalog.checked(name), folder), mending=False)
     except BaseException:

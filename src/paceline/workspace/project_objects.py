@@ -9,7 +9,7 @@ from pathlib import Path
 from paceline.backends.kubernetes.api import Json
 from paceline.errors import InvalidValue
 from paceline.job.quantity import parse_quantity
-from paceline.job.yaml_file import read_text
+from paceline.job.yaml_file import read_bytes
 from paceline.workspace.roles import NOTEBOOK_ACCOUNT, binding, role_objects
 
 PROJECT_LABEL, WORKSPACE_LABEL = "paceline/project", "paceline/workspace"
@@ -87,7 +87,7 @@ def _core(kind: str, name: str, **fields: object) -> Json:
 
 def _pull_secret(path: Path) -> Json:
     try:
-        logins = json.loads(read_text(path))["auths"]
+        logins = json.loads(read_bytes(path))["auths"]
         usable = {
             host: each for host, each in logins.items() if each.get("auth") or each.get("password")
         }

@@ -63,7 +63,7 @@ class ClusterBackend:
         self._last = job, status
         return status
 
-    def stop(self, *, kill: bool) -> None:
+    def stop(self, *, kill: bool, interrupt: bool = False) -> None:
         """The job is deleted, not suspended, since a queue would start that again."""
         try:
             job = self._job()
@@ -71,7 +71,8 @@ class ClusterBackend:
             self._end_pods(self._remembered()[0])
             job = self._job()
         assert job.cluster is not None
-        self.files.job.write(job.suspended().to_json())  # first: the launchers ask why they go
+        # First, since the launchers ask why they go.
+        self.files.job.write(job.suspended(interrupted=interrupt).to_json())
         cleanup.delete_objects(self.home.cluster, job.cluster.id, kill=kill)
 
     def scale(self, nodes: int) -> None:

@@ -31,7 +31,7 @@ _UNPRIVILEGED_USER = 1000
 
 
 def create(
-    local: Store, composed: Composed, settings: Settings, exact_name: bool
+    local: Store, composed: Composed, settings: Settings, given: str | None
 ) -> ClusterBackend:
     """If it fails, nothing of the run is left, here or there."""
     placement = Placement(uuid.uuid4().hex, created=time.time())
@@ -46,7 +46,7 @@ def create(
 
     try:
         composed = with_versions(composed, store, local)
-        with claiming.new_run(local, composed.job.name, exact_name, is_free) as (entry, _):
+        with claiming.new_run(local, composed.job.name, given, is_free) as (entry, _):
             plan = dataclasses.replace(
                 composed.job.plan, number=local.claim_run_number(composed.job.plan)
             )

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -16,7 +17,9 @@ from paceline.backends.local import claiming, lock
 from paceline.backends.status import RunStatus, as_launched, as_lost
 from paceline.errors import UsageError
 from paceline.lifeline import LIFELINE_VARIABLE
+from paceline.plan import TERMINAL_VARIABLE
 from paceline.records import from_json, to_json
+from paceline.store.code_archive import pack
 from paceline.store.folder import DamagedFile
 from paceline.store.runs import RunFolder, Store
 from paceline.words import tell
@@ -24,7 +27,7 @@ from paceline.words import tell
 if TYPE_CHECKING:
     from paceline.job.job import Composed, Job
 
-KILL_REQUEST = ".kill"
+KILL_REQUEST, KILL_SIGNAL = ".kill", signal.SIGUSR1
 CONTROLLER_LOG = "controller.log"
 
 
@@ -36,25 +39,26 @@ class LocalBackend:
 
     @classmethod
     def create(
-        cls, store: Store, composed: "Composed", *, exact_name: bool, detach: bool
+        cls, store: Store, composed: "Composed", *, given: str | None, detach: bool
     ) -> "LocalBackend":
         """Make the run and start it. Undetached, it dies with this process."""
-        from paceline.backends.code import first_snapshot, save_code
+        from paceline.backends.code import code_files, save_code, with_inherited
         from paceline.backends.local.config_host import keys_without_effect
 
         composed = _with_data(composed, store)
-        notes, code = _notes(composed, store), first_snapshot(composed.job, store)
+        notes, files = _notes(composed, store), code_files(composed.job, store)
+        composed = composed.with_job(source=with_inherited(composed.job, files).source)
         if composed.job.plan.experiment and (
             keys := keys_without_effect(composed.job.plan, store.folder.path)
         ):
             notes.append(f"these keys have no effect here: {', '.join(keys)}.")
         try:
-            with claiming.new_run(store, composed.job.name, exact_name) as (run, held):
+            with claiming.new_run(store, composed.job.name, given) as (run, held):
                 plan = dataclasses.replace(
                     composed.job.plan, number=store.claim_run_number(composed.job.plan)
                 )
-                save_code(run, composed, code)
                 job = dataclasses.replace(composed.job, name=run.name, plan=plan)
+                save_code(run, composed, pack(files) if job.source.code else None)
                 status = RunStatus(run.name, time.time())
                 _start(run, job, status, composed, held, detach)
         except OSError as error:
@@ -66,24 +70,31 @@ class LocalBackend:
         return cls(run)
 
     def relaunch(self, revise: "Callable[[Job], Composed]", *, detach: bool) -> None:
-        from paceline.backends.code import code_files, snapshot_if_changed
+        from paceline.backends.code import (
+            changed_variables,
+            code_files,
+            snapshot_if_changed,
+            with_inherited,
+        )
         from paceline.job.job import Job
 
         run, status, store = self.files, self.status(), Store.holding(self.files)
         with claiming.at_rest(run, status, claiming.TO_RESUME) as held:
             composed = _with_data(revise(Job.from_json(run.read_job())), store)
-            job, notes = composed.job, _notes(composed, store)
-            try:
-                notes += snapshot_if_changed(run, job, code_files(job, store))
-            except (UsageError, OSError) as error:  # the snapshot is only the record
-                notes.append(f"the code was not snapshotted again: {error}")
+            files, notes = code_files(composed.job, store), _notes(composed, store)
+            job = with_inherited(composed.job, files)
+            notes += [*snapshot_if_changed(run, job, files), *changed_variables(composed.job, job)]
             _start(run, job, status, composed, held, detach)
         tell(*notes)
 
-    def stop(self, *, kill: bool) -> None:
-        self._update(lambda job: job.suspended())
-        if kill:
-            Path(self.files.folder.path, KILL_REQUEST).touch()
+    def stop(self, *, kill: bool, interrupt: bool = False) -> None:
+        try:
+            self._update(lambda job: job.suspended(interrupted=interrupt))
+            if kill:
+                Path(self.files.folder.path, KILL_REQUEST).touch()
+        except (OSError, DamagedFile):  # a full disk must not keep a run from being stopped
+            if not lock.signal_holder(self.files, KILL_SIGNAL if kill else signal.SIGTERM):
+                raise
 
     def scale(self, nodes: int) -> None:
         self._update(lambda job: job.scaled(nodes))
@@ -94,7 +105,7 @@ class LocalBackend:
         if status.state.is_active and not lock.is_held(run):
             status = stored_status(run)  # it may have ended just now
             if status.state.is_active and not lock.is_held(run):
-                return as_lost(status, run.plan().suspended)
+                return as_lost(status, run.plan().suspended, run.reserve.trouble())
         return status
 
     def shell(self, pod: str | None, command: Sequence[str]) -> int:
@@ -125,7 +136,8 @@ def stored_status(run: RunFolder) -> RunStatus:
     with contextlib.suppress(DamagedFile):  # it is not synced while the run is active
         if stored := run.status.read():
             return from_json(RunStatus, stored)
-    run.read_job()
+    if not run.exists():
+        run.read_job()  # which says so
     return RunStatus(run.name, Path(run.folder.path).stat().st_mtime)
 
 
@@ -157,12 +169,14 @@ def _start(
 
     job = with_lanes(job)
     run.folder.delete(KILL_REQUEST)
+    run.reserve.fill()
     Path(run.output.path).mkdir(exist_ok=True)
     run.status.write(to_json(as_launched(status, job.plan)))
     run.job.write(job.to_json())
     variables = {**os.environ, **composed.secret_variables}
     variables[SECRETS_VARIABLE] = ",".join(job.source.secrets)
     variables.pop(LIFELINE_VARIABLE, None)
+    variables[TERMINAL_VARIABLE] = os.ttyname(0) if not detach and os.isatty(0) else ""
     lifeline = () if detach else os.pipe()
     if lifeline:
         variables[LIFELINE_VARIABLE] = str(lifeline[0])
@@ -180,6 +194,7 @@ def _start(
             pass_fds=[held, *lifeline[:1]],
             start_new_session=True,
         )
+    lock.note_holder(held, controller.pid)
     assert controller.stdin is not None
     with contextlib.suppress(BrokenPipeError), controller.stdin:
         controller.stdin.write(

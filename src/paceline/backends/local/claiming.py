@@ -9,8 +9,8 @@ from pathlib import Path
 
 from paceline.backends.local import lock
 from paceline.backends.status import RunStatus
-from paceline.errors import InvalidCall, InvalidValue
-from paceline.job.names import with_suffixes
+from paceline.errors import InvalidCall, InvalidValue, UsageError
+from paceline.job.names import names_for, with_suffixes
 from paceline.store.runs import RunFolder, Store
 
 TO_RESUME = "`paceline logs -f` follows it, and `paceline stop` stops it"
@@ -19,16 +19,31 @@ TO_REMOVE = "Stop it first, or pass --force"
 _LOCK_PATIENCE = 2.0
 
 
+def run_named(store: Store, name: str) -> RunFolder | None:
+    """The run that has exactly this name, or was given it."""
+    for run in map(store.run, names_for(name)):
+        with contextlib.suppress(UsageError):
+            if run.exists() and (run.name == name or run.read_job().get("given_name") == name):
+                return run
+    return None
+
+
 @contextlib.contextmanager
 def new_run(
-    store: Store, name: str, exact_name: bool, is_free: Callable[[str], bool] = lambda _: True
+    store: Store, name: str, given: str | None, is_free: Callable[[str], bool] = lambda _: True
 ) -> Iterator[tuple[RunFolder, int]]:
-    """A run's folder and its lock. If the block fails, nothing of the run is left."""
-    for candidate in [name] if exact_name else with_suffixes(name):
+    """A run's folder and its lock. If the block fails, nothing of the run is left.
+
+    A name that the user has `given` is refused if it is in use. Otherwise `name` gets a suffix.
+    """
+    candidates = with_suffixes(name) if given is None else iter(names_for(given))
+    if given is not None and (taken := run_named(store, given)):
+        name, candidates = taken.name, iter(())
+    for candidate in candidates:
         run = store.run(candidate)
         if run.exists() or not is_free(candidate):
             continue
-        Path(run.folder.path).mkdir(parents=True, exist_ok=True)
+        store.make_folder_of(run)
         if (held := lock.acquire(run)) is None:
             continue
         with os.fdopen(held):

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path, PurePosixPath
 
 from paceline.backends.local.standin import sandbox
-from paceline.backends.local.standin.hardware import gpu_devices
+from paceline.backends.local.standin.hardware import gpu_devices, usable_cores
 from paceline.backends.local.standin.volumes import Binding
 from paceline.job.experiment_schema import ON_A_CLUSTER_ONLY, stored_config
 from paceline.job.job import Job
@@ -17,8 +17,7 @@ def with_lanes(job: Job) -> Job:
     """As many trials at once as have a GPU for each rank or, without any, a core."""
     if (search := job.plan.search) is None:
         return job
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    room = (len(gpu_devices()) or cores or 1) // (job.plan.nodes * job.plan.nproc)
+    room = (len(gpu_devices()) or usable_cores()) // (job.plan.nodes * job.plan.nproc)
     search = dataclasses.replace(search, lanes=max(min(search.most_at_once, room), 1))
     return dataclasses.replace(job, plan=dataclasses.replace(job.plan, search=search))
 

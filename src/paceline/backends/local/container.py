@@ -88,6 +88,9 @@ class LocalContainer:
         self.last_lines.extend(map(mask, texts))
         self._log.write(texts)
 
+    def show(self, texts: Sequence[str]) -> None:
+        self._log.show(texts)
+
     def flush(self, *, at_once: bool) -> None:
         self._log.flush(at_once=at_once)
 

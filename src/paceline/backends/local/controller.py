@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from paceline.backends.local import lock
-from paceline.backends.local.backend import KILL_REQUEST
+from paceline.backends.local.backend import KILL_REQUEST, KILL_SIGNAL
 from paceline.backends.local.launcher_keeper import LauncherKeeper
 from paceline.backends.local.manifest_keeper import ManifestKeeper
 from paceline.backends.local.pod import LocalPod
@@ -27,7 +27,7 @@ from paceline.masking import keep_secret
 from paceline.records import from_json, to_json
 from paceline.states import State
 from paceline.store.attempts import Cause
-from paceline.store.folder import Folder
+from paceline.store.folder import DamagedFile, Folder
 from paceline.store.log_pump import LogPump
 from paceline.store.runs import RunFolder
 
@@ -50,12 +50,13 @@ class Controller:
         self._logs = LogPump()
         self._began = time.monotonic() - self._status.wall_seconds
         self._published_at = self._looked_at = 0.0
-        self._is_orphaned = self._must_suspend = False
+        self._is_orphaned = self._must_suspend = self._must_kill = False
 
     def serve(self) -> None:
         when_parent_dies(lambda: setattr(self, "_is_orphaned", True))
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: setattr(self, "_must_suspend", True))
+        signal.signal(KILL_SIGNAL, lambda *_: setattr(self, "_must_kill", True))
         try:
             while self._status.state.is_active and not self._is_orphaned:
                 self._logs.pump(_TICK_SECONDS)
@@ -74,7 +75,17 @@ class Controller:
             if self._status.state.is_active:
                 self._status = as_lost(self._status, self._job.plan.suspended)
             if self._run.exists():
-                self._run.status.write(to_json(self._status))
+                self._write_last_status()
+
+    def _write_last_status(self) -> None:
+        status, trouble = self._status, self._run.reserve.trouble()
+        if trouble and status.state is State.FAILED:
+            is_known = status.cause and status.cause.kind not in ("pod", "lost")
+            known = f"{status.cause.message}\nAlso, " if status.cause and is_known else ""
+            cause = dataclasses.replace(status.cause or Cause("pod", ""), message=known + trouble)
+            status = dataclasses.replace(status, cause=cause)
+        self._run.reserve.spend_if_full(all_of_it=True)
+        self._run.status.write(to_json(status))
 
     def _poll_pods(self) -> bool:
         """Whether any container has ended."""
@@ -85,13 +96,17 @@ class Controller:
 
     def _look(self) -> None:
         self._looked_at = time.monotonic()
-        if self._must_suspend and not self._job.plan.suspended:
-            with lock.editing_job(self._run):
-                self._run.job.write(Job.from_json(self._run.read_job()).suspended().to_json())
-        must_kill = Path(self._run.folder.path, KILL_REQUEST).exists()  # first: it follows the job
-        if (stored := self._run.read_job()) != self._stored:
-            self._stored, self._job = stored, Job.from_json(stored)
+        # First, since the request follows the change of the job.
+        must_kill = self._must_kill or Path(self._run.folder.path, KILL_REQUEST).exists()
+        with contextlib.suppress(DamagedFile):
+            if (stored := self._run.read_job()) != self._stored:
+                self._stored, self._job = stored, Job.from_json(stored)
+                self._stages = self._job.stages()
+        if (self._must_suspend or must_kill) and not self._job.plan.suspended:
+            self._job = self._job.suspended()
             self._stages = self._job.stages()
+            with contextlib.suppress(OSError), lock.editing_job(self._run):  # the disk may be full
+                self._run.job.write(self._job.to_json())
         for pod in self._pods.values():
             if must_kill:
                 pod.kill()

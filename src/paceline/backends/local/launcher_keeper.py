@@ -28,6 +28,7 @@ class LauncherKeeper:
             self._pod_trouble = f"{ending}. `paceline logs {self._run.name}` has its output"
             if recorded := self._run.trouble_in(self._launch):
                 self._pod_trouble = recorded.message
+            self._pod_trouble = self._run.reserve.trouble() or self._pod_trouble
         with contextlib.suppress(OSError):
             self._run.speak_for_pod(self._launch, pod.pod.index, ending)
 

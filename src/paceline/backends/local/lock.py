@@ -33,6 +33,22 @@ def is_held(run: RunFolder) -> bool:
         return False
 
 
+def note_holder(descriptor: int, pid: int) -> None:
+    os.pwrite(descriptor, b"%10d" % pid, 0)
+
+
+def signal_holder(run: RunFolder, number: int) -> bool:
+    """Whether the controller is on this machine, and has got the signal."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error, OSError, ValueError):
+        controller = psutil.Process(int(run.folder.read(_CONTROLLER_LOCK) or b""))
+        if Path(controller.cwd()).samefile(run.folder.path):
+            controller.send_signal(number)
+            return True
+    return False
+
+
 @contextlib.contextmanager
 def editing_job(run: RunFolder) -> Iterator[None]:
     with Path(run.folder.path, _EDIT_LOCK).open("ab") as file:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -30,11 +31,19 @@ from paceline.job.quantity import amount, gpus
 from paceline.plan import Shipped
 
 
-def sized(job: Job, settings: Settings) -> Job:
-    """A rank for each GPU or, without any, for each whole CPU that a pod may use."""
+def ranks_for_a_pod(settings: Settings, kind: str = "auto") -> int:
+    """One for each GPU or, without any, for each whole CPU that a pod may use."""
     resources = _resources(settings)
-    ranks = settings.gpus or gpus(resources) or int(amount(resources, "cpu")) or 1
-    job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, nproc=ranks))
+    if kind != "cpu" and (count := settings.gpus or gpus(resources)):
+        return count
+    if kind == "gpu":
+        raise InvalidValue("--nproc gpu needs pods that have GPUs. Add --gpus N.")
+    return int(amount(resources, "cpu")) or 1
+
+
+def sized(job: Job, settings: Settings) -> Job:
+    plan = dataclasses.replace(job.plan, nproc=ranks_for_a_pod(settings))
+    job = dataclasses.replace(job, plan=plan)
     job.check_size()
     return job
 
@@ -59,9 +68,13 @@ def shipped(job: Job, settings: Settings) -> Job:
         path = (workdir / entry).resolve()
         if not Path(entry).is_absolute() and not (path.is_file() and path.is_relative_to(code)):
             raise InvalidValue(f"--pip {entry} is no file in {code}, which is sent. Put it there.")
-    layout = Shipped(
-        in_pod(code), in_pod(workdir), target, [*settings.pip, *packages_for_data(job.plan)]
+    # By PYTHONPATH, or an editable install.
+    importable = (
+        Path(entry).resolve() for entry in sys.path[1:] if not entry.startswith(sys.prefix)
     )
+    python_path = [in_pod(path) for path in importable if path.is_relative_to(code)]
+    pip = [*settings.pip, *packages_for_data(job.plan)]
+    layout = Shipped(in_pod(code), in_pod(workdir), target, pip, python_path)
     search = job.plan.search and dataclasses.replace(
         job.plan.search, lanes=job.plan.search.most_at_once
     )
@@ -72,9 +85,10 @@ def shipped(job: Job, settings: Settings) -> Job:
 
 def script_of(job: Job) -> Path | None:
     """The file that must be among the code. A config's entrypoint may name one in the image."""
-    if job.plan.experiment or job.plan.program.kind == "module":
-        return None
     path = Path(job.plan.workdir, job.plan.program.target)
+    is_command = job.plan.program.kind == "command" and job.plan.program.target != job.source.target
+    if job.plan.experiment or job.plan.program.kind == "module" or is_command:
+        return None
     return path.parent.resolve() / path.name
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from paceline.errors import InvalidValue, UsageError, did_you_mean
 from paceline.job.cluster.settings import Settings
 from paceline.job.validation import validated
-from paceline.job.yaml_file import Document, Node, from_plain, read_documents, read_text
+from paceline.job.yaml_file import Document, Node, from_plain, read_bytes, read_documents
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -54,7 +54,7 @@ def _profile(name: str | None) -> dict[str, Node]:
         if name:
             raise InvalidValue(f"the profile '{name}' needs a {_FILE}, here or above. Write one.")
         return {}
-    text = read_text(path)
+    text = read_bytes(path).decode("utf-8-sig", errors="replace")
     profiles = _profiles(path, text)
     if name and name not in profiles:
         guess = did_you_mean(name, profiles) or f" Add [profiles.{name}]."

@@ -37,15 +37,21 @@ def _admit(each: KubeObject) -> Iterator[Finding]:
         else schemas.built_in_kinds().get(each.kind, {})
     )
     group = each.api_version.rpartition("/")[0]
+    unchecked = (
+        f"this {each.kind} is not checked, since paceline has no schema for it. "
+        "`kubectl apply --dry-run=server` checks it."
+    )
     if not is_ours and "." in group and not group.endswith(".k8s.io"):  # another custom resource
         if group == "kubeflow.org" and "torch" in each.kind.lower():
             yield root["kind"].error(f"there is no kind {each.kind}. Write PyTorchJob.")
+        yield root["kind"].warning(unchecked)
         each.data = each.document.root.plain()
         return
     if not versions:
         if not group.endswith(".k8s.io"):
             guess = did_you_mean(each.kind, schemas.built_in_kinds()) or " Check its spelling."
             yield root["kind"].error(f"{each.api_version} has no kind {each.kind}.{guess}")
+        yield root["kind"].warning(unchecked)
         return
     if each.api_version not in versions:
         yield root["apiVersion"].error(

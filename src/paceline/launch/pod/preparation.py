@@ -12,7 +12,6 @@ from paceline import plan as names
 from paceline.alias import path_with_this_python, python_path_with_alias
 from paceline.errors import UsageError
 from paceline.launch.pod import packages
-from paceline.masking import SECRETS_VARIABLE, looks_secret
 from paceline.plan import Shipped
 from paceline.store.runs import RunFolder
 
@@ -51,7 +50,7 @@ def set_environment(run: RunFolder, shipped: Shipped, library: Path) -> None:
     """For the launcher, and in a script for `paceline shell`."""
     mirror = _WORK / "mirror"
     given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    paths = [str(library), *(str(Path(shipped.workdir, path)) for path in given)]
+    paths = [str(library), *(str(Path(shipped.workdir, p)) for p in (*given, *shipped.python_path))]
     variables = {
         "PATH": path_with_this_python(os.environ),
         "USER": os.environ.get("USER", "paceline"),  # torch asks, and the user may have no name
@@ -76,15 +75,6 @@ def set_environment(run: RunFolder, shipped: Shipped, library: Path) -> None:
     exports = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
     Path(names.ENTER_SCRIPT).write_text("\n".join([*exports, f"cd {shlex.quote(shipped.workdir)}"]))
     os.environ.update(variables)
-
-
-def mask_what_looks_secret() -> None:
-    """Variables from the cluster's own Secrets were not known when the job was sent."""
-    known = os.environ.get(SECRETS_VARIABLE, "").split(",")
-    found = (k for k, v in os.environ.items() if looks_secret(k, v) and k != SECRETS_VARIABLE)
-    # Kubernetes adds the address of each Service, which may be named token-server.
-    secrets = (name for name in found if not re.search(r"_(SERVICE_HOST|PORT)(_|$)", name))
-    os.environ[SECRETS_VARIABLE] = ",".join([*known, *secrets])
 
 
 def pip_command(shipped: Shipped) -> list[str]:

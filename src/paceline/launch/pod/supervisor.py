@@ -27,7 +27,6 @@ _TICK_SECONDS = 0.1
 def supervise(library: Path) -> int:
     """The pod's exit status."""
     os.umask(0)  # the next launch, or the helper that reads the claim, may be another user
-    preparation.mask_what_looks_secret()
     supervisor = Supervisor(RunFolder(Folder.at(os.environ[names.RUN_FOLDER_VARIABLE])))
     try:
         return supervisor.serve(library)

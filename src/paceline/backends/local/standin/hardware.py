@@ -67,6 +67,11 @@ class Hardware:
         return str(self._nproc or automatic)
 
 
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
 def gpu_devices() -> list[str]:
     present = [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")

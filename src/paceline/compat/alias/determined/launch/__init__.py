@@ -1,0 +1,1 @@
+"""Those of Determined's launchers that scripts start by themselves."""
