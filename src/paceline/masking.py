@@ -27,7 +27,7 @@ _PLAIN = re.compile(
 )
 _ASSIGNED = re.compile(
     r"""(?<!\S)(?:\+*(?P<key>[\w.-]{1,80})=|(?P<flag>--?[\w.-]{1,80})[ \x1f](?!-))"""
-    r"""(?P<quote>['"]?)(?P<value>[^\s'"]+)|(?P<url>\w{1,20}://[^\s'"]+)"""
+    r"""(?P<quote>['"]?)(?P<value>[^\s'"]+)|\b(?P<url>\w{1,20}://[^\s'"]+)"""
 )
 # Stricter than for variables: `label_key` and `pad_token` are everyday keys of `data`.
 _SECRET_DATA_KEY = re.compile(
@@ -67,17 +67,15 @@ def split_off_secrets(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """The arguments without values such as that of --hf-token, and variables that carry those."""
     variables: dict[str, str] = {}
 
-    def hide(found: re.Match[str]) -> str:
-        value = found["value"] or found["url"]
-        name = found["key"] or found["flag"] or ""
-        if value.startswith(("$", "{", REDACTED)) or not looks_secret(name, value):
-            return found[0]
-        variables[f"{ARGUMENT_VARIABLE}{len(variables) + 1}"] = value
-        return found[0].removesuffix(value) + REDACTED
-
     # A word may be a whole shell command. The mark between words is a blank that none of them has.
-    masked = _ASSIGNED.sub(hide, "\x1f".join(words)).split("\x1f")
-    return masked if variables else list(words), variables
+    text, position = "\x1f".join(words), 0
+    while found := _ASSIGNED.search(text, position):
+        part, position = "url" if found["url"] else "value", found.start() + 1
+        value, name = found[part], found["key"] or found["flag"] or ""
+        if not value.startswith(("$", "{", REDACTED)) and looks_secret(name, value):
+            variables[f"{ARGUMENT_VARIABLE}{len(variables) + 1}"] = value
+            text = text[: found.start(part)] + REDACTED + text[found.end(part) :]
+    return text.split("\x1f") if variables else list(words), variables
 
 
 def with_secrets(words: Sequence[str]) -> list[str]:

@@ -230,10 +230,13 @@ def test_no_message_shows_a_secrets_value():
 
 
 def test_a_config_gets_all_its_faults_at_once():
-    config = (
-        "entrypoint: a:B\nsearcher: {name: single}\nnam: x\nhyperparameters: {lr: {type: lg}}\n"
-    )
+    config = "entrypoint: a:B\nsearcher: {name: grid}\nnam: x\nhyperparameters: {lr: {type: lg}}\n"
     assert [text[:2] for text in findings(write("c.yaml", config), "error")] == ["2:", "3:", "4:"]
+
+
+def test_a_kind_that_is_not_checked_is_named():
+    text = "apiVersion: trainer.kubeflow.org/v1alpha1\nkind: TrainJob\nmetadata: {name: t}"
+    assert "this TrainJob is not checked" in findings(write("j.yaml", text), "warning")[0]
 
 
 def test_checking_a_manifest_imports_nothing_slow():

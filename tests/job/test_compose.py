@@ -67,12 +67,20 @@ def test_entrypoint_forms(entrypoint, program, per_slot):
             CONFIG + "max_restart: 1",
             "c.yaml:6: unknown key 'max_restart'. Did you mean 'max_restarts'",
         ),
-        (CONFIG + "resources: {slots: 1}", "c.yaml:6: unknown key 'resources.slots'"),
+        (CONFIG + "resources: {slot: 1}", "c.yaml:6: unknown key 'resources.slot'"),
         (CONFIG + "max_restarts: many", "c.yaml:6: max_restarts must be a whole number"),
         (CONFIG + "max_restarts: -1", "c.yaml:6: max_restarts must be greater than or equal to 0"),
         (CONFIG + "checkpoint_policy: al", "c.yaml:6: .* Give 'best', 'all' or 'none'"),
         (CONFIG.replace("batches", "epoch"), "c.yaml:5: .*Did you mean 'epochs'"),
-        (CONFIG.replace("  metric: loss\n", ""), "c.yaml:2: 'searcher.metric' is missing"),
+        (CONFIG.replace("single\n  metric: loss", "grid"), "c.yaml:2: .*needs a metric"),
+        (
+            CONFIG + "checkpoint_storage: {type: shared_fs, host_path: /a, storage_path: ../ab}",
+            "c.yaml:6: .*leads outside /a",
+        ),
+        (
+            CONFIG + "checkpoint_storage: {type: s3, bucket: b, prefix: a/../..}",
+            "c.yaml:6: .*leads outside",
+        ),
         (CONFIG.replace("  max_length: {batches: 10}\n", ""), "needs searcher.max_length"),
         (CONFIG.replace("single", "random"), "c.yaml:2: the searcher random needs max_trials"),
         (
@@ -148,7 +156,7 @@ def test_a_resume_says_what_a_changed_or_misspelt_hyperparameter_does():
     overrides = ["hyperparameters.lr=0.5", "hyperparameters.lrr=1"]
     misspelt, changed = revise(job, Options(config=overrides)).notes
     assert "Did you mean 'lr'?" in misspelt
-    assert "still comes from the checkpoint" in changed
+    assert "new values for lr" in changed
 
 
 def test_a_size_that_the_batch_cannot_fill_is_refused_before_any_launch():

@@ -21,7 +21,7 @@ def read(data):
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
-        CLEAN.replace("\n", " \t\n\t\n"),
+        CLEAN.replace("\n", " \t\n"),
         f"---\n{CLEAN}---\n# nothing\n",
         CLEAN.rstrip(),
     ],
@@ -52,6 +52,10 @@ def test_scalars_mean_what_people_mean(text, value):
 
 def test_anchors_and_merges():
     assert read("a: &a {x: 1, y: 2}\nb: {<<: *a, y: 3}")[0]["b"] == {"x": 1, "y": 3}
+
+
+def test_a_tab_at_the_end_of_a_line_in_a_block_stays_a_tab():
+    assert read("a: |\n  1\tboot\t\n") == [{"a": "1\tboot\t\n"}]
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 40))

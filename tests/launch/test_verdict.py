@@ -3,7 +3,7 @@
 import pytest
 
 from paceline.launch.verdict import Evidence, decide
-from paceline.launch.vitals import hung_for
+from paceline.launch.watchdog import stall_of
 from paceline.store.attempts import (
     KillRequest,
     Outcome,
@@ -12,7 +12,7 @@ from paceline.store.attempts import (
     RankReport,
     SaveRequest,
 )
-from paceline.store.presence import Pace, Vitals
+from paceline.store.presence import Pace, RankVitals, Vitals
 
 
 def rank(number, exit_code=None, step=7, **more):
@@ -85,24 +85,43 @@ def test_of_two_hung_ranks_the_one_outside_a_collective_is_named():
     assert verdict(rank(0, stack=waiting), rank(1, stack=waiting), hung=9).cause.rank is None
 
 
-def still(pace, seconds, **more):
-    return Vitals(**{"pace": pace, "since_beat": seconds, "since_activity": seconds, **more})
+def still(seconds, pace=Pace.STEPS, step_seconds=0, rank=0, **more):
+    own = RankVitals(rank, **{"quiet_for": seconds, "idle_for": seconds, **more})
+    return Vitals(pace, [own], step_seconds)
+
+
+SPINS = {"idle_for": 0, "blocked_for": 101}
 
 
 @pytest.mark.parametrize(
-    ("pods", "is_hung"),
+    ("pods", "expected"),
     [
-        ([still(Pace.STEPS, 101, since_activity=0)], True),
-        ([still(Pace.STEPS, 101, step_seconds=50)], False),
-        ([still(Pace.STEPS, 101), still(Pace.STEPS, 1)], False),
-        ([still(Pace.STEPS, 101), still(Pace.PATIENT, 101)], False),
-        ([still(Pace.PATIENT, 501)], True),
-        ([still(Pace.PATIENT, 9999, since_activity=1)], False),
-        ([still(Pace.PATIENT, 101, frozen_for=101)], True),
-        ([still(Pace.ACTIVITY, 101), still(Pace.DONE, 0)], True),
-        ([still(Pace.DONE, 9999)], False),
+        ([still(101, idle_for=0)], None),
+        ([still(101)], "waits"),
+        ([still(101, step_seconds=50)], None),
+        ([still(101), still(1)], None),
+        ([still(101), still(101, Pace.PATIENT)], None),
+        ([still(501, Pace.PATIENT)], "waits"),
+        ([still(101, Pace.PATIENT, frozen_for=101)], "hangs"),
+        ([still(101), still(0, Pace.DONE)], "waits"),
+        ([still(9999, Pace.DONE)], None),
+        ([still(101, **SPINS), still(101, **SPINS)], "hangs"),
+        ([still(101, **SPINS), still(101, rank=1, idle_for=0)], None),
+        ([still(101, **SPINS), still(101, rank=1)], "waits for 1"),
+        ([still(101, collectives=4), still(101, rank=1, idle_for=0, collectives=5)], "waits for 0"),
+        ([still(101), Vitals()], None),
     ],
 )
-def test_what_counts_as_a_hang(pods, is_hung):
-    assert (hung_for(pods, timeout=100) is not None) == is_hung
-    assert hung_for(pods, timeout=0) is None
+def test_what_counts_as_a_hang(pods, expected):
+    stall = stall_of(pods, timeout=100)
+    missing = "".join(f" for {rank}" for rank in stall.missing) if stall else ""
+    assert (stall and ("hangs" if stall.is_certain else f"waits{missing}")) == expected
+    assert stall_of(pods, timeout=0) is None
+
+
+@pytest.mark.parametrize("asked", [None, SaveRequest(Outcome.PREEMPTED)])
+def test_a_script_that_cannot_be_resumed_is_not_started_again(asked):
+    ended = rank(0, exit_code=-15 if asked else -9, signalled=bool(asked))
+    end = decide(Evidence([PodReport([ended])], asked, may_restart=False), [], 5, 0)
+    assert (end.outcome, end.is_final) == (Outcome.FAILED, True)
+    assert "--max-restarts" in end.gave_up

@@ -1,6 +1,13 @@
 import pytest
 
-from paceline.masking import REDACTED, looks_secret, masked_arguments
+from paceline.masking import (
+    REDACTED,
+    SECRETS_VARIABLE,
+    looks_secret,
+    mask,
+    split_off_secrets,
+    with_secrets,
+)
 
 
 @pytest.mark.parametrize(
@@ -17,6 +24,31 @@ def test_a_url_with_a_login_is_a_secret(url, is_secret):
     assert looks_secret("", url) == is_secret
 
 
-def test_only_the_values_of_secret_flags_are_masked():
-    words = "--hf-token {0} --api_key={0} --pad-token x --label-key y token z"
-    assert masked_arguments(words.format("hush").split()) == words.format(REDACTED).split()
+@pytest.mark.parametrize(
+    "secret",
+    [
+        "--hf-token {}",
+        "--api_key={}",
+        "--wandb-key {}",
+        "+logger.api_key={}",
+        "--service-key Zx81Qm{}",
+        "--db postgres://user:{}@host/db",
+    ],
+)
+def test_a_secret_argument_is_split_off_and_comes_back(secret, monkeypatch):
+    plain = "--pad-token <pad> --label-key val_acc1 token z --max-token 2048 --use-auth-token --x"
+    for words in (f"{plain} {secret}".format("hush").split(), ["-c", secret.format("hush")]):
+        masked, variables = split_off_secrets(words)
+        assert "hush" not in str(masked)
+        assert len(variables) == 1
+        monkeypatch.setenv(*variables.popitem())
+        assert with_secrets(masked) == words
+        assert split_off_secrets(masked) == (masked, {})
+
+
+def test_inherited_secrets_are_masked_and_numbers_and_words_are_left(monkeypatch):
+    given = {"HF_TOKEN": "hf_Zx81", "MAX_TOKEN": "2048", "LABEL_KEY": "loss", "PIN": "4711"}
+    for name, value in {**given, "DB_PASSWORD": "postgres", SECRETS_VARIABLE: "PIN"}.items():
+        monkeypatch.setenv(name, value)
+    plain = "loss 0.2048 at 2048 of 47110, 0.4711 in postgres"
+    assert mask(f"{plain} hf_Zx81 4711") == f"{plain} {REDACTED} {REDACTED}"

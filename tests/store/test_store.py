@@ -1,12 +1,9 @@
 import concurrent.futures
 import uuid
-from pathlib import Path
 
 import pytest
-from support.cli import write
 
-from paceline.errors import FormatError, UsageError
-from paceline.store import snapshot
+from paceline.errors import FormatError
 from paceline.store.checkpoints import Checkpoints, Manifest
 from paceline.store.folder import Document, Folder, Format
 from paceline.store.log_pump import LineSplitter
@@ -92,48 +89,3 @@ def test_retention_keeps_the_latest_the_best_and_always_a_spare():
     manifests = [Manifest(str(n), n, n, score=score) for n, score in enumerate(scores)]
     assert [m.step for m in expendable(manifests, keep_latest=3, keep_best=1)] == [0, 2]
     assert expendable(manifests[-2:], keep_latest=0, keep_best=0) == []
-
-
-def selected(root=".", leave_out=()):
-    root = Path(root).resolve()
-    return [path.relative_to(root).as_posix() for path in snapshot.select_files(root, leave_out)]
-
-
-def test_a_snapshot_honours_both_ignore_files():
-    for name in (
-        "a.py",
-        "a.log",
-        "keep.log",
-        "data/x",
-        "sub/b.py",
-        "sub/b.tmp",
-        ".env",
-        "v/pyvenv.cfg",
-    ):
-        write(f"code/{name}", "")
-    write(".git/HEAD", "")
-    write(".gitignore", "*.log\n!keep.log\n")
-    write("code/sub/.gitignore", "*.tmp\n")
-    Path("code/.detignore").write_bytes(b"\xef\xbb\xbfdata/\r\n")
-    assert selected("code") == ["a.py", "keep.log", "sub/.gitignore", "sub/b.py"]
-
-
-def test_a_withheld_file_takes_its_copies_along_and_no_other_file():
-    copies = ["a.yaml", "a.yaml~", ".a.yaml.swp", "#a.yaml#", "Copy of a.yaml"]
-    for name in (*copies, "data.yaml", "my_a.yaml"):
-        write(name, "")
-    assert selected(leave_out=[Path.cwd() / "a.yaml"]) == ["data.yaml", "my_a.yaml"]
-
-
-def test_a_package_that_was_pulled_into_keeps_only_its_code():
-    code = ["data/loading.py", "data/sub/__init__.py"]
-    for name in (*code, "data/.paceline-data.json", "data/rows.csv", "data/images/1.png"):
-        write(name, "")
-    assert selected() == code
-
-
-def test_a_snapshot_over_the_limit_names_the_largest_part():
-    with Path(write("data/big.bin", "")).open("wb") as file:
-        file.truncate(snapshot.MAX_BYTES + 1)
-    with pytest.raises(UsageError, match=r"data \(128 MiB\).*\.detignore"):
-        selected()

@@ -17,6 +17,7 @@ def trainee(flags, name="t", **options):
     return [
         "run",
         TRAINEE,
+        TRAINEE.parent,
         "--name",
         name,
         "--seed",
@@ -54,7 +55,18 @@ def outcome(name="t"):
 def snapshot_trainee(name, flags="", **options):
     """The words of a `paceline run`."""
     script = TRAINEE.with_name("snapshot_trainee.py")
-    return ["run", script, "--name", name, "--seed", "1", *flags.split(), "--", json.dumps(options)]
+    return [
+        "run",
+        script,
+        script.parent,
+        "--name",
+        name,
+        "--seed",
+        "1",
+        *flags.split(),
+        "--",
+        json.dumps(options),
+    ]
 
 
 def train_with_snapshots(cli, name, flags="", **options):

@@ -155,3 +155,22 @@ def test_another_trials_checkpoint_from_determined_is_a_warm_start(monkeypatch, 
     trial = resume_determined(folder, monkeypatch)
     assert trial.scheduler.last_epoch == 8 + 12
     assert "steps count from 0" in capsys.readouterr().err
+
+
+def test_a_checkpoint_of_determined_0_17_has_its_trial_in_metadata_json():
+    trial = """
+        import torch
+        from determined import pytorch
+        class Old(pytorch.PyTorchTrial):
+            def __init__(self, context):
+                self.model = context.wrap_model(torch.nn.Linear(context.get_hparam("n"), 1, False))
+            train_batch = evaluate_batch = build_training_data_loader = print
+            build_validation_data_loader = print
+    """
+    write("old/code/old_def.py", trial)
+    write(
+        "old/metadata.json",
+        '{"experiment_config": {"entrypoint": "old_def:Old"}, "hparams": {"n": 2}}',
+    )
+    torch.save({"models_state_dict": [{"weight": torch.ones(1, 2)}]}, "old/state_dict.pth")
+    assert pytorch.load_trial_from_checkpoint_path("old").model.weight.sum() == 2

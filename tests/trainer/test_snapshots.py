@@ -96,7 +96,7 @@ def test_snapshots_take_a_hundredth_of_the_time(lent, monkeypatch, cost, interva
         return {"weights": torch.ones(3)}
 
     with pytorch.init() as context:
-        paced, waits = snapshots.Snapshots(context), []
+        paced, waits = snapshots.Snapshots(context._replica), []
         for _ in range(5):
             began = clock.now
             while not paced.is_due:

@@ -126,6 +126,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, data: bytes, name: str) -> UsageE
     fix = "Check the indentation, colons and quotes here and on the line above."
     if mark and re.match(r" *(- *)?\t", "".join(lines[mark.line : mark.line + 1])):
         problem, fix = "it is indented with a tab", "Use spaces instead."
+    elif "nesting" in problem:  # newer libyaml looks further ahead than the builder
+        problem, fix = f"it nests deeper than {MAX_DEPTH} levels", "Flatten it."
     elif error.context_mark and re.search("quoted scalar|flow|simple key", error.context or ""):
         mark, fix = (
             error.context_mark,

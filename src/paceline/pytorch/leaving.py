@@ -16,14 +16,24 @@ _LEAVING = ("POP_TOP", "POP_ITER", "RETURN_VALUE", "RETURN_CONST")
 class Iterable(Generic[T]):
     """Only the `for` loop holds the generator, so `break` closes it even if tqdm holds this."""
 
-    def __init__(self, generate: Callable[[], Generator[T, None, None]]) -> None:
-        self._generate = generate
+    def __init__(
+        self, generate: Callable[[], Generator[T, None, None]], length: int | None = None
+    ) -> None:
+        self._generate, self._length = generate, length
         self._held: Iterator[T] | None = None
         self._is_used = False
 
     def __iter__(self) -> Iterator[T]:
         is_used, self._is_used = self._is_used, True
         return self._held or (iter(()) if is_used else self._generate())
+
+    def __len__(self) -> int:
+        if self._length is None:
+            raise TypeError("the length of this loop is not known in advance")
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
 
     def __next__(self) -> T:
         self._held = iter(self)

@@ -1,15 +1,19 @@
 """Exact resume for a loop that you write yourself."""
 
 import contextlib
+import copy
+import gc
 import os
 import sys
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from paceline.core.cluster_info import get_cluster_info
 from paceline.errors import InvalidCall, InvalidValue, UnusedValues, did_you_mean
@@ -132,20 +136,14 @@ class Loop:
         session = self._open_session("batches")
         if session.progress.position.epoch != self._epoch:
             raise InvalidCall("this epoch's batches are used up. Call batches once in each epoch.")
-        if (
-            "enumerate" in (names := sys._getframe(1).f_code.co_names)
-            and "batch_index" not in names
-        ):
-            notice_once(
-                "after a resume inside an epoch, enumerate(loop.batches(...)) counts from 0 again. "
-                "If training depends on that count, use loop.batch_index."
-            )
         self._kept.restore_late_ones(is_mid_epoch=bool(self._replay))
         is_resumed = bool(self._replay)
         if not is_resumed:
             draw_as_torch_would(loader)
         if self._replay:
-            kept, modes, random = self._replay
+            kept, modes, gradients, random = self._replay
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
             self._kept.go_back(kept)
             session.state.put_modes(modes)
             random_state.restore(random, self.device)
@@ -158,10 +156,12 @@ class Loop:
         session.foresee(session.state.feed)
 
         def generate() -> Generator[Any, None, None]:
+            _notice_counters(is_resumed)
             self._open_batches = weakref.ref(batches := self._batches(session))
             return batches
 
-        return leaving.Iterable(generate)
+        steps = session.state.feed.steps_until(Position(self._epoch), self._epoch + 1)
+        return leaving.Iterable(generate, steps)
 
     def stop(self) -> None:
         """Make this epoch the last, with a save at its end. One rank asking is enough."""
@@ -226,6 +226,7 @@ class Loop:
             cleanup.callback(own_pulse().beat, Phase.AFTER_FIT)
             cleanup.callback(self._replica.gradients.release)
             cleanup.enter_context(state.spent.watching())
+            self._draws_alike = self._ranks_draw_alike()
             self._feed_states = state.begin(session.start, in_train_mode=False)
             session.open(cleanup, describe_trial(None, self._settings))
             cleanup.callback(register_optimizer_step_pre_hook(self._before_optimizer_step).remove)
@@ -249,7 +250,16 @@ class Loop:
                 if progress.position.epoch == self._epoch and not session.is_over:
                     progress.position = Position(self._epoch + 1)  # the script has cut it short
                 self._between_steps(session, ends_epoch=True)
-            session.finish()
+            self._finish(session)
+
+    def _ranks_draw_alike(self) -> bool:
+        return len(set(self.distributed.allgather(torch.get_rng_state().numpy().tobytes()))) == 1
+
+    def _finish(self, session: Session) -> None:
+        """Ranks that drew alike before do so again, as for the next fold's `random_split`."""
+        session.finish()
+        if self._draws_alike and self.distributed.size > 1:
+            random_state.restore(self.distributed.broadcast(random_state.capture()))
 
     def _prepare_top_of_epoch(self, session: Session) -> None:
         """After a resume inside an epoch, the lines above `batches` draw what they drew before."""
@@ -257,7 +267,10 @@ class Loop:
         if not session.progress.position.steps:
             state.random_at_epoch_start = now
             return
-        self._replay = self._kept.mark(), state.modes(), now
+        # A zero_grad up there must not wipe the gradients that are being accumulated.
+        pending = filter(state.spent.is_pending, self._replica.gradients.parameters())
+        gradients = [(parameter, copy.deepcopy(parameter.grad)) for parameter in pending]
+        self._replay = self._kept.mark(), state.modes(), gradients, now
         random_state.restore(state.random_at_epoch_start or now, self.device)
 
     def _end_epoch(self, session: Session) -> None:
@@ -274,7 +287,7 @@ class Loop:
         if not session.vote.hold(Ballot(staying=0)).staying:
             session.note_stop()
             session.hold_vote()
-            session.finish()
+            self._finish(session)
 
     def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._logged is not None:
@@ -337,3 +350,24 @@ class Loop:
         if self._session is None or not self._is_open:
             raise InvalidCall(f"{method} belongs inside `for epoch in loop.epochs(...)`.")
         return self._session
+
+
+def _notice_counters(is_resumed: bool) -> None:
+    """What counts batches beside `batches` cannot go on where it was, so the user must know."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and str(frame.f_globals.get("__name__")).startswith(("paceline.", "tqdm")):
+        frame = frame.f_back
+    names = frame.f_code.co_names if frame else ()
+    if (counter := next((n for n in ("enumerate", "islice") if n in names), None)) and (
+        "batch_index" not in names
+    ):
+        notice_once(
+            f"after a resume inside an epoch, {counter}(loop.batches(...)) counts from 0 again. "
+            "If training depends on that count, use loop.batch_index."
+        )
+    kinds = {type(each) for each in gc.get_objects()} if is_resumed else ()
+    if (is_resumed and "zip" in names) or any(issubclass(k, _BaseDataLoaderIter) for k in kinds):
+        notice_once(
+            "if a second loader is read beside loop.batches, it has started again, and this resume "
+            "is not exact. Give both as one: loop.batches(zip(a, b))."
+        )

@@ -78,6 +78,7 @@ def join_ranks(distributed: DistributedContext | None = None) -> Replica:
         )
     distributed = distributed or DistributedContext.from_torch_distributed()
     replica = Replica(distributed, _claim_device(distributed))
+    replica.is_seeded_by_script = _is_seeded_by_script()
     _settle_seeds(distributed)
     return replica
 
@@ -128,10 +129,14 @@ def draw_alike() -> None:
         reseed_untouched(rank_seed(run.plan.seed, rank), run.plan.seed)
 
 
+def _is_seeded_by_script() -> bool:
+    run, seed = current_run(), torch.initial_seed()
+    return seed < _SMALLEST_DRAWN_SEED and not (run and run.plan.seed == seed)
+
+
 def _settle_seeds(distributed: DistributedContext) -> None:
     """Unless the script chose seeds, all ranks draw alike from here on."""
-    run, is_unseeded = current_run(), torch.initial_seed() >= _SMALLEST_DRAWN_SEED
-    is_unseeded |= bool(run and run.plan.seed == torch.initial_seed())
+    is_unseeded = not _is_seeded_by_script()
     if distributed.size > 1:
         seed, state = distributed.broadcast((torch.initial_seed(), random_state.capture()))
         if is_unseeded and distributed.rank != 0:

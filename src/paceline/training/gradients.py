@@ -35,6 +35,9 @@ class Gradients:
         self._unreduced: list[torch.Tensor] = []
         self._watched: dict[torch.Tensor, Any] = {}
         self._is_queued = False
+        self._bypassed: set[ParallelModel] = set()
+        self._may_bypass = True
+        """The first step shows whether the script calls past DDP, as by `model.module.loss`."""
 
     def parameters(self) -> list[torch.Tensor]:
         """Those of every model and optimizer, each once, in a fixed order."""
@@ -77,7 +80,7 @@ class Gradients:
         for model in self._parallel_models:
             # A static graph learns itself from a first backward pass, which must be reduced.
             model.require_backward_grad_sync = ends_window or model.static_graph
-            model._synced = False
+            model._synced = model._was_called = False
         self.weigh(share)
         self._ends_window, self._averaged, self._is_queued = ends_window, {}, False
         if self._ranks > 1 and ends_window:
@@ -88,6 +91,9 @@ class Gradients:
             self._weight, self._ends_window = 1.0, None
             for model in self._parallel_models:
                 model.require_backward_grad_sync = True
+        if self._may_bypass and ends_window and not self._bypassed:
+            self._may_bypass = False
+            self._stop_watching()
         for model in self._parallel_models:
             model.share_buffers()
         for sharded in self.sharded:
@@ -123,24 +129,30 @@ class Gradients:
     def _watch_unreduced(self) -> None:
         """So that a script may clip or read, right after `backward`, what DDP does not average."""
         reduced = [model._reduced for model in self._parallel_models]
-        trained = [p for each in self._optimizers for p in parameters_of(each) if p.requires_grad]
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         self._unreduced = [
             p for p in trained if not any(p in each for each in reduced) and not is_sharded(p)
         ]
         # Every parameter, since a rank whose pass skips an unreduced one must still take part.
-        for parameter in trained if self._unreduced else ():
+        for parameter in trained if self._unreduced or self._may_bypass else ():
             if parameter not in self._watched and not is_sharded(parameter):
                 node = get_gradient_edge(parameter).node
-                self._watched[parameter] = node, node.register_prehook(self._queue_averaging)
+                owners = [model for model in self._parallel_models if parameter in model._reduced]
+                hook = functools.partial(self._queue_averaging, owners)
+                self._watched[parameter] = node, node.register_prehook(hook)
 
-    def _queue_averaging(self, _: object) -> None:
-        if self._ends_window and self._unreduced and not self._is_queued:
+    def _queue_averaging(self, owners: list[ParallelModel], _: object) -> None:
+        bypassed = [model for model in owners if not model._was_called] if self._ends_window else []
+        self._bypassed.update(bypassed)
+        if self._ends_window and (self._unreduced or bypassed) and not self._is_queued:
             self._is_queued = True
             Variable._execution_engine.queue_callback(self._average_unreduced)
 
     def _average_unreduced(self) -> None:
         self._is_queued = False
-        self._average_missed(self._unreduced, is_due=True)
+        past_ddp = {p for model in self._bypassed if not model._was_called for p in model._reduced}
+        missed = [*self._unreduced, *(p for p in self.parameters() if p in past_ddp)]
+        self._average_missed(missed, is_due=True)
 
     def after_backward(self) -> None:
         if self._ends_window:
@@ -178,9 +190,10 @@ class Gradients:
     def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         is_in_batch = self._ends_window is not None
         if is_in_batch and not self._is_stepping and self._average_missed(parameters_of(optimizer)):
+            self._may_bypass = True
             notice_once(
-                "DDP did not see some gradients, so they are averaged only as the optimizer steps. "
-                "If the trial reads or clips them before that, use context.backward."
+                "DDP did not see some of this step's gradients, so they were averaged only as the "
+                "optimizer stepped, after any clipping."
             )
 
     def _average_missed(self, parameters: list[torch.Tensor], is_due: bool = False) -> bool:
@@ -199,9 +212,15 @@ class Gradients:
         return is_new
 
     def release(self) -> None:
-        for _, handle in (*self._hooked.values(), *self._watched.values()):
+        for _, handle in self._hooked.values():
             handle.remove()
         self._hooked.clear()
+        self._stop_watching()
+        self._may_bypass = True
+
+    def _stop_watching(self) -> None:
+        for _, handle in self._watched.values():
+            handle.remove()
         self._watched.clear()
 
     @property

@@ -1,6 +1,7 @@
 """What a hand-written loop needs saved: what it lists, and what is found to take part."""
 
 import copy
+import functools
 import gc
 from collections.abc import Sequence
 from typing import Any
@@ -110,9 +111,16 @@ class Kept(Hooks):
         for (key, made_in), state in awaited:
             is_made_anew = not is_mid_epoch and made_in == self.epoch - 1
             if not self._adopt_by(key, made_in, alive):
-                notice(f"the script has not made its {key[0]} again, so the resume is not exact.")
-            elif not is_made_anew:
-                self._replica.optimizers[-1].load_state_dict(state)
+                if made_in is None:
+                    notice(f"the script no longer makes the checkpoint's {key[0]}.")
+                    continue
+                raise Changed(
+                    f"the script made a new {key[0]} in epoch {made_in}, and has not made it again "
+                    "after the restart. Make it before the loop, or whenever the epoch is at "
+                    "least that one and it is not yet made. Then resume."
+                )
+            if not is_made_anew:
+                optimizers.load_in_place(self._replica.optimizers[-1], state)
                 self._load_helpers(InPlace(self._weights()))
 
     def state_dict(self) -> dict[str, Any]:
@@ -149,20 +157,30 @@ class Kept(Hooks):
     def mark(self) -> tuple[Any, ...]:
         groups = [group for each in self._replica.optimizers for group in each.param_groups]
         settings = [{k: v for k, v in group.items() if k != "params"} for group in groups]
+        for optimizer in self._replica.optimizers:
+            vars(optimizer)["add_param_group"] = functools.partial(_add_group_once, optimizer)
         shared = {id(each): each for each in (*self._replica.optimizers, *self._weights())}
         return groups, *copy.deepcopy((settings, self.state_dict()), shared)
 
     def go_back(self, mark: tuple[Any, ...]) -> None:
         """Undo what the top of an epoch has done for a second time, such as a scheduler's step."""
         groups, settings, state = mark
+        for optimizer in self._replica.optimizers:
+            vars(optimizer).pop("add_param_group", None)
         for group, before in zip(groups, settings, strict=True):
             group.update(before)
         self.load_state_dict(state)
 
     def _is_kept(self, optimizer: Optimizer) -> bool:
-        """By itself, or inside another, as ZeRO, Lookahead and SAM hold one."""
-        kept = self._replica.optimizers
-        return any(optimizer is e for each in kept for e in (each, *vars(each).values()))
+        """By itself, or inside another that saves it, as ZeRO and Lookahead do and SAM does not."""
+        return any(
+            each is optimizer
+            or (
+                any(optimizer is held for held in vars(each).values())
+                and (each.state is optimizer.state or optimizers.is_partitioned(each))
+            )
+            for each in self._replica.optimizers
+        )
 
     def _weights(self) -> list[torch.Tensor]:
         models = (*self._replica.models, *self.modules)
@@ -191,7 +209,11 @@ class Kept(Hooks):
     def _find_helpers(self, alive: list[Any]) -> None:
         """The schedulers of kept optimizers, and loss scalers, unless they are saved already."""
         kept = self._replica.optimizers
-        schedulers = [e for e in alive if optimizers.is_scheduler(e) and e.optimizer in kept]
+        schedulers = [
+            each
+            for each in filter(optimizers.is_scheduler, alive)
+            if any(optimizers.shares_groups(each.optimizer, optimizer) for optimizer in kept)
+        ]
         inner = (inner for each in schedulers for inner in optimizers.inner_schedulers(each))
         saved = set(map(id, (*self._others, *inner)))
         scalers = [e for e in alive if isinstance(e, torch.amp.GradScaler) and e.is_enabled()]
@@ -215,6 +237,14 @@ class Kept(Hooks):
         for name, each in self._named_helpers():
             if (state := self._awaited_helpers.pop(name, None)) is not None:
                 each.load_state_dict(in_place.attributes(each, state))
+
+
+def _add_group_once(optimizer: Optimizer, group: dict[str, Any]) -> None:
+    """The top of an epoch may add a group that the checkpoint has already brought back."""
+    given = [group["params"]] if isinstance(group["params"], torch.Tensor) else [*group["params"]]
+    tensors = {each[1] if isinstance(each, tuple) else each for each in given}
+    if not tensors <= set(parameters_of(optimizer)):
+        type(optimizer).add_param_group(optimizer, {**group, "params": given})
 
 
 def _state_of(thing: Any) -> Any:

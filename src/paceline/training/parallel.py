@@ -39,7 +39,7 @@ class ParallelModel(DistributedDataParallel):
         is_ours_to_average = device.type == "cpu" and self.process_group is dist.group.WORLD
         self._own_hook = averaging.hook_for(distributed) if is_ours_to_average else None
         self._in_step = True
-        self._synced = False
+        self._synced = self._was_called = False
         # DDP never learns of a parameter that is unfrozen later.
         self._reduced = {p for p in module.parameters() if p.requires_grad}
         ignored = self.parameters_to_ignore
@@ -76,6 +76,7 @@ class ParallelModel(DistributedDataParallel):
             return self.module(*args, **kwargs)
         if self._own_hook:  # only now, so that the trial may register a hook of its own
             self.register_comm_hook(None, self._own_hook)
+        self._was_called |= torch.is_grad_enabled()
         self._synced |= self.require_backward_grad_sync and torch.is_grad_enabled()
         try:
             return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]

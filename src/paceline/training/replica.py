@@ -32,7 +32,7 @@ class Replica:
         self.reducers = WrappedReducers(distributed)
         self.aggregation_frequency = 1
         self.uses_amp = self.is_validating = self.stop_requested = False
-        self.logs_to_tensorboard = True
+        self.logs_to_tensorboard, self.is_seeded_by_script = True, False
         self.batch_weight, self.has_rows = 0.0, True
         self.first_step_was_read = False
         """The script has asked which checkpoint's step it starts from, and may act on that."""

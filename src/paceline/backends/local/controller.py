@@ -79,7 +79,10 @@ class Controller:
 
     def _write_last_status(self) -> None:
         status, trouble = self._status, self._run.reserve.trouble()
-        if trouble and status.state is State.FAILED:
+        if trouble and status.state is State.FAILED and self._job.plan.suspended:
+            # The launchers could not be told why they had to go.
+            status = dataclasses.replace(status, state=State.SUSPENDED, cause=None, gave_up=None)
+        elif trouble and status.state is State.FAILED:
             is_known = status.cause and status.cause.kind not in ("pod", "lost")
             known = f"{status.cause.message}\nAlso, " if status.cause and is_known else ""
             cause = dataclasses.replace(status.cause or Cause("pod", ""), message=known + trouble)

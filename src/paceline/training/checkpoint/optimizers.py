@@ -34,7 +34,7 @@ def partition(optimizer: Any) -> dict[int, Any]:
 def load(optimizer: Any, shared: dict[str, Any], partitions: Sequence[dict[int, Any]]) -> None:
     """`partitions` may be of another number of ranks."""
     if not is_partitioned(optimizer):
-        optimizer.load_state_dict(shared)
+        load_in_place(optimizer, shared)
         return
     Optimizer.load_state_dict(optimizer, shared)
     saved = {index: state for each in partitions for index, state in each.items()}
@@ -42,6 +42,25 @@ def load(optimizer: Any, shared: dict[str, Any], partitions: Sequence[dict[int, 
     own = enumerate(places[parameter] for parameter in parameters_of(optimizer.optim))
     state = {local: saved[index] for local, index in own if index in saved}
     optimizer.optim.load_state_dict({**optimizer.optim.state_dict(), "state": state})
+
+
+def load_in_place(optimizer: Any, saved: dict[str, Any]) -> None:
+    """torch makes new groups, which would part it from a wrapper that shares them, as SAM does."""
+    held = [optimizer, *(each for each in vars(optimizer).values() if isinstance(each, Optimizer))]
+    before = [(each, each.param_groups, each.state) for each in held]
+    optimizer.load_state_dict(saved)
+    for each, groups, state in before:
+        for group, loaded in zip(groups, each.param_groups, strict=True):
+            group.update(loaded)
+        if each.state is not state:
+            state.clear()
+            state.update(each.state)
+        vars(each).update({"param_groups": groups} if "param_groups" in vars(each) else {})
+        vars(each).update({"state": state} if "state" in vars(each) else {})
+
+
+def shares_groups(one: Optimizer, other: Optimizer) -> bool:
+    return any(a is b for a, b in zip(one.param_groups, other.param_groups, strict=False))
 
 
 def groups_of(optimizer: Optimizer, places: dict[torch.Tensor, int]) -> list[list[int | None]]:

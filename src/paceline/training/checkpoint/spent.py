@@ -38,6 +38,10 @@ class SpentGradients:
     def is_droppable(self, parameter: torch.Tensor) -> bool:
         return bool(self._discards) and _is_spent(parameter)
 
+    @staticmethod
+    def is_pending(parameter: torch.Tensor) -> bool:
+        return parameter.grad is not None and not _is_spent(parameter)
+
     def stand_in_for(self, parameters: list[torch.Tensor]) -> None:
         """Zeros, since an optimizer treats a zeroed gradient and a missing one differently."""
         for parameter in parameters:

@@ -11,7 +11,7 @@ import torch
 
 from paceline.errors import Changed
 from paceline.pulse import Phase, own_pulse
-from paceline.seeds import derive, seed_all
+from paceline.seeds import derive, reseed_untouched, seed_all
 from paceline.store.folder import Folder
 from paceline.tensor_files import is_sharded, local_part
 from paceline.training import random_state
@@ -23,6 +23,7 @@ from paceline.training.checkpoint.resume import StartingPoint
 from paceline.training.checkpoint.slots import Place
 from paceline.training.checkpoint.snapshots import Found, Frozen
 from paceline.training.checkpoint.spent import SpentGradients
+from paceline.training.current_run import current_run
 from paceline.training.data.feed import Feed
 from paceline.training.hooks import Hooks
 from paceline.training.kept import KEY, Kept
@@ -156,9 +157,8 @@ class TrainingState:
 
     def begin(self, start: StartingPoint, *, in_train_mode: bool) -> list[Any]:
         """Get ready for the first step. Returns each saved rank's state of the feed."""
-        replica, rank = self.replica, self.replica.distributed.rank
-        if rank:  # or every rank would drop out the same units
-            seed_all(derive(torch.initial_seed(), "rank", rank, self.progress.step))
+        replica = self.replica
+        self._draw_apart()
         for model in replica.models if in_train_mode else ():
             model.train()
         self._first_modes = self.modes()
@@ -193,6 +193,19 @@ class TrainingState:
         if saved["ranks"]:
             self._put_of_ranks(saved["ranks"])
         return [own["feed"] for own in saved["ranks"]]
+
+    def _draw_apart(self) -> None:
+        """Or every rank would drop out the same units.
+
+        A `Loop`'s script may have seeded Python and NumPy for all ranks to take the same branches.
+        """
+        if rank := self.replica.distributed.rank:
+            seed = derive(torch.initial_seed(), "rank", rank, self.progress.step)
+            if self.kept is None or not self.replica.is_seeded_by_script:
+                seed_all(seed)
+            torch.manual_seed(seed)
+            if run := current_run():
+                reseed_untouched(run.plan.seed, seed)
 
     def _load_snapshot(self, found: Found) -> dict[str, Any]:
         """Put back what all ranks share. Returns the rest, as a checkpoint's file of the ranks."""
@@ -318,6 +331,9 @@ class TrainingState:
             for model, values in zip(parallel, ranks[rank].get("unshared", ()), strict=False):
                 for name, tensor in model.unshared().items():
                     tensor.detach().copy_(values.get(name, tensor))
+        else:
+            random_state.restore(ranks[0]["random"])
+            self._draw_apart()
         self.put_modes(ranks[rank if rank < len(ranks) else 0].get("modes", {}))
         if ranks[0]["reducers"]:
             replica.reducers.load([own["reducers"] for own in ranks])
