@@ -120,7 +120,8 @@ def test_a_shell_opens_where_the_ranks_work(cli):
 def test_100_mb_of_code_travel_through_the_store(cli, site, on_a_store):
     Path("blob").write_bytes(os.urandom(100 * 10**6))
     write("sum.py", "import zlib; print('sum', zlib.crc32(open('blob', 'rb').read()))")
-    output = cli("run", "sum.py", *on_a_store.split())
+    assert "too large to be sent" in cli("run", "sum.py", *on_a_store.split(), status=2)
+    output = cli("run", "sum.py", "--include", "blob", *on_a_store.split())
     assert f"sum {zipfile.crc32(Path('blob').read_bytes())}" in output
     assert "code.zip" not in site.items("configmaps", "paceline/run")[0]["binaryData"]
 

@@ -97,7 +97,7 @@ def test_a_class_entrypoint_gets_the_whole_config_and_can_be_resumed_for_longer(
     assert [(each["step"], each["best"]) for each in kept] == [(2, False), (4, True), (12, False)]
 
     overrides = ("searcher.max_length.epochs=4", "min_checkpoint_period.batches=1")
-    assert "hello 9" in cli("resume", "line", *(f"--config={each}" for each in overrides))
+    assert "hello 9" in cli("resume", "line-fit", *(f"--config={each}" for each in overrides))
     assert [each["step"] for each in cli.json("checkpoints", "line")] == [4, 18, 19, 20]
     files = [path for path in Path(os.environ["PACELINE_HOME"]).rglob("*") if path.is_file()]
     assert not [path for path in files if b"very-hush" in path.read_bytes()]

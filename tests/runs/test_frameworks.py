@@ -21,7 +21,16 @@ from support.cli import ROOT, wait_for
 def test_it_is_restarted_and_finds_its_own_checkpoint(cli, script, needs, saved, ending):
     if not importlib.util.find_spec(needs):
         pytest.skip(f"{needs} is not installed")
-    running = cli.start("run", ROOT / "examples/frameworks" / script, "--nproc", 2, "--name", "t")
+    running = cli.start(
+        "run",
+        ROOT / "examples/frameworks" / script,
+        "--nproc",
+        2,
+        "--name",
+        "t",
+        "--max-restarts",
+        1,
+    )
     run = Path(os.environ["PACELINE_HOME"], "runs/t")
     wait_for((run / "output/checkpoints" / saved).exists, pause=0.005)
     os.kill(json.loads((run / "pods/0.json").read_text())["rank_pids"]["1"], signal.SIGKILL)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.cli import ROOT
+from support.cli import ROOT, write
 from support.ranks import results_on_ranks
 from support.toy import Toy, bits, train
 

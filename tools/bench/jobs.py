@@ -82,7 +82,7 @@ def running(contender: str, workload: str, ranks: int = 2, **variables: str) -> 
     name, *flags = name.split()
     script = str(Path(__file__).parent / "contenders" / f"with_{name}.py")
     if name == "paceline":
-        words = [PACELINE, "run", script, "--nproc", str(ranks), *flags]
+        words = [PACELINE, "run", script, Path(__file__).parent, "--nproc", str(ranks), *flags]
     else:
         torchrun = [PACELINE.with_name("torchrun"), "--standalone", "--local-addr", "127.0.0.1"]
         words = [*torchrun, "--nproc-per-node", str(ranks)]
@@ -101,6 +101,14 @@ def seconds_of(*words: str, **variables: str) -> float:
     environment = {**os.environ, **variables}
     subprocess.run([PACELINE, *words], env=environment, stdout=subprocess.DEVNULL, check=True)
     return time.monotonic() - began
+
+
+def megabytes_of(*words: str, **variables: str) -> float:
+    """The peak resident memory. A small Python starts it, since a fork counts its parent's."""
+    program = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], stdout=s.DEVNULL)"
+    program += "; print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    command = [sys.executable, "-c", program, PACELINE, *words]
+    return int(subprocess.check_output(command, env={**os.environ, **variables})) * 1024 / 1e6
 
 
 def _is_alive(process: psutil.Process) -> bool:

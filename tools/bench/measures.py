@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from jobs import Job, running, seconds_of
+from jobs import Job, megabytes_of, running, seconds_of
 
 Figures = Iterator[tuple[str, float]]
 
@@ -102,6 +102,16 @@ def commands(_: str) -> Figures:
             for path in (folder / "job.json", folder / "status.json"):
                 path.write_text(json.dumps({**json.loads(path.read_text()), "name": folder.name}))
         yield "paceline ls with 1,000 runs, s", seconds_of("ls", PACELINE_HOME=home)
+
+
+def logs(_: str) -> Figures:
+    with tempfile.TemporaryDirectory() as home:
+        (script := Path(home, "project/flood.py")).parent.mkdir()
+        script.write_text("for _ in range(2000): print(('x' * 99 + '\\n') * 1000, end='')")
+        seconds_of("run", str(script), PACELINE_HOME=home)
+        words = ("logs", "flood", "--tail", "5")
+        yield "paceline logs --tail 5 of 200 MB, s", seconds_of(*words, PACELINE_HOME=home)
+        yield "Its memory, MB", megabytes_of(*words, PACELINE_HOME=home)
 
 
 def _steps_a_second(job: Job) -> float:

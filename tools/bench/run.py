@@ -16,7 +16,7 @@ SLOW = (measures.stall, measures.kills)
 CONTENDERS = {
     **dict.fromkeys((measures.start, *SPEEDS), (OURS, BASELINE, *PEERS)),
     **dict.fromkeys(SLOW, (OURS, BASELINE)),
-    **dict.fromkeys((measures.resume, measures.commands), (OURS,)),
+    **dict.fromkeys((measures.resume, measures.commands, measures.logs), (OURS,)),
 }
 
 Results = dict[str, dict[str, list[float]]]

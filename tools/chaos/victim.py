@@ -40,7 +40,14 @@ class Victim:
         size = ["--nodes", str(nodes), "--nproc", str(3 // nodes)]
         limits = ["--max-restarts", "1000", "--hang-timeout", "3", "--deterministic"]
         script, *arguments = SUBJECTS[subject]
-        own = [str(Path(__file__).with_name(script)), "--name", name, "--seed", "7"]
+        own = [
+            str(Path(__file__).with_name(script)),
+            str(Path(__file__).parent),
+            "--name",
+            name,
+            "--seed",
+            "7",
+        ]
         self._start("run", *own, *size, *limits, "--", *arguments)
         self.wait_for(self.files.exists)
 

@@ -60,7 +60,7 @@ def revise_config(job: Job, options: Options) -> Composed:
     if any(
         each.startswith("max_restarts=") for each in options.config
     ):  # the stored one has all keys
-        changes["restarts_were_asked"] = True
+        changes.setdefault("restarts_were_asked", new.config.max_restarts > 0)
     variables = {k: v for k, v in new.variables().items() if old.variables().get(k) != v}
     env = {**job.source.env, **_secrets_in_config(job), **variables}
     source = dataclasses.replace(job.source, env=env)
@@ -122,7 +122,8 @@ def _from_config(
         "rank_variables": told.rank_variables or read.entrypoint.per_slot,
         "imports_trainer": told.imports_trainer or bool(read.entrypoint.trial_class),
         "max_restarts": config.max_restarts,
-        "restarts_were_asked": "max_restarts" in config.model_fields_set,
+        "restarts_were_asked": "max_restarts" in config.model_fields_set
+        and config.max_restarts > 0,
         "grace_seconds": config.preemption_timeout,
         "keep_latest": max(storage.save_trial_latest, DEFAULT_KEEP_LATEST),
         "keep_best": max(storage.save_trial_best, storage.save_experiment_best, 1),

@@ -55,7 +55,7 @@ class Options:
             "nproc": self.nproc,
             "rank_variables": self.nproc is not None or None,
             "max_restarts": self.max_restarts,
-            "restarts_were_asked": self.max_restarts is not None or None,
+            "restarts_were_asked": None if self.max_restarts is None else self.max_restarts > 0,
             "hang_timeout_was_given": self.hang_timeout is not None or None,
             "seed": self.seed,
             "test": self.test,

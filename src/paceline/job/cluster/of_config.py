@@ -28,6 +28,7 @@ def spread(job: Job, settings: Settings, notes: list[str]) -> tuple[Job, Setting
     nodes = 1 if config.resources.is_single_node or not (is_per_slot or settings.gpus) else fewest
     nproc = slots // nodes if is_per_slot else 1
     plan = dataclasses.replace(plan, nodes=nodes, min_nodes=nodes, max_nodes=nodes, nproc=nproc)
+    plan = dataclasses.replace(plan, rank_variables=plan.rank_variables or nodes > 1)
     if settings.gpus:
         settings = settings.updated(gpus=slots // nodes if config.resources.slots_per_trial else 0)
     elif config.resources.slots_per_trial and settings.gpus is None:
