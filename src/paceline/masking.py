@@ -15,26 +15,29 @@ ARGUMENT_VARIABLE = "PACELINE_SECRET_ARG_"
 
 _SECRET_KEYS = ("secret_key", "access_key", "connection_string", "credential", "registry_auth")
 _CREDENTIAL = re.compile(
-    r"(^|_)(SECRET|PASSWORD|PASSWD|CREDENTIALS?|APIKEY)(_|$)"
+    r"(^|_)(SECRET|CREDENTIALS?|APIKEY)(_|$)|PASS(WORD|WD|PHRASE)(_|$)"
     r"|(^|_)(API|ACCESS|AUTH|PRIVATE|SESSION|HF|HUB|WANDB|GITHUB)_(KEY|KEY_ID|TOKEN)$|^TOKEN$"
 )
-_MAY_BE_CREDENTIAL = re.compile(r"(^|_)TOKEN(_|$)|_KEY(_ID)?$")
+_MAY_BE_CREDENTIAL = re.compile(r"(^|_)TOKEN(_|$)|_(KEY|KEY_ID|PASS|PWD)$|WEBHOOK(_URL)?$")
 _SWITCH = re.compile(r"[0-9]{1,3}|true|false|yes|no|on|off|none|null", re.IGNORECASE)
 # A number, words such as val_loss or train/acc1, or a tokenizer's <eos> or [PAD].
 _PLAIN = re.compile(
     r"[-+]?[0-9.]{1,12}(e[-+]?[0-9]+)?|[A-Z]{1,12}|<\S{1,30}>|\[\S{1,30}\]|\W{1,4}"
-    r"|/?[A-Z]?[a-z]{1,15}[0-9]{0,3}([-_./ ]([A-Z]?[a-z]{1,15}[0-9]{0,3}|[0-9]{1,3})){0,5}"
+    r"|/?[A-Z]?[a-z]{1,15}[0-9]{0,4}([-_./ ]([A-Z]?[a-z]{1,15}[0-9]{0,4}|[0-9]{1,4})){0,5}"
 )
 _ASSIGNED = re.compile(
-    r"""(?<!\S)(?:\+*(?P<key>[\w.-]{1,80})=|(?P<flag>--?[\w.-]{1,80})[ \x1f](?!-))"""
-    r"""(?P<quote>['"]?)(?P<value>[^\s'"]+)|\b(?P<url>\w{1,20}://[^\s'"]+)"""
+    r"""(?:(?<!\S)(?:\+*(?P<key>[\w.-]{1,80})=|(?P<flag>--?[\w.-]{1,80})[ \x1f](?!-))"""
+    r"""|"(?P<field>\w{1,80})": ?)['"]?(?P<value>[^\s'"]+)|\b(?P<url>\w{1,20}://[^\s'"]+)"""
 )
 # Stricter than for variables: `label_key` and `pad_token` are everyday keys of `data`.
 _SECRET_DATA_KEY = re.compile(
     r"(.*_)?(secret|password|passwd|(api|access|secret|private)_?key|(api|auth|access|hf)_token)|token"
 )
 _URL_WITH_PASSWORD = re.compile(r"(://[^/\s]*:|https?://)[^/\s]+@")  # or with a token alone
-_SHORTEST_MASKED = 4
+_WELL_KNOWN = re.compile(
+    r"hf_[A-Za-z0-9]{30}|ghp_[A-Za-z0-9]{36}|AKIA[0-9A-Z]{16}|PRIVATE KEY-----"
+)
+_SHORTEST_MASKED, _TOO_LONG_FOR_CHANCE = 4, 16
 
 _kept_secret: set[str] = set()
 
@@ -71,7 +74,7 @@ def split_off_secrets(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     text, position = "\x1f".join(words), 0
     while found := _ASSIGNED.search(text, position):
         part, position = "url" if found["url"] else "value", found.start() + 1
-        value, name = found[part], found["key"] or found["flag"] or ""
+        value, name = found[part], found["key"] or found["flag"] or found["field"] or ""
         if not value.startswith(("$", "{", REDACTED)) and looks_secret(name, value):
             variables[f"{ARGUMENT_VARIABLE}{len(variables) + 1}"] = value
             text = text[: found.start(part)] + REDACTED + text[found.end(part) :]
@@ -95,6 +98,14 @@ def mask(text: str) -> str:
         if secret in text:
             text = pattern.sub(REDACTED, text)
     return text
+
+
+def holds_a_credential(text: str) -> bool:
+    """One of this process's that is too long for chance, or one with a well-known shape."""
+    is_known = any(
+        secret in text for secret, _ in _secrets() if len(secret) >= _TOO_LONG_FOR_CHANCE
+    )
+    return is_known or bool(_WELL_KNOWN.search(text))
 
 
 def may_end_in_a_secret(text: str) -> bool:

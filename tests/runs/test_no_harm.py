@@ -93,6 +93,21 @@ def test_a_restart_runs_the_launched_code_and_resume_takes_the_edits(words, cli)
     assert "main 22, helper 22 settings 22" in cli("resume", "t")
 
 
+def test_what_a_job_writes_itself_is_not_taken_for_an_edit(cli):
+    script = """
+        import pathlib, subprocess
+        progress = pathlib.Path("progress.yaml")
+        progress.write_text(count := str(int(progress.read_text()) + 1))
+        subprocess.run(f"echo {count} | tee config.yaml unused.*", shell=True)
+        print("try", count, "reads", open("config.yaml").read())
+        raise SystemExit(count != "3")
+    """
+    for name in ("progress.yaml", "config.yaml", "unused.sh"):
+        write(name, "0")
+    output = cli("run", "--max-restarts", 5, "--", "python", write("t.py", script))
+    assert "try 3 reads 3" in output
+
+
 def test_resume_names_changed_code_and_variables_of_the_whole_project(cli, monkeypatch):
     write("src/model.py", "")
     write("scripts/train.py", "import os; os.getenv('DATA'), os.getenv('MODE')")

@@ -88,7 +88,7 @@ def test_a_breakpoint_gives_a_prompt_in_its_rank_and_pauses_the_watch(cli):
         if dist.get_rank() == 1:
             breakpoint()
         dist.barrier()
-        print("after", answer)
+        print("after", answer, input() if dist.get_rank() else "")
     """
     ours, theirs = pty.openpty()
     words = [*PACELINE, "run", write("t.py", script), "--nproc", "2", "--hang-timeout", "1"]
@@ -102,8 +102,8 @@ def test_a_breakpoint_gives_a_prompt_in_its_rank_and_pauses_the_watch(cli):
     wait_for(lambda: shows(rb"\(Pdb, rank 1\) "))
     os.write(ours, b"import time; time.sleep(3); answer += 1; print(answer * 100)\n")
     wait_for(lambda: shows(b"4200"))
-    os.write(ours, b"continue\n")
-    wait_for(lambda: shows(b"after 42") and process.poll() is not None)
+    os.write(ours, b"continue\ntyped\n")
+    wait_for(lambda: shows(b"after 42 typed") and process.poll() is not None)
     assert process.returncode == 0
 
 

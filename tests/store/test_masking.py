@@ -30,13 +30,14 @@ def test_a_url_with_a_login_is_a_secret(url, is_secret):
         "--hf-token {}",
         "--api_key={}",
         "--wandb-key {}",
+        '--settings {{"api_key":"{}"}}',
         "+logger.api_key={}",
         "--service-key Zx81Qm{}",
         "--db postgres://user:{}@host/db",
     ],
 )
 def test_a_secret_argument_is_split_off_and_comes_back(secret, monkeypatch):
-    plain = "--pad-token <pad> --label-key val_acc1 token z --max-token 2048 --use-auth-token --x"
+    plain = "--pad-token <pad> --label-key train2017 token z --max-token 2048 --use-auth-token --x"
     for words in (f"{plain} {secret}".format("hush").split(), ["-c", secret.format("hush")]):
         masked, variables = split_off_secrets(words)
         assert "hush" not in str(masked)

@@ -61,7 +61,10 @@ def large(name, size=project.LARGEST_FILE + 1):
         file.truncate(size)
 
 
-def test_files_that_hold_credentials_are_left_out():
+def test_files_that_hold_credentials_are_left_out(monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", "Zx81" * 4)
+    write("set_up.sh", f"export PGPASSWORD={'Zx81' * 4}")
+    write("hub", "hf_" + "a" * 34)
     names = "id_rsa server.pem kaggle.json credentials.json secrets.yaml .envrc prod.env .pypirc"
     for name in (*names.split(), ".git-credentials", "secrets.py"):
         write(name, "")

@@ -114,7 +114,8 @@ def _check_nothing_is_lacking(job: Job, files: dict[str, Path], bulk: list[Path]
     root, sent = Path(job.source.code or ""), set(files.values())
     if (script := script_of(job)) and script not in sent:
         raise InvalidValue(
-            f"{script} would not be sent: an ignore file lists it. Take it out there."
+            f"{script} would not be sent: an ignore file lists it, or it holds a credential. "
+            "Take that out."
         )
     for module in imported_modules(script) if script else ():
         path = script and script.with_name(f"{module.partition('.')[0]}.py")

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from paceline.launch.diagnosis import main_stack
 from paceline.launch.peers import Peers
-from paceline.launch.ranks import Rank, Ranks
+from paceline.launch.ranks import CLEAN_UP_SECONDS, Rank, Ranks
 from paceline.launch.referee import Referee
 from paceline.launch.watchdog import Stall, VitalsMeter, stall_of
 from paceline.masking import mask
 from paceline.plan import Plan
+from paceline.pulse import Phase
 from paceline.shared_files import SnapshotMemory
 from paceline.signals import describe_exit
 from paceline.store.attempts import KillRequest, Member, Outcome, PodReport, SaveRequest, Start
@@ -149,6 +150,13 @@ class PodAttempt:
         if seconds := max(rank.output.waited_seconds for rank in ranks.all):
             return KillRequest(seconds)  # NCCL has timed out, and the stacks may show on whom
         if self._saving_since is not None:  # a rank may well exit while another is still saving
+            idle = min((rank.idle_for for rank in vitals.ranks), default=0.0)
+            is_own = not self._plan.rank_variables and not any(
+                Phase(r.pulse.phase).in_fit for r in ranks.all
+            )
+            # Ranks that a script has started may leave at different steps, and wait for ever.
+            if is_own and min(idle, now - self._saving_since) > CLEAN_UP_SECONDS:
+                return KillRequest()
             if now - self._saving_since > self._plan.grace_seconds:
                 self._problem = f"the ranks did not save within {self._plan.grace_seconds} s"
                 return KillRequest()

@@ -1,6 +1,7 @@
 """Turn a child of the launcher into a rank that runs the user's program as `python` would."""
 
 import builtins
+import contextlib
 import ctypes
 import dataclasses
 import datetime
@@ -22,7 +23,7 @@ from paceline.launch import launched_code
 from paceline.launch.exceptions import report_exception, report_exit
 from paceline.launch.rank_files import RankFiles
 from paceline.masking import with_secrets
-from paceline.plan import RUN_FOLDER_VARIABLE, SHELL_SUFFIXES, Plan, Program
+from paceline.plan import RUN_FOLDER_VARIABLE, SHELL_SUFFIXES, TERMINAL_VARIABLE, Plan, Program
 from paceline.pulse import PULSE_VARIABLE, Phase, own_pulse
 from paceline.search.placeholders import filled_arguments
 from paceline.seeds import rank_seed, seed_all, use_deterministic_kernels
@@ -49,6 +50,8 @@ def become(
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if plan.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    with contextlib.suppress(KeyError, OSError):  # for `input`, if the run has a terminal
+        os.dup2(os.open(os.environ[TERMINAL_VARIABLE], os.O_RDONLY | os.O_NOCTTY), 0)
     if edited:
         launched_code.pass_on(edited)
     if plan.program.kind == "command":

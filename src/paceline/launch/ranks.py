@@ -24,7 +24,7 @@ from paceline.store.log_pump import LogPump
 from paceline.store.logs import LogWriter
 from paceline.store.runs import RunFolder
 
-_CLEAN_UP_SECONDS = 30.0
+CLEAN_UP_SECONDS = 30.0
 """As under torchrun, for what a shell has started to end after the shell."""
 
 
@@ -50,7 +50,7 @@ class Rank:
         if self.process.exit_code is None:
             return True
         # A shell dies of the signal at once, while the script that it started is still saving.
-        has_time = time.time() < (self.process.exited_at or 0) + _CLEAN_UP_SECONDS
+        has_time = time.time() < (self.process.exited_at or 0) + CLEAN_UP_SECONDS
         is_saving = self.signalled and (has_time or Phase(self.pulse.phase).in_fit)
         return is_saving and self.process.signal_group(0)
 
@@ -122,7 +122,9 @@ class Ranks:
             listener.close()
         source = run.read_job()["source"]
         is_first = start.number == 1 and not plan.trial
-        edited = {} if plan.shipped or is_first else edited_files(run, source["code"], scratch)
+        edited = (
+            {} if plan.shipped or is_first else edited_files(run, plan, source["code"], scratch)
+        )
 
         def become_rank(number: int, files: RankFiles, memory: str) -> None:
             self.logs.forget()

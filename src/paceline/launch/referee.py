@@ -36,12 +36,14 @@ class Referee:
             return False
         plan, pods = self._run.plan(), [report for report in reports if report]
         has_own_loop = any(rank.has_own_loop for pod in pods for rank in pod.ranks)
+        can_resume = self._run.can_resume(plan, has_own_loop)
         evidence = Evidence(
             pods,
             self._files.save_request.read(),
             self._files.kill_request.read(),
-            plan.may_restart_any_script or self._run.can_resume(plan, has_own_loop),
-            unused_values(plan) if plan.trial else None,
+            may_restart=can_resume or plan.may_restart_any_script,
+            is_retry=plan.restarts_were_asked and not can_resume,
+            unused_values=unused_values(plan) if plan.trial else None,
         )
         history = self._run.attempts.history()[: self._start.number - 1]
         earlier = [a.end for a in history if a.end and a.start.launch == self._start.launch]

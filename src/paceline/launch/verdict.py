@@ -15,6 +15,8 @@ class Evidence:
     kill_request: KillRequest | None = None
     may_restart: bool = True
     """paceline can resume the script, or the user has asked for restarts."""
+    is_retry: bool = False
+    """Each attempt starts from the top, as the user has asked, so a failure may well repeat."""
     unused_values: str | None = None
     """What to say if no rank has read the trial's hyperparameters."""
 
@@ -35,7 +37,7 @@ def decide(evidence: Evidence, earlier: Sequence[End], max_restarts: int, now: f
     if outcome is Outcome.FAILED:
         assert cause is not None
         failures = [end for end in earlier if end.outcome is Outcome.FAILED]
-        is_repeat = _is_repeat(cause, failures)
+        is_repeat = not evidence.is_retry and _is_repeat(cause, failures)
         is_suspect = cause.kind != "divergence" and any(rank.from_snapshot for rank in ranks)
         drops_snapshots = is_repeat and is_suspect
         is_hopeless = is_repeat and not drops_snapshots

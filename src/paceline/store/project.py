@@ -14,6 +14,7 @@ from pathlib import Path
 import yaml
 from pathspec import GitIgnoreSpec
 
+from paceline.masking import holds_a_credential
 from paceline.store.code_archive import is_code
 from paceline.store.used_data import INCOMPLETE, RECEIPT
 from paceline.words import tell
@@ -35,6 +36,7 @@ _ALWAYS_LEFT_OUT = GitIgnoreSpec.from_lines(
         *(".aws/", ".ssh/", ".kube/", ".docker/", ".gnupg/", ".kaggle/", "kubeconfig", ".s3cfg"),
         *("id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", "*.pem", "*.key", "*.p12", "*.pfx"),
         *("kaggle.json", "client_secret*.json", "token.json", ".pgpass", "credentials"),
+        *("*_token.txt", "*_key.txt", ".token"),
         *(f"*{n}.{s}" for n in ("secrets", "credentials") for s in ("json", "yaml", "yml", "toml")),
         *(".terraform/", "*.tfstate", "*.tfstate.*", "*.tfvars"),
     ]
@@ -150,15 +152,16 @@ def _is_or_copies(path: Path, other: Path) -> bool:
 
 
 def _holds_secret(path: Path, size: int) -> bool:
-    """A Kubernetes Secret, or a service account's key."""
-    is_manifest = re.search(r"\.(ya?ml|json)\b", path.name)  # or an editor's copy of one
-    if not is_manifest or size > 2**20:
+    """Python files stay, since a job cannot do without them."""
+    if path.suffix == ".py" or size > 2**20:
         return False
+    if not re.search(r"\.(ya?ml|json)\b", path.name):  # no manifest, or an editor's copy of one
+        return holds_a_credential(path.read_text(errors="replace"))
     try:
         text = yaml.reader.Reader(path.read_bytes()).buffer
     except yaml.YAMLError:
         text = path.read_text(errors="replace")
-    return bool(re.search(r"""kind["']?:\s*["']?Secret\b|PRIVATE KEY-----""", text))
+    return bool(re.search(r"""kind["']?:\s*["']?Secret\b""", text)) or holds_a_credential(text)
 
 
 def _is_environment(folder: Path) -> bool:

@@ -7,36 +7,54 @@ taken out of the run's archive, and `sitecustomize.py` has Python read that copy
 import contextlib
 import json
 import os
-import zlib
+import re
 from pathlib import Path
 
+from paceline.plan import SHELL_SUFFIXES, Plan
 from paceline.store.code_archive import code_archive, is_code
 from paceline.store.runs import RunFolder
 from paceline.words import listed, tell
 
 HOOK = Path(__file__).with_name("sitecustomize.py")
+_SETTINGS = re.compile(r"(^|/)(conf|configs?)/|^(config|settings|h?params)\.\w+$")
 _COPIES_VARIABLE = "PACELINE_LAUNCHED_CODE"
 
 
-def edited_files(run: RunFolder, root: str | None, scratch: Path) -> dict[str, str]:
+def edited_files(run: RunFolder, plan: Plan, root: str | None, scratch: Path) -> dict[str, str]:
     """By the real path of each, a copy of it as it was launched."""
-    code, copies = run.search_run().code, {}
-    if root is None or (archive := code_archive(code)) is None:
+    if root is None or (archive := code_archive(run.search_run().code)) is None:
         return {}
     with archive:
-        for entry in archive.infolist():
-            path = Path(root, entry.filename)
-            with contextlib.suppress(OSError):  # an included file, or one that is gone
-                if is_code(path.name) and zlib.crc32(path.read_bytes()) != entry.CRC:
-                    copies[str(path.resolve())] = archive.extract(entry, scratch / "launched")
-    if copies:
-        names = listed([os.path.relpath(path, root) for path in copies])
-        tell(f"{run.name} goes on with {names} as launched. Only `resume` takes edits.")
-    return copies
+        code = {name: archive.read(name) for name in archive.namelist() if is_code(Path(name).name)}
+        edited = [name for name, data in code.items() if _differs(Path(root, name), data)]
+        command = os.fsencode(" ".join([plan.program.target, *plan.program.args]))
+        inputs = [name for name in edited if _is_input(name, command, code)]
+        copies = {name: archive.extract(name, scratch / "launched") for name in inputs}
+    if frozen := [name for name in inputs if not name.endswith(SHELL_SUFFIXES)]:
+        tell(f"{run.name} goes on with {listed(frozen)} as launched. Only `resume` takes edits.")
+    if others := [n for n in edited if n not in inputs and not n.endswith(SHELL_SUFFIXES)]:
+        tell(f"{run.name} finds {listed(others)} changed. It may be its own output, so it stays.")
+    return {os.path.realpath(Path(root, name)): copy for name, copy in copies.items()}
+
+
+def _differs(path: Path, launched: bytes) -> bool:
+    with contextlib.suppress(OSError):  # an included file, or one that is gone
+        return path.read_bytes() != launched
+    return False
+
+
+def _is_input(name: str, command: bytes, code: dict[str, bytes]) -> bool:
+    """A job may keep its progress in a YAML file, and must not be given an older one."""
+    base = os.fsencode(Path(name).name)
+    if name.endswith(SHELL_SUFFIXES):
+        return any(base in text for other, text in [("", command), *code.items()] if other != name)
+    return name.endswith(".py") or base in command or bool(_SETTINGS.search(name))
 
 
 def pass_on(copies: dict[str, str]) -> None:
     """To every Python that this process starts."""
-    os.environ[_COPIES_VARIABLE] = json.dumps(copies)
+    os.environ[_COPIES_VARIABLE] = json.dumps(
+        {path: (copy, Path(path).stat().st_ctime_ns) for path, copy in copies.items()}
+    )
     paths = filter(None, [str(HOOK.parent), os.environ.get("PYTHONPATH")])
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
