@@ -1,6 +1,7 @@
 """Find mistakes in a script or a trial class by reading it, before a run is made."""
 
 import ast
+import contextlib
 import importlib.util
 import warnings
 from pathlib import Path
@@ -29,9 +30,10 @@ def parse_source(path: Path) -> ast.Module | None:
 
 
 def imported_modules(path: Path) -> set[str]:
-    """Also the names that it takes from them. None for a file that is not Python."""
-    tree = parse_source(path) if path.suffix == ".py" and path.is_file() else None
-    names = set()
+    """Also the names that it takes from them. None for a file that is not valid Python."""
+    tree, names = None, set()
+    with contextlib.suppress(UsageError):
+        tree = parse_source(path) if path.suffix == ".py" else None
     for node in ast.walk(tree) if tree else ():
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}

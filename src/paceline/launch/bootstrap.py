@@ -98,7 +98,8 @@ def _with_interpreter(words: list[str]) -> list[str]:
     with Path(words[0]).open("rb") as file:
         first = os.fsdecode(file.readline(256))
     interpreter = shlex.split(first[2:]) if first.startswith("#!") else []
-    return [*(interpreter or [shutil.which("bash") or "sh"]), *words]
+    usual = sys.executable if words[0].endswith(".py") else shutil.which("bash") or "sh"
+    return [*(interpreter or [usual]), *words]
 
 
 def _launched(words: list[str], edited: dict[str, str]) -> list[str]:

@@ -181,9 +181,9 @@ class Folder:
 
 
 def _mode_of_made_folder(folder: Path) -> int:
-    """What is made in a private folder is private too."""
+    """The mode for what is made in it: private in a private folder, else as the umask says."""
     try:
-        return folder.stat().st_mode & 0o777
+        return 0o777 if folder.stat().st_mode & 0o077 else 0o700
     except FileNotFoundError:
         folder.mkdir(mode := _mode_of_made_folder(folder.parent), exist_ok=True)
         return mode
