@@ -94,10 +94,14 @@ def keep_secret(texts: Iterable[str]) -> None:
 
 def mask(text: str) -> str:
     """Without the values of this process's secret variables, declared or inherited."""
+    return mask_all([text])[0]
+
+
+def mask_all(texts: Iterable[str]) -> list[str]:
+    masked = list(texts)
     for secret, pattern in _secrets():
-        if secret in text:
-            text = pattern.sub(REDACTED, text)
-    return text
+        masked = [pattern.sub(REDACTED, text) if secret in text else text for text in masked]
+    return masked
 
 
 def holds_a_credential(text: str) -> bool:
@@ -115,16 +119,20 @@ def may_end_in_a_secret(text: str) -> bool:
 
 
 def _secrets() -> list[tuple[str, re.Pattern[str]]]:
-    return _found(os.environ.get(SECRETS_VARIABLE, ""), len(os.environ), len(_kept_secret))
+    return _found(tuple(os.environ.items()), frozenset(_kept_secret))
 
 
 @functools.lru_cache(maxsize=1)
-def _found(declared: str, *_counts: int) -> list[tuple[str, re.Pattern[str]]]:
-    """Longest first. The arguments change whenever a secret is added."""
-    values = {*_kept_secret, *(os.environ.get(name, "") for name in declared.split(","))}
+def _found(
+    environment: tuple[tuple[str, str], ...], kept: frozenset[str]
+) -> list[tuple[str, re.Pattern[str]]]:
+    """Longest first."""
+    variables = dict(environment)
+    declared = variables.get(SECRETS_VARIABLE, "").split(",")
+    values = {*kept, *(variables.get(name, "") for name in declared)}
     values |= {
         value
-        for name, value in os.environ.items()
+        for name, value in environment
         if looks_secret(name, value) and not (value.isalpha() and _PLAIN.fullmatch(value))
         if not re.fullmatch(r"[0-9.]{1,6}", value) and not os.path.exists(value)  # noqa: PTH110
     }

@@ -53,7 +53,7 @@ def become(
     with contextlib.suppress(KeyError, OSError):  # for `input`, if the run has a terminal
         os.dup2(os.open(os.environ[TERMINAL_VARIABLE], os.O_RDONLY | os.O_NOCTTY), 0)
     if edited:
-        launched_code.pass_on(edited)
+        launched_code.pass_on(edited, plan)
     if plan.program.kind == "command":
         _exec(_as_given(plan), files, edited)
     if not in_place:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.masking import mask
+from paceline.masking import mask_all
 from paceline.store.folder import DamagedFile, Document, Folder, Format
 from paceline.store.segments import Line, StreamReader, StreamWriter
 
@@ -54,7 +54,7 @@ class LogWriter:
         self._shown_at = time.monotonic()
 
     def write(self, texts: Sequence[str]) -> None:
-        now, masked = round(time.time(), 6), [mask(text) for text in texts]
+        now, masked = round(time.time(), 6), mask_all(texts)
         if self._echo is not None:
             with contextlib.suppress(OSError):
                 for text in masked:
@@ -76,7 +76,7 @@ class LogWriter:
             is_due = at_once or now - self._shown_at > _SHOW_SECONDS * document.folder.slowness
             if is_due and self._showing != self._shown:
                 self._shown, self._shown_at = self._showing, now
-                texts = [mask(text) for text in self._shown]
+                texts = mask_all(self._shown)
                 if texts:
                     state = {**self._header, "time": time.time(), "texts": texts}
                     document.write(state, durable=False)

@@ -14,7 +14,7 @@ import psutil
 
 from paceline.backends.local import strays
 from paceline.lifeline import signal_me_when_parent_dies
-from paceline.masking import mask
+from paceline.masking import mask_all
 from paceline.memory import oom_kills
 from paceline.signals import describe_exit
 from paceline.store.log_pump import LogPump
@@ -85,7 +85,7 @@ class LocalContainer:
             os.close(output)
 
     def write(self, texts: Sequence[str]) -> None:
-        self.last_lines.extend(map(mask, texts))
+        self.last_lines.extend(mask_all(texts[-_LAST_LINES_KEPT:]))
         self._log.write(texts)
 
     def show(self, texts: Sequence[str]) -> None:

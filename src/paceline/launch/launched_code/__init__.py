@@ -51,10 +51,15 @@ def _is_input(name: str, command: bytes, code: dict[str, bytes]) -> bool:
     return name.endswith(".py") or base in command or bool(_SETTINGS.search(name))
 
 
-def pass_on(copies: dict[str, str]) -> None:
-    """To every Python that this process starts."""
+def pass_on(copies: dict[str, str], plan: Plan) -> None:
+    """To every Python that this process starts. No job writes the script that it is run by."""
+    words = (plan.program.target, *plan.program.args)
+    scripts = {os.path.realpath(Path(plan.workdir, w)) for w in words if w.endswith(".py")}
     os.environ[_COPIES_VARIABLE] = json.dumps(
-        {path: (copy, Path(path).stat().st_ctime_ns) for path, copy in copies.items()}
+        {
+            path: (copy, 0 if path in scripts else Path(path).stat().st_ctime_ns)
+            for path, copy in copies.items()
+        }
     )
     paths = filter(None, [str(HOOK.parent), os.environ.get("PYTHONPATH")])
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)

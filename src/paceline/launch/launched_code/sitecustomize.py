@@ -19,11 +19,9 @@ def _copy_of(file: Any) -> "str | None":
     """None for a file that has been written since this attempt began, as by the job itself."""
     path = os.path.realpath(file) if isinstance(file, (str, os.PathLike)) else ""
     copy, changed_at = _COPIES.get(path, (None, 0))
-    return (
-        copy
-        if copy and Path(path).exists() and Path(path).stat().st_ctime_ns == changed_at
-        else None
-    )
+    if changed_at and not (Path(path).exists() and Path(path).stat().st_ctime_ns == changed_at):
+        return None
+    return copy
 
 
 def _redirected(open_file: "Callable[..., Any]") -> "Callable[..., Any]":
