@@ -97,7 +97,9 @@ def test_a_hook_runs_once_and_its_exports_and_packages_stay_in_the_pod(cli):
     )
     write("project/startup-hook.sh", hook)
     write("project/look.py", "import os, hooked, extra; print('A is', os.environ['A']); exit(1)")
-    output = cli("run", config, "-i", write("elsewhere/extra.py", ""), status=1)
+    output = cli(
+        "run", config, "-i", write("elsewhere/extra.py", ""), "--max-restarts", 1, status=1
+    )
     assert (output.count("A is b c\n"), Path("project/count").read_text()) == (2, "\n")
     assert subprocess.run([sys.executable, "-c", "import hooked"]).returncode == 1
 

@@ -138,5 +138,5 @@ def test_one_trial_can_be_stopped_and_the_search_goes_on(cli):
         write("project/model_def.py", MODEL_DEF + "    # edited")
         assert "Suspended" in cli(*command, f"exp.{place}")
     assert paceline.get_run(1).wait(60).state == "Succeeded"
-    assert "warning: exp.2 gets other code" in cli("logs", "exp")
+    assert "exp.2 goes on with model_def.py as launched" in cli("logs", "exp")
     assert len(paceline.get_run("exp.1").checkpoints()) == 1

@@ -112,7 +112,7 @@ SCRIPTS = {
     "caught": ("t.py", CAUGHT, "--standalone --nnodes=1:1 t.py", {}),
     "clean-up": ("t.py", CLEAN_UP, "--standalone --monitor-interval 0.05 t.py", {}),
     "handler": ("t.py", HANDLER, "--standalone t.py", {}),
-    "arguments": ("t.py", FACTS, "--standalone --role trainer t.py --nproc 9 -m -- x", {}),
+    "arguments": ("t.py", FACTS, "--standalone --role trainer t.py --epochs 9 -m -- x", {}),
     "variables": ("t.py", FACTS, "t.py", {"PET_NPROC_PER_NODE": "2", "PET_STANDALONE": "1"}),
     "module": ("pkg/t.py", FACTS, "--standalone --nproc-per-node=2 -m pkg.t --lr 1", {}),
     "workers": ("t.py", WORKERS, "--standalone t.py", {}),
