@@ -4,11 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from paceline import core, data, errors, models, pytorch, util
     from paceline.client import Run, get_run, submit
+    from paceline.common.python_code import import_from_path
     from paceline.core.cluster_info import get_cluster_info
     from paceline.errors import InvalidHP
-    from paceline.util import import_from_path
 
 __version__ = "0.1.0"
 

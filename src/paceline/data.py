@@ -7,13 +7,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from paceline.artifacts import pulling, pushing
+from paceline.artifacts.reading import DataFile, files_of
+from paceline.common.console import tell
 from paceline.errors import store_errors
-from paceline.plan import CLAIM_SCHEME
+from paceline.job.plan import CLAIM_SCHEME
 from paceline.store.catalog import Version
-from paceline.transfer import pulling, pushing
-from paceline.transfer.reading import DataFile, files_of
 from paceline.whereabouts import source_in, store_at
-from paceline.words import tell
 
 __all__ = ["DataFile", "Version", "files", "ls", "pull", "push", "rm"]
 

@@ -11,14 +11,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from paceline.artifacts import pulling
+from paceline.artifacts.from_folder import StoredSource
+from paceline.artifacts.pushing import push_model
+from paceline.common.records import dump_json, jsonable
 from paceline.errors import InvalidValue, UsageError, store_errors
-from paceline.records import dump_json
 from paceline.store.catalog import Catalog, Version
 from paceline.store.runs import Store
-from paceline.transfer import pulling
-from paceline.transfer.from_folder import StoredSource
-from paceline.transfer.pushing import push_model
-from paceline.util import jsonable
 from paceline.whereabouts import own_run, source_in, store_at
 
 __all__ = ["Version", "alias", "describe", "export", "ls", "pull", "register", "rm"]
@@ -42,9 +41,9 @@ def register(
     gets the version. `files`, such as a config.json, are stored beside the weights. Weights
     with a NaN are refused, unless `allow_nan`.
     """
-    from paceline.registry import weights
-    from paceline.registry.lineage import LINEAGE_FILE
-    from paceline.registry.safetensors_file import first_with_nan
+    from paceline.artifacts import weights
+    from paceline.artifacts.lineage import LINEAGE_FILE
+    from paceline.artifacts.safetensors_file import first_with_nan
 
     is_named = source is None or isinstance(source, str | os.PathLike) or hasattr(source, "_files")
     if os.environ.get("RANK", "0") != "0":
@@ -109,7 +108,7 @@ def rm(reference: str, *, every: bool = False, **where: Any) -> list[Version]:
 
 def export(reference: str, to: str | None = None, *, name: str | None = None, **where: Any) -> str:
     """Send a version to the MLflow server `to`, and return its URI there."""
-    from paceline.client.mlflow_export import export as to_mlflow
+    from paceline.artifacts.mlflow import export as to_mlflow
 
     with store_errors():
         version = (models := store_at(where).models).find(reference)
@@ -117,14 +116,14 @@ def export(reference: str, to: str | None = None, *, name: str | None = None, **
 
 
 def _from_memory(source: Any, folder: Path) -> dict[str, Any]:
-    from paceline.registry import lineage, weights
+    from paceline.artifacts import lineage, weights
 
     weights.write_models(folder, [weights.weights_of(source, "the source")])
     return lineage.of_run(run) if (run := own_run()) else {}
 
 
 def _from_named(source: Any, folder: Path, where: Mapping[str, Any]) -> dict[str, Any]:
-    from paceline.registry import origins
+    from paceline.artifacts import origins
 
     job, text = own_run(), source if isinstance(source, str) else None
     if given := job if source is None else getattr(source, "_files", None):

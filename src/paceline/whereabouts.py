@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.plan import CLAIM_SCHEME, RUN_FOLDER_VARIABLE
+from paceline.artifacts.from_folder import FolderSource
+from paceline.artifacts.locating import source_at
+from paceline.artifacts.source import Source
+from paceline.job.plan import CLAIM_SCHEME, RUN_FOLDER_VARIABLE
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder, Store
-from paceline.transfer.from_folder import FolderSource
-from paceline.transfer.locating import source_at
-from paceline.transfer.source import Source
 
 
 def own_run() -> RunFolder | None:

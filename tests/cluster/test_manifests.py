@@ -12,8 +12,9 @@ from support.site import IMAGE
 
 import paceline
 from paceline.client.rendering import render
+from paceline.common.yaml_file import as_yaml
 from paceline.job.options import Options
-from paceline.job.render.targets import TARGETS, as_yaml
+from paceline.kubeflow.convert import TARGETS
 
 MANIFEST = """
 apiVersion: v1

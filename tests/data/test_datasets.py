@@ -12,15 +12,15 @@ from support.servers import free_port, web_server
 from support.trees import make_tree, tree
 
 from paceline import data
+from paceline.artifacts import fetching
+from paceline.artifacts.destination import Destination
+from paceline.artifacts.pulling import pull
+from paceline.artifacts.source import Entry, Source
 from paceline.errors import FormatError, NotFound, SourceChanged, Unreachable, UsageError
-from paceline.job.data_wishes import data_wishes
+from paceline.frontends.compose import data_wishes
 from paceline.launch.staging import stage
 from paceline.store.runs import Store
 from paceline.store.used_data import INCOMPLETE
-from paceline.transfer import fetching
-from paceline.transfer.destination import Destination
-from paceline.transfer.pulling import pull
-from paceline.transfer.source import Entry, Source
 
 FILES = {"a.txt": b"one", "empty": b"", ".hidden": b"h", "deep/é [*]?/b c.bin": os.urandom(3000)}
 CONTENT = os.urandom(4500)

@@ -16,7 +16,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import paceline
-from paceline.backends.kubernetes.home import Home
+from paceline.backends.kubernetes.pvc import Home
 from paceline.store.runs import Store
 
 V1, V1_LOOP = (Path(__file__).with_name(name) for name in ("v1", "v1-loop"))

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support.cli import ROOT, write
 from support.manifests import UPSTREAM, core, manifest, save, shell, upstream_manifests
 
-from paceline.job.check import check_file
+from paceline.frontends.check import check_file
 
 EXAMPLE = (ROOT / "examples/pytorchjob/elastic.yaml").read_text()
 
@@ -245,7 +245,7 @@ def test_checking_a_manifest_imports_nothing_slow():
     write("job.yaml", EXAMPLE)
     command = [sys.executable, "-c", f"{program}; print(*sys.modules)"]
     modules = subprocess.check_output(command, text=True).split()
-    assert not {"paceline.job.resource", "jsonschema", "fsspec", "torch"} & set(modules)
+    assert not {"paceline.kubeflow.model", "jsonschema", "fsspec", "torch"} & set(modules)
 
 
 def places(value):

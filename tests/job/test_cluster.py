@@ -14,13 +14,13 @@ from support.experiments import experiment
 from support.manifests import manifest, shell
 
 import paceline
-from paceline.backends.kubernetes import objects
 from paceline.client import resuming
 from paceline.client.placing import settings_for
 from paceline.client.rendering import render
 from paceline.errors import UsageError
-from paceline.job.cluster.pod_patch import patched
 from paceline.job.options import Options
+from paceline.kubeflow import api_objects
+from paceline.kubeflow.patch import patched
 
 PROFILES = """
 [profiles.default]
@@ -185,7 +185,7 @@ def test_flags_reach_all_of_a_manifests_pod():
 
 @pytest.mark.parametrize("time", ["00:00:01.25Z", "08:00:01.250000000+08:00"])
 def test_the_stamp_of_a_log_is_read_in_any_time_zone(time):
-    assert objects.seconds(f"1970-01-01T{time}") == 1.25
+    assert api_objects.seconds(f"1970-01-01T{time}") == 1.25
 
 
 def test_a_patch_merges_lists_by_name_and_removes_by_null():

@@ -6,12 +6,12 @@ import pytest
 from support.cli import write
 
 from paceline.errors import UsageError
-from paceline.job.compose import compose, revise
-from paceline.job.entrypoint import TRIAL_RUNNER, parse_entrypoint
-from paceline.job.job import Job
+from paceline.frontends.compose import compose, revise
+from paceline.frontends.determined.entrypoint import TRIAL_RUNNER, parse_entrypoint
 from paceline.job.names import dns_safe
 from paceline.job.options import Options
-from paceline.plan import Program
+from paceline.job.plan import Program
+from paceline.job.spec import Job
 
 CONFIG = """\
 entrypoint: model_def:Trial

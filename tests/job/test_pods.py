@@ -2,7 +2,7 @@
 
 from support.manifests import pytorchjob, shell
 
-from paceline.job.pods import pods
+from paceline.kubeflow.pods import pods
 
 
 def variables(pod):

@@ -9,24 +9,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.manifests import manifest, pytorchjob
 
-from paceline.job.conditions import holds, is_finished
-from paceline.job.job import Job, Source
-from paceline.job.job_status import (
+from paceline.job.plan import Plan, Program
+from paceline.job.spec import Job, Origin
+from paceline.job.status import State, holds, is_finished
+from paceline.kubeflow.model import PyTorchJob
+from paceline.kubeflow.pods import pods
+from paceline.kubeflow.reconcile import (
     CreatePod,
     DeleteJob,
     DeletePod,
     JobStatus,
-    Phase,
+    PodPhase,
     ReplicaCounts,
     SeenPod,
     StopPod,
+    reconcile,
 )
-from paceline.job.pods import pods
-from paceline.job.reconcile import reconcile
-from paceline.job.resource import PyTorchJob
 from paceline.operator.stored_status import read_status, written_status
-from paceline.plan import Plan, Program
-from paceline.states import State
 
 
 class Cluster:
@@ -43,7 +42,7 @@ class Cluster:
             if isinstance(action, CreatePod):
                 name = action.pod.name
                 assert name not in self.pods
-                self.pods[name] = SeenPod(name, next(self._uids), Phase.RUNNING, self.now)
+                self.pods[name] = SeenPod(name, next(self._uids), PodPhase.RUNNING, self.now)
                 self.created.append(name)
             elif isinstance(action, StopPod):
                 self.exit(action.name, 143)
@@ -58,7 +57,7 @@ class Cluster:
         return self
 
     def exit(self, name, code):
-        phase = Phase.FAILED if code else Phase.SUCCEEDED
+        phase = PodPhase.FAILED if code else PodPhase.SUCCEEDED
         self.pods[name] = dataclasses.replace(self.pods[name], phase=phase, exit_code=code)
         return self
 
@@ -67,9 +66,9 @@ class Cluster:
         return self.status.conditions[-1].type
 
 
-def composed(**plan):
+def submission(**plan):
     plan = Plan(Program("script", "train.py"), "/", seed=0, **plan)
-    return Job("j", plan, Source("train.py", "/")).stages()[0].resource
+    return Job("j", plan, Origin("train.py", "/")).stages()[0].resource
 
 
 jobs = st.builds(
@@ -122,7 +121,7 @@ def test_an_unfinished_job_settles_on_exactly_its_pods(job, events):
     list(play(cluster, events))
     if not is_finished(cluster.settle().status.conditions):
         assert sorted(cluster.pods) == [pod.name for pod in pods(job)]
-        assert Phase.FAILED not in {pod.phase for pod in cluster.pods.values()}
+        assert PodPhase.FAILED not in {pod.phase for pod in cluster.pods.values()}
 
 
 @given(jobs, events)
@@ -149,13 +148,13 @@ def test_a_pod_that_keeps_failing_is_replaced_ever_later():
 def test_a_manifest_succeeds_with_its_master_and_a_composed_job_only_with_every_pod():
     manifest = Cluster(pytorchjob(workers=1)).settle()
     assert manifest.exit("j-master-0", 0).settle().state is State.SUCCEEDED
-    ours = Cluster(composed(nodes=2, max_nodes=2)).settle()
+    ours = Cluster(submission(nodes=2, max_nodes=2)).settle()
     assert ours.exit("j-worker-0", 0).settle().state is State.RUNNING
     assert ours.exit("j-worker-1", 1).settle().state is State.FAILED
 
 
 def test_a_composed_job_is_preempted_any_number_of_times():
-    cluster = Cluster(composed(max_restarts=0))
+    cluster = Cluster(submission(max_restarts=0))
     for _ in range(50):
         cluster.step()
         cluster.exit("j-worker-0", 143).step()
@@ -163,16 +162,16 @@ def test_a_composed_job_is_preempted_any_number_of_times():
 
 
 def test_suspending_deletes_the_pods_and_resuming_brings_them_back():
-    cluster = Cluster(composed(nodes=2)).settle()
-    cluster.job = composed(nodes=2, suspended=True)
+    cluster = Cluster(submission(nodes=2)).settle()
+    cluster.job = submission(nodes=2, suspended=True)
     assert (cluster.settle().state, cluster.pods) == (State.SUSPENDED, {})
-    cluster.job = composed(nodes=2)
+    cluster.job = submission(nodes=2)
     assert (cluster.settle().state, len(cluster.pods)) == (State.RUNNING, 2)
 
 
 def test_a_pod_that_is_scaled_away_cannot_fail_the_job():
-    cluster = Cluster(composed(nodes=2)).settle()
-    cluster.job = composed(nodes=1)
+    cluster = Cluster(submission(nodes=2)).settle()
+    cluster.job = submission(nodes=1)
     assert cluster.exit("j-worker-1", 1).settle().state is State.RUNNING
     assert list(cluster.pods) == ["j-worker-0"]
 
@@ -214,7 +213,7 @@ def test_on_request_one_failure_replaces_every_pod_and_counts_once():
 
 
 def test_no_pod_of_a_group_comes_back_while_an_old_one_is_left():
-    job, old = together(), SeenPod("j-worker-0", "old", Phase.RUNNING, 0, stopping=True)
+    job, old = together(), SeenPod("j-worker-0", "old", PodPhase.RUNNING, 0, stopping=True)
     assert reconcile(job, JobStatus(), [old], 0).actions == []
 
 

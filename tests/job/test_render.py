@@ -20,9 +20,10 @@ from support.manifests import (
 )
 
 from paceline.client.rendering import render
-from paceline.job.check import check_file
+from paceline.common.yaml_file import as_yaml
+from paceline.frontends.check import check_file
 from paceline.job.options import Options
-from paceline.job.render.targets import TARGETS, as_yaml
+from paceline.kubeflow.convert import TARGETS
 
 EXAMPLES = [*sorted(ROOT.glob("examples/*/*.yaml")), ROOT / "examples/plain_ddp/train.py"]
 PUBLIC = [UPSTREAM / "manifests" / name for name, ok in upstream_manifests().items() if ok == "yes"]

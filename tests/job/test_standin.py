@@ -5,10 +5,10 @@ import re
 import pytest
 from support.manifests import manifest
 
-from paceline.backends.local.standin.image_tools import with_our_python
-from paceline.backends.local.standin.network import Network
-from paceline.backends.local.standin.volumes import rewrite_paths
-from paceline.job.stages import stage_of
+from paceline.backends.emulator.image import with_our_python
+from paceline.backends.emulator.network import Network
+from paceline.backends.emulator.volumes import rewrite_paths
+from paceline.kubeflow.pods import stage_of
 
 
 @pytest.mark.parametrize(

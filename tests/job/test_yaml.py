@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from paceline.common.yaml_file import read_documents
 from paceline.errors import UsageError
-from paceline.job.yaml_file import read_documents
 
 CLEAN = "name: café\nlist:\n  - 1\n"
 

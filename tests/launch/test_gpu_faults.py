@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from paceline.job.plan import Plan, Program
 from paceline.launch import warm
 from paceline.launch.diagnosis import first_cause
 from paceline.launch.gpu_faults import GpuOutput
-from paceline.plan import Plan, Program
 from paceline.store.attempts import PodReport, RankError, RankReport
 
 ASSERTION = (
@@ -92,7 +92,7 @@ def test_a_script_that_configures_the_import_of_torch_is_not_forked(tmp_path, li
 
 
 def test_a_launcher_that_has_opened_the_driver_does_not_fork(tmp_path, monkeypatch):
-    monkeypatch.setattr(warm.gpus, "_DEVICES", (str(tmp_path / "driver"),))
+    monkeypatch.setattr(warm.hardware, "_DEVICES", (str(tmp_path / "driver"),))
     plan = Plan(Program("module", "t"), ".", seed=0)
     assert warm.can_fork(plan)
     with (tmp_path / "driver").open("w"):

@@ -7,12 +7,14 @@ from paceline.launch.watchdog import stall_of
 from paceline.store.attempts import (
     KillRequest,
     Outcome,
+    Pace,
     PodReport,
     RankError,
     RankReport,
+    RankVitals,
     SaveRequest,
+    Vitals,
 )
-from paceline.store.presence import Pace, RankVitals, Vitals
 
 
 def rank(number, exit_code=None, step=7, **more):

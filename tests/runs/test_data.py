@@ -9,7 +9,7 @@ from support.servers import web_server
 from support.trees import make_tree
 
 import paceline
-from paceline.backends.local.standin.sandbox import bubblewrap
+from paceline.backends.host.sandbox import bubblewrap
 
 SHOW = """
     #!/bin/sh

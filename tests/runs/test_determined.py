@@ -15,7 +15,7 @@ from support.cli import wait_for, write
 from support.experiments import check_tutorial, check_variations, experiment, files_in
 
 import paceline
-from paceline.backends.local.standin.sandbox import bubblewrap
+from paceline.backends.host.sandbox import bubblewrap
 
 TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=4"]
 

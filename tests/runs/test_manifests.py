@@ -12,7 +12,7 @@ from support.cli import wait_for, write
 from support.manifests import core, manifest, save, shell
 
 import paceline
-from paceline.backends.local.standin.sandbox import bubblewrap
+from paceline.backends.host.sandbox import bubblewrap
 
 CLAIM = {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "kept"}}]}
 AT_DATA = {"volumeMounts": [{"name": "v", "mountPath": "/paceline-data"}]}

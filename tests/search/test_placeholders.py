@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.job.entrypoint import parse_entrypoint
-from paceline.plan import Experiment, Plan
-from paceline.search.placeholders import filled_arguments, unused_values
+from paceline.frontends.determined.entrypoint import parse_entrypoint
+from paceline.job.plan import Experiment, Plan
+from paceline.search.space import filled_arguments, unused_values
 
 
 def trial(entrypoint, **hparams):

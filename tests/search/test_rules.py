@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.plan import Bracket
+from paceline.job.plan import Bracket
 from paceline.search import halving, space
 
 

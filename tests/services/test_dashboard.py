@@ -12,9 +12,8 @@ from support.cli import wait_for
 from ui import stores
 from ui.stores import add_attempt, add_model, made_run, set_status, training
 
-from paceline.backends.local import lock
-from paceline.states import State
-from paceline.store.attempts import Cause
+from paceline.backends import lock
+from paceline.job.status import Cause, State
 from paceline.store.logs import LogWriter
 from paceline.store.metrics import MetricsWriter
 

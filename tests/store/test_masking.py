@@ -1,6 +1,6 @@
 import pytest
 
-from paceline.masking import (
+from paceline.common.redaction import (
     REDACTED,
     SECRETS_VARIABLE,
     looks_secret,

@@ -6,12 +6,12 @@ import pytest
 from support.cli import write
 
 from paceline import errors
-from paceline.backends.code import code_files
-from paceline.job.cluster.of_composed import shipped
-from paceline.job.cluster.settings import Settings
-from paceline.job.compose import compose
+from paceline.backends.kubernetes.launcher_job import shipped
+from paceline.backends.kubernetes.settings import Settings
+from paceline.client.code import code_files
+from paceline.common.python_code import project_root
+from paceline.frontends.compose import compose
 from paceline.job.options import Options
-from paceline.project_root import project_root
 from paceline.store import project
 from paceline.store.runs import Store
 

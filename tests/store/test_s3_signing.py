@@ -7,7 +7,7 @@ from botocore.credentials import Credentials as TheirCredentials
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.store.s3_signing import Credentials, signed_headers, target_of
+from paceline.store.s3 import Credentials, signed_headers, target_of
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"]), max_size=12)
 

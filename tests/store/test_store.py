@@ -4,12 +4,11 @@ import uuid
 import pytest
 
 from paceline.errors import FormatError
-from paceline.store.checkpoints import Checkpoints, Manifest
-from paceline.store.folder import Document, Folder, Format
+from paceline.store.checkpoints import CheckpointManifest, Checkpoints, expendable
+from paceline.store.folder import Folder, Format, JsonFile
 from paceline.store.log_pump import LineSplitter
 from paceline.store.logs import LogReader, LogWriter
 from paceline.store.metrics import MetricsWriter, Report, read_metrics
-from paceline.store.retention import expendable
 
 
 @pytest.fixture(params=["local", "without append or rename"])
@@ -18,7 +17,7 @@ def folder(request):
 
 
 def save(checkpoints, step):
-    with checkpoints.writing(Manifest(f"id-{step}", step, number=step)) as staged:
+    with checkpoints.writing(CheckpointManifest(f"id-{step}", step, number=step)) as staged:
         (staged / "state").write_text(f"step {step}")
 
 
@@ -29,9 +28,9 @@ def test_racing_claims_each_get_a_number_of_their_own():
 
 
 def test_a_file_from_a_later_release_asks_for_an_upgrade(folder):
-    Document(folder, "f.json", Format("thing", 2), dict).write({})
+    JsonFile(folder, "f.json", Format("thing", 2), dict).write({})
     with pytest.raises(FormatError, match="Upgrade paceline"):
-        Document(folder, "f.json", Format("thing"), dict).read()
+        JsonFile(folder, "f.json", Format("thing"), dict).read()
 
 
 def test_a_resume_drops_the_reports_that_its_checkpoint_had_not_seen(folder):
@@ -77,7 +76,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(folder, name, content)
 def test_a_save_that_fails_leaves_nothing(folder):
     with (
         pytest.raises(OSError, match="full"),
-        Checkpoints(folder).writing(Manifest("a", 1)) as staged,
+        Checkpoints(folder).writing(CheckpointManifest("a", 1)) as staged,
     ):
         (staged / "state").write_text("half")
         raise OSError("full")
@@ -86,6 +85,6 @@ def test_a_save_that_fails_leaves_nothing(folder):
 
 def test_retention_keeps_the_latest_the_best_and_always_a_spare():
     scores = [0.5, 0.1, 0.1, None, 0.9, None]
-    manifests = [Manifest(str(n), n, n, score=score) for n, score in enumerate(scores)]
+    manifests = [CheckpointManifest(str(n), n, n, score=score) for n, score in enumerate(scores)]
     assert [m.step for m in expendable(manifests, keep_latest=3, keep_best=1)] == [0, 2]
     assert expendable(manifests[-2:], keep_latest=0, keep_best=0) == []

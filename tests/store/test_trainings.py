@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from paceline.records import dump_json, load_json
+from paceline.common.records import dump_json, load_json
 from paceline.store.folder import Folder
 from paceline.store.trainings import Call, Training, Trainings, continued_by
 

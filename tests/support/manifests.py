@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from paceline.job.resource import PyTorchJob
+from paceline.kubeflow.model import PyTorchJob
 from support.cli import ROOT
 
 UPSTREAM = Path(os.environ.get("TEST_UPSTREAM") or ROOT.parent / "shared/upstream")

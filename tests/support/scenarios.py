@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from paceline import core, pytorch
-from paceline.pulse import own_pulse
+from paceline.common.heartbeat import own_pulse
 from support.cli import wait_for
 from support.toy import Points, Toy, train
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from botocore.session import Session
 
-from paceline.backends.kubernetes.api import Cluster
-from paceline.backends.kubernetes.forwarding import Forwarder
+from paceline.kube.api import Cluster
+from paceline.kube.streams import Forwarder
 from support.cli import wait_for
 from support.servers import serving
 

@@ -23,8 +23,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from paceline import pytorch
+from paceline.common.shared_files import borrow_snapshot_memory
 from paceline.pytorch import Batch
-from paceline.shared_files import borrow_snapshot_memory
 from paceline.training import vote
 from paceline.training.checkpoint import slots, snapshots
 from support import fake_cuda

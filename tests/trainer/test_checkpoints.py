@@ -14,7 +14,7 @@ from support.ranks import results_on_ranks
 from support.toy import Toy, bits, train
 
 from paceline import errors, pytorch
-from paceline.alias import ALIAS_FOLDER
+from paceline.common.determined import ALIAS_FOLDER
 from paceline.pytorch import Batch, Minutes, schedule
 from paceline.store.runs import Store
 from paceline.training.checkpoint import saver

@@ -14,7 +14,8 @@ from support import fake_cuda, fast_paths
 from support.ranks import results_on_ranks
 from support.toy import Toy
 
-from paceline import memory, pytorch, shared_files
+from paceline import pytorch
+from paceline.common import hardware, shared_files
 from paceline.pytorch import Batch
 from paceline.store.runs import Store
 from paceline.training.checkpoint import copies, snapshots, state
@@ -194,7 +195,7 @@ def test_free_memory_is_the_least_that_the_machine_or_any_cgroup_leaves(tmp_path
         for used in ("memory.current", "memory.usage_in_bytes"):
             path.with_name(used).write_text("1000\n")
         path.with_name("memory.stat").write_text("inactive_file 100\ntotal_inactive_file 100\n")
-    assert memory.available_bytes(tmp_path) == expected
+    assert hardware.available_bytes(tmp_path) == expected
 
 
 @pytest.mark.parametrize(("names", "is_shared"), [("abc", False), ("aba", True)])

@@ -10,10 +10,9 @@ from urllib.parse import urlencode
 from support.cli import ROOT, wait_for
 from support.servers import serving
 
-from paceline.backends.status import RunStatus
-from paceline.records import to_json
-from paceline.states import State
-from paceline.store.attempts import Cause, End, Member, Outcome, Start
+from paceline.common.records import to_json
+from paceline.job.status import Cause, RunStatus, State
+from paceline.store.attempts import End, Member, Outcome, Start
 from paceline.store.metrics import MetricsWriter, Report
 from paceline.store.runs import Store
 from paceline.ui.server import listen

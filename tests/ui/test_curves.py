@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from ui.stores import long_run, made_run, training
 
-from paceline.client.curves import BUCKETS, Curves, Span
 from paceline.store import segments
+from paceline.store.curves import BUCKETS, Curves, Span
 from paceline.store.metrics import MetricsWriter, Report, read_metrics
 
 

@@ -3,8 +3,8 @@
 from fsspec.implementations.local import LocalFileSystem
 from ui.stores import made_run
 
-from paceline.client.log_tail import LINES, LogTail
 from paceline.store import segments
+from paceline.store.log_tail import LINES, LogTail
 from paceline.store.logs import LogWriter
 
 

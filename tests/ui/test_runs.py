@@ -12,9 +12,9 @@ from support.cli import wait_for
 from support.servers import serving
 from ui.stores import add_model, copy_recorded, made_run, set_status, training
 
-from paceline.states import State
+from paceline.job.status import State
 from paceline.store.metrics import MetricsWriter
-from paceline.store.pointer import Pointer
+from paceline.store.runs import Pointer
 from paceline.ui import api
 
 

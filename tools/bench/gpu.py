@@ -10,7 +10,7 @@ from jobs import running
 from measures import Figures, through_kills
 from run import OURS, measure, table
 
-from paceline import gpus
+from paceline.common import hardware
 
 BASELINE = "torchrun"
 DETERMINISTIC = f"{OURS} --deterministic"
@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    if not gpus.are_usable():
+    if not hardware.has_gpus_here():
         print("Skipped: this machine has no GPU.")
         return
     results = measure({f: c for f, c in plan.items() if f.__name__ in options.only}, options.rounds)

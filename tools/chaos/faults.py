@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from victim import Victim
 
-from paceline.store.presence import PodState, Presence
+from paceline.store.attempts import PodState, Presence
 
 
 def kill_rank(victim: Victim, dice: random.Random) -> None:

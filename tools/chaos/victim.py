@@ -14,8 +14,8 @@ import psutil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from paceline import Run
-from paceline.backends.local.backend import LocalBackend
-from paceline.store.presence import PodState, Presence
+from paceline.backends.host.backend import LocalBackend
+from paceline.store.attempts import PodState, Presence
 from paceline.store.runs import Store
 
 # By name: the script, and its arguments, of which the first is the number of steps.

@@ -11,7 +11,7 @@ import threading
 import time
 from collections import defaultdict
 
-from paceline.backends.kubernetes.api import Cluster
+from paceline.kube.api import Cluster
 from paceline.operator import installing
 from paceline.operator.installation import DEFAULT_NAMESPACE, Installation
 

@@ -2,88 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from paceline.job.conditions import Condition, holds
-from paceline.plan import Plan
-from paceline.states import State
-from paceline.store.attempts import Attempt, Cause, End, Outcome
-from paceline.store.presence import Presence, Vitals
+from paceline.job.plan import Plan
+from paceline.job.status import Cause, Condition, PodStatus, RunStatus, State, holds
+from paceline.store.attempts import Attempt, End, Outcome, Presence, Vitals
 from paceline.store.runs import RunFolder
 
 
 @dataclass(frozen=True)
-class PodStatus:
-    name: str
-    phase: str
-    restarts: int
-    exit_code: int | None
-    pid: int | None
-    node: str | None = None
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Why an active run on a cluster is not running."""
-
-    kind: str
-    reason: str
-    remedy: str
-
-    def __str__(self) -> str:
-        return f"{self.reason.rstrip('.')}. {self.remedy}."
-
-
-@dataclass(frozen=True)
-class RunStatus:
-    name: str
-    created: float
-    is_manifest: bool = False
-    state: State = State.CREATED
-    step: int | None = None
-    total_steps: int | None = None
-    restarts: int = 0
-    """After failures. A preemption or a change of size is none."""
-    preemptions: int = 0
-    cause: Cause | None = None
-    """Of the latest failure, also if the run got over it."""
-    gave_up: str | None = None
-    nodes: int = 1
-    nproc: int = 1
-    wall_seconds: float = 0.0
-    """Without the time that the run spent suspended or ended."""
-    train_seconds: float = 0.0
-    """Spent on steps that were kept."""
-    conditions: list[Condition] = field(default_factory=list)
-    pods: list[PodStatus] = field(default_factory=list)
-    """Of a manifest, or on a cluster."""
-    cluster: str | None = None
-    """Its context and namespace. None for a local run."""
-    problems: list[Problem] = field(default_factory=list)
-    number: int = 0
-    can_resume: bool = True
-    """False if its script would start again from the top, since paceline keeps no state of it."""
-    trials: int | None = None
-    """Of a search, whose `step` counts those that have ended, and whose size is that of one."""
-
-    @property
-    def is_waiting_for_pods(self) -> bool:
-        is_pending = not any(pod.phase in ("Running", "Succeeded", "Failed") for pod in self.pods)
-        return self.cluster is not None and self.state.is_active and is_pending
-
-    @property
-    def has_several_ranks(self) -> bool:
-        return self.nodes * self.nproc > 1
-
-    @property
-    def goodput(self) -> float | None:
-        if not self.wall_seconds or not self.train_seconds:
-            return None
-        return min(self.train_seconds / self.wall_seconds, 1.0)
-
-
-@dataclass(frozen=True)
-class Observed:
+class Observation:
     plan: Plan
     conditions: list[Condition]
     has_live_pods: bool
@@ -103,9 +31,9 @@ def observe(
     conditions: list[Condition],
     has_live_pods: bool,
     pod_trouble: str | None = None,
-) -> Observed:
+) -> Observation:
     """All that `derive` needs from the store."""
-    return Observed(
+    return Observation(
         plan,
         conditions,
         has_live_pods,
@@ -118,7 +46,7 @@ def observe(
     )
 
 
-def derive(before: RunStatus, seen: Observed) -> RunStatus:
+def derive(before: RunStatus, seen: Observation) -> RunStatus:
     ends = [attempt.end for attempt in seen.attempts if attempt.end]
     last = seen.attempts[-1] if seen.attempts else None
     current = last if last and last.start.launch == seen.plan.launch else None
@@ -200,7 +128,7 @@ def as_lost(status: RunStatus, suspended: bool, disk_trouble: str | None = None)
     )
 
 
-def _state(seen: Observed, current: Attempt | None) -> State:
+def _state(seen: Observation, current: Attempt | None) -> State:
     """A run comes to rest only when its pods are gone."""
     end = current.end if current else None
     if not seen.has_live_pods:
@@ -218,7 +146,7 @@ def _state(seen: Observed, current: Attempt | None) -> State:
 
 
 def _progress(
-    before: RunStatus, seen: Observed, current: Attempt | None
+    before: RunStatus, seen: Observation, current: Attempt | None
 ) -> tuple[int | None, int | None, float]:
     reached: Vitals | End | None = current.end if current else None
     if current and reached is None:

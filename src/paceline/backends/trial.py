@@ -4,11 +4,10 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
-from paceline.backends.protocol import Backend
-from paceline.backends.status import RunStatus, derive, observe
+from paceline.backends.base import Backend
+from paceline.backends.status import derive, observe
 from paceline.errors import InvalidCall
-from paceline.job.conditions import with_state
-from paceline.states import State
+from paceline.job.status import RunStatus, State, with_state
 from paceline.store.attempts import KillRequest, Outcome, SaveRequest
 from paceline.store.runs import RunFolder
 

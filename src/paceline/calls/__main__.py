@@ -1,7 +1,7 @@
 import os
 
 from paceline.calls.call import perform
-from paceline.plan import RUN_FOLDER_VARIABLE
+from paceline.job.plan import RUN_FOLDER_VARIABLE
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline.calls import pickling
+from paceline.common.redaction import mask
 from paceline.errors import RunFailed
-from paceline.masking import mask
 from paceline.store.folder import Format
 from paceline.store.runs import RunFolder
 

@@ -8,7 +8,7 @@ from typer import Argument
 from paceline.cli import parameters as p
 from paceline.cli import text
 from paceline.cli.cluster_options import with_store_options
-from paceline.words import byte_size, counted
+from paceline.common.console import byte_size, counted
 
 app = typer.Typer(
     help="Datasets: versions in the store, and verified copies.", no_args_is_help=True
@@ -52,7 +52,7 @@ def pull(
 def ls(name: p.CatalogName = None, as_json: p.AsJson = False, **where: Any) -> None:
     """List the versions of the datasets."""
     from paceline import data
-    from paceline.records import to_json
+    from paceline.common.records import to_json
 
     versions = data.ls(name, **where)
     if as_json:

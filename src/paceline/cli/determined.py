@@ -78,18 +78,18 @@ def list_(
 @experiment.command("list-trials")
 def list_trials(name: _Id, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """The trials, best first."""
-    from paceline.cli import searches, text
-    from paceline.client.facts import trials_json
+    from paceline.cli import describe, text
+    from paceline.client.views import trials_json
 
     trials = trials_json(_get(name, store))
-    text.print_json(trials) if as_json else print(searches.table_of(trials))
+    text.print_json(trials) if as_json else print(describe.table_of(trials))
 
 
 @experiment.command()
 def config(name: _Id, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """The config, with its defaults filled in."""
     from paceline.cli.text import print_json
-    from paceline.job.render.targets import as_yaml
+    from paceline.common.yaml_file import as_yaml
 
     run = _get(name, store)
     if (stored := run._files.plan().experiment) is None:
@@ -112,7 +112,7 @@ def download(
     store: p.StoreUrl = None,
 ) -> None:
     """Copy the best checkpoints, each into a folder named by its id."""
-    from paceline.client.facts import standings
+    from paceline.client.views import standings
 
     run = _get(name, store)
     saved = [(each.run, each.checkpoint) for each in standings(run) if each.checkpoint]
@@ -158,7 +158,7 @@ def download_of_trial(
     store: p.StoreUrl = None,
 ) -> None:
     """Copy one checkpoint of a trial."""
-    from paceline.store.retention import best_first
+    from paceline.store.checkpoints import best_first
 
     run = _get(name, store)
     if run.trials():

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from paceline.cli import parameters as p
 from paceline.cli.cluster_options import with_cluster_options
+from paceline.common.yaml_file import as_yaml
 
 
 def check(
@@ -19,9 +20,9 @@ def check(
 ) -> None:
     """Find what a cluster would refuse, or trip over. Exits 1 only for errors."""
     from paceline.cli.text import print_json
-    from paceline.job.check import check_file
-    from paceline.records import to_json
-    from paceline.words import counted
+    from paceline.common.console import counted
+    from paceline.common.records import to_json
+    from paceline.frontends.check import check_file
 
     findings = [finding for file in files for finding in check_file(Path(file))]
     errors = sum(finding.severity == "error" for finding in findings)
@@ -55,7 +56,6 @@ def render(
     from paceline.cli.text import print_json
     from paceline.client import rendering
     from paceline.job.options import Options
-    from paceline.job.render import targets
 
     options = Options(
         call.obj, None, nodes, max_restarts, config=config or (), env=p.parse_variables(env)
@@ -67,6 +67,6 @@ def render(
     if as_json:
         print_json({"apiVersion": "v1", "kind": "List", "items": rendered.objects})
     else:
-        print(targets.as_yaml(rendered.objects), end="")
+        print(as_yaml(rendered.objects), end="")
     for note in rendered.notes:
         print(f"paceline: {note}", file=sys.stderr)

@@ -9,14 +9,13 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from paceline.backends.status import RunStatus
-from paceline.backends.wording import describe_size, log_text
-from paceline.cli.summary import closing_lines
+from paceline.cli.describe import closing_lines
 from paceline.client import Run
+from paceline.client.run import log_text
 from paceline.client.watching import watch
 from paceline.errors import ClusterError, PacelineError
+from paceline.job.status import RunStatus, State, describe_size
 from paceline.search.trials import trial_name
-from paceline.states import State
 from paceline.store.logs import LogReader
 
 _MOST_BARS = 8

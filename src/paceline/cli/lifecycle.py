@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from paceline.alias import path_with_this_python, python_path_with_alias
 from paceline.cli import parameters as p
 from paceline.cli.cluster_options import with_cluster_options
+from paceline.common.determined import path_with_this_python, python_path_with_alias
 from paceline.errors import InvalidValue, did_you_mean
 
 
@@ -59,7 +59,7 @@ def run(
     from paceline.cli.follow import Follower
     from paceline.client import submit
     from paceline.client.lookup import is_remote
-    from paceline.words import tell
+    from paceline.common.console import tell
 
     _refuse_strays(call, [target or "", context or "", *call.args])
     if (module and context) or not (module or target or call.obj):
@@ -169,7 +169,7 @@ def stop(
     store: p.StoreUrl = None,
 ) -> None:
     """Suspend the run. The Trainer and Loop save first, at one agreed step."""
-    from paceline.cli.summary import closing_lines
+    from paceline.cli.describe import closing_lines
     from paceline.client import get_run
 
     print("\n".join(closing_lines(get_run(name, store=store).stop(kill=kill))))

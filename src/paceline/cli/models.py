@@ -8,9 +8,9 @@ from typer import Argument, Option
 from paceline.cli import parameters as p
 from paceline.cli import text
 from paceline.cli.cluster_options import with_store_options
+from paceline.common.console import byte_size
+from paceline.common.records import to_json
 from paceline.errors import InvalidValue
-from paceline.records import to_json
-from paceline.words import byte_size
 
 if TYPE_CHECKING:
     from paceline.store.catalog import Catalog, Version

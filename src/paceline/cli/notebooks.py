@@ -12,8 +12,8 @@ from paceline.cli.cluster_options import with_cluster_options, with_namespace_op
 from paceline.errors import InvalidValue
 
 if TYPE_CHECKING:
-    from paceline.backends.kubernetes.api import Cluster
-    from paceline.job.cluster.settings import Settings
+    from paceline.backends.kubernetes.settings import Settings
+    from paceline.kube.api import Cluster
 
 app = typer.Typer(help="JupyterLab in a pod.", no_args_is_help=True)
 
@@ -45,9 +45,9 @@ def connect(
     **cluster: Any,
 ) -> None:
     """Print a notebook's address on this machine, and forward to it until Ctrl-C."""
-    from paceline.backends.kubernetes.forwarding import Forwarder
-    from paceline.backends.kubernetes.objects import name_of
-    from paceline.plan import NOTEBOOK_PORT
+    from paceline.job.plan import NOTEBOOK_PORT
+    from paceline.kube.streams import Forwarder
+    from paceline.kubeflow.api_objects import name_of
     from paceline.workspace import notebooks
 
     place, own = _place(cluster)[0], _checked(name)
@@ -76,7 +76,7 @@ def stop(name: _Name = None, **cluster: Any) -> None:
 @with_namespace_options
 def ls(as_json: p.AsJson = False, **cluster: Any) -> None:
     """List the notebooks of a namespace."""
-    from paceline.records import to_json
+    from paceline.common.records import to_json
     from paceline.workspace import notebooks
 
     found = notebooks.listed(_place(cluster)[0])
@@ -97,8 +97,8 @@ def ls(as_json: p.AsJson = False, **cluster: Any) -> None:
 
 
 def _place(given: dict[str, Any], store: str | None = None) -> "tuple[Cluster, Settings]":
-    from paceline.backends.kubernetes.api import Cluster
     from paceline.client.placing import settings_for
+    from paceline.kube.api import Cluster
 
     own = {key: value for key, value in given.items() if key != "profile"}
     settings = settings_for("k8s", store, given.get("profile"), own)

@@ -37,8 +37,8 @@ def install(
     context: p.KubeContext = None,
 ) -> None:
     """Install or upgrade the CRD, the operator and its rights."""
-    from paceline.backends.kubernetes.api import Cluster
-    from paceline.job.render.targets import as_yaml
+    from paceline.common.yaml_file import as_yaml
+    from paceline.kube.api import Cluster
     from paceline.operator import installing
     from paceline.operator.installation import Installation
 
@@ -56,7 +56,7 @@ def uninstall(
     watch: _Watch = None, namespace: _Namespace = None, context: p.KubeContext = None
 ) -> None:
     """Remove the operator. Jobs and their pods stay."""
-    from paceline.backends.kubernetes.api import Cluster
+    from paceline.kube.api import Cluster
     from paceline.operator import installing
 
     home = _home(namespace, watch)
@@ -72,8 +72,8 @@ def run(
     context: p.KubeContext = None,
 ) -> None:
     """Run the operator here, as you, until Ctrl-C. The cluster needs the CRD."""
-    from paceline.backends.kubernetes.api import Cluster
     from paceline.errors import InvalidValue
+    from paceline.kube.api import Cluster
     from paceline.operator import installing, service
 
     cluster = Cluster(context, home := _home(namespace, watch))
@@ -84,7 +84,7 @@ def run(
 
 
 def _home(namespace: str | None, watch: str | None, **more: str | None) -> str:
-    from paceline.job.cluster.profile import checked
+    from paceline.client.profile import checked
     from paceline.operator.installation import DEFAULT_NAMESPACE
 
     checked({"namespace": watch}, namespace="--watch")

@@ -10,11 +10,11 @@ from typer import Argument, Option
 
 from paceline.cli import parameters as p
 from paceline.cli import text
+from paceline.common.console import tell
 from paceline.errors import InvalidValue
-from paceline.words import tell
 
 if TYPE_CHECKING:
-    from paceline.backends.kubernetes.api import Cluster
+    from paceline.kube.api import Cluster
 
 app = typer.Typer(
     help="Projects: a namespace with a quota, a store and members.", no_args_is_help=True
@@ -48,7 +48,7 @@ def create(
     context: p.KubeContext = None,
 ) -> None:
     """Make a project, or change what is given of one."""
-    from paceline.job.cluster.profile import checked
+    from paceline.client.profile import checked
     from paceline.workspace import projects
     from paceline.workspace.project_objects import Project, namespace_of
 
@@ -101,7 +101,7 @@ def kubeconfig(
     context: p.KubeContext = None,
 ) -> None:
     """Print an expiring kubeconfig, for a member who has no login of their own."""
-    from paceline.job.render.targets import as_yaml
+    from paceline.common.yaml_file import as_yaml
     from paceline.workspace import members, projects
 
     inside = projects.administered(_cluster(context), project)
@@ -122,7 +122,7 @@ def kubeconfig(
 @app.command()
 def ls(as_json: p.AsJson = False, context: p.KubeContext = None) -> None:
     """List the projects that you may see, with their members and quotas."""
-    from paceline.records import to_json
+    from paceline.common.records import to_json
     from paceline.workspace import projects
 
     found = projects.summaries(_cluster(context))
@@ -159,8 +159,8 @@ def rm(
 
 
 def _cluster(context: str | None) -> "Cluster":
-    from paceline.backends.kubernetes.api import Cluster
-    from paceline.job.cluster.profile import settings_from
+    from paceline.client.profile import settings_from
+    from paceline.kube.api import Cluster
 
     settings = settings_from({"context": context}, None, None)
     return Cluster(settings.context, settings.namespace)

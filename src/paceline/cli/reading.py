@@ -8,17 +8,17 @@ from typer import Argument, Option
 
 from paceline.cli import parameters as p
 from paceline.cli import text
+from paceline.common.console import byte_size
+from paceline.common.records import to_json
 from paceline.errors import InvalidValue, PacelineError, Unreachable
-from paceline.records import to_json
-from paceline.states import State
-from paceline.words import byte_size
+from paceline.job.status import State
 
 
 def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """List the runs, oldest first."""
-    from paceline.backends.wording import describe_size, describe_step
     from paceline.client import list_runs
-    from paceline.client.facts import status_json
+    from paceline.client.views import status_json
+    from paceline.job.status import describe_size, describe_step
 
     statuses = list_runs(store, on_error=lambda error: print(f"paceline: {error}", file=sys.stderr))
     if as_json:
@@ -38,18 +38,18 @@ def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
 
 def describe(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """Show a run's state, its goodput and the cause of its latest failure."""
-    from paceline.cli import description
+    from paceline.cli import describe
     from paceline.client import get_run
-    from paceline.client.facts import run_json, status_json
+    from paceline.client.views import run_json, status_json
 
     run = get_run(name, store=store)
     status = run.status()
     try:
-        facts = run_json(run, status) if as_json else description.as_text(run, status)
+        facts = run_json(run, status) if as_json else describe.as_text(run, status)
     except Unreachable:
         if not status.is_waiting_for_pods:
             raise
-        facts = status_json(status) if as_json else description.in_brief(status)
+        facts = status_json(status) if as_json else describe.in_brief(status)
     text.print_json(facts) if as_json else print(facts)
 
 
@@ -63,8 +63,8 @@ def logs(
     store: p.StoreUrl = None,
 ) -> None:
     """Print what the ranks and pods have printed. With --json, one object a line."""
-    from paceline.backends.wording import log_text
     from paceline.client import get_run
+    from paceline.client.run import log_text
 
     run = get_run(name, store=store)
     status = run.status()
@@ -106,7 +106,7 @@ def metrics(
 def checkpoints(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """List a run's checkpoints, oldest first."""
     from paceline.client import get_run
-    from paceline.client.facts import checkpoints_json
+    from paceline.client.views import checkpoints_json
     from paceline.store.metrics import describe as describe_metrics
 
     run = get_run(name, store=store)
@@ -141,9 +141,9 @@ def wait(
     store: p.StoreUrl = None,
 ) -> None:
     """Wait until a run ends or is suspended. Exits 0 only if it succeeded."""
-    from paceline.cli import summary
+    from paceline.cli import describe
     from paceline.client import get_run
-    from paceline.client.facts import status_json
+    from paceline.client.views import status_json
 
     try:
         status = get_run(name, store=store).wait(timeout)
@@ -152,7 +152,7 @@ def wait(
     if as_json:
         text.print_json(status_json(status))
     else:
-        print("\n".join(summary.closing_lines(status)))
+        print("\n".join(describe.closing_lines(status)))
     raise typer.Exit(0 if status.state is State.SUCCEEDED else 1)
 
 

@@ -6,8 +6,8 @@ import sys
 
 import typer
 
+from paceline.common.console import tell
 from paceline.errors import InvalidValue
-from paceline.words import tell
 
 _USED = (
     *("nnodes", "nproc-per-node", "max-restarts", "node-rank"),

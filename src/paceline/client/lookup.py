@@ -6,10 +6,9 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from paceline.backends.local.backend import LocalBackend, stored_status
-from paceline.backends.local.claiming import run_named
-from paceline.backends.protocol import Backend
-from paceline.backends.status import RunStatus
+from paceline.backends.base import Backend
+from paceline.backends.host.backend import LocalBackend, stored_status
+from paceline.backends.lock import run_named
 from paceline.backends.trial import TrialBackend
 from paceline.client.run import Run
 from paceline.errors import (
@@ -21,10 +20,11 @@ from paceline.errors import (
     store_errors,
 )
 from paceline.job.names import dns_safe
+from paceline.job.status import RunStatus
 from paceline.store.runs import RunFolder, Store
 
 if TYPE_CHECKING:
-    from paceline.backends.kubernetes.home import Home
+    from paceline.backends.kubernetes.pvc import Home
 
 PathLike = str | os.PathLike[str]
 
@@ -160,7 +160,7 @@ def _backend_of(entry: RunFolder) -> Backend:
     if (pointer := entry.pointer.read()) is None:
         return LocalBackend(entry)
     from paceline.backends.kubernetes.backend import ClusterBackend
-    from paceline.backends.kubernetes.home import Home
+    from paceline.backends.kubernetes.pvc import Home
 
     return ClusterBackend(entry.name, Home(pointer), entry)
 
@@ -183,17 +183,17 @@ def _status_for_a_list(
 
 def _home_at(url: str) -> "Home":
     """A claim is looked for where the profile, or else the kubeconfig, points."""
-    from paceline.backends.kubernetes.home import Home
-    from paceline.job.cluster.profile import settings_from
-    from paceline.store.pointer import Pointer
+    from paceline.backends.kubernetes.pvc import Home
+    from paceline.client.profile import settings_from
+    from paceline.store.runs import Pointer
 
     return Home(Pointer(url, settings_from({"store": url}, None, None).given()))
 
 
 def _backend_in(home: "Home", files: RunFolder) -> Backend:
     from paceline.backends.kubernetes.backend import ClusterBackend
-    from paceline.backends.kubernetes.home import Home
-    from paceline.store.pointer import Pointer
+    from paceline.backends.kubernetes.pvc import Home
+    from paceline.store.runs import Pointer
 
     placement = files.read_job().get("cluster")
     if (moved := files.pointer.read()) or not placement:

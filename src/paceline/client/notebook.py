@@ -6,9 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from html import escape
 
-from paceline.backends.status import RunStatus
-from paceline.backends.wording import describe_size, describe_step
-from paceline.states import State
+from paceline.job.status import RunStatus, State, describe_size, describe_step
 
 LINES_SHOWN = 12
 

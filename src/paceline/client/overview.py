@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from paceline.backends.local.backend import LocalBackend, stored_status
-from paceline.backends.status import RunStatus
+from paceline.backends.host.backend import LocalBackend, stored_status
 from paceline.client.lookup import local_store
+from paceline.common.records import to_json
 from paceline.errors import PacelineError
-from paceline.records import to_json
+from paceline.job.status import RunStatus
 from paceline.store.runs import RunFolder, Store
 
 
@@ -57,7 +57,7 @@ class LastSeen:
             except PacelineError:
                 continue  # the list of runs tells of it
             if pointer and pointer.store and pointer.settings:
-                from paceline.backends.kubernetes.home import Home
+                from paceline.backends.kubernetes.pvc import Home
 
                 home = Home(pointer)
                 label = f"{pointer.store} in {home.label}" if home.settings.claim else pointer.store

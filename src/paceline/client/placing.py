@@ -5,18 +5,18 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.backends.local.standin.hardware import gpu_devices, usable_cores
+from paceline.backends.kubernetes.launcher_job import ranks_for_a_pod, sized
+from paceline.backends.kubernetes.request import namespace_of
+from paceline.backends.kubernetes.settings import Settings
 from paceline.client.lookup import is_remote
+from paceline.client.profile import settings_from
+from paceline.common.console import tell
+from paceline.common.hardware import gpu_devices, usable_cores
 from paceline.errors import InvalidType, InvalidValue, did_you_mean
+from paceline.frontends.determined.schema import stored_config
 from paceline.job.cluster import of_config
-from paceline.job.cluster.of_composed import ranks_for_a_pod, sized
-from paceline.job.cluster.of_manifest import namespace_of
-from paceline.job.cluster.profile import settings_from
-from paceline.job.cluster.settings import Settings
-from paceline.job.experiment_schema import stored_config
-from paceline.job.job import Composed, Job
 from paceline.job.options import Options
-from paceline.words import tell
+from paceline.job.spec import Job, Submission
 
 _BACKENDS = ("local", "k8s")
 _KEYWORDS = {"kube_context" if key == "context" else key: key for key in Settings.model_fields}
@@ -67,10 +67,10 @@ def for_manifest(settings: Settings, cluster: Mapping[str, Any]) -> Settings:
 
 
 def for_cluster(
-    composed: Composed, options: Options, settings: Settings, cluster: Mapping[str, Any]
-) -> tuple[Composed, Settings]:
+    submission: Submission, options: Options, settings: Settings, cluster: Mapping[str, Any]
+) -> tuple[Submission, Settings]:
     """For a new run. A resume keeps its size."""
-    job, notes = composed.job, list(composed.notes)
+    job, notes = submission.job, list(submission.notes)
     settings = with_wishes_of(job, settings, cluster, notes)
     if job.manifest:
         if options.mounts or options.entrypoint:
@@ -86,7 +86,7 @@ def for_cluster(
         job = sized(job, settings)
     if not (job.manifest or job.plan.experiment):
         notes += notes_on_gpus(job, settings)
-    return dataclasses.replace(composed, job=job, notes=notes), settings
+    return dataclasses.replace(submission, job=job, notes=notes), settings
 
 
 def with_wishes_of(

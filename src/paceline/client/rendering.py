@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from paceline.backends.kubernetes.rendering import of_manifest
 from paceline.client.lookup import local_store
 from paceline.client.placing import for_cluster, for_manifest, ranks_on_a_node, settings_for
 from paceline.client.submission import composed_from
-from paceline.job.compose import documents_of
-from paceline.job.manifest.objects import is_manifest
+from paceline.frontends.compose import documents_of
 from paceline.job.options import Options
-from paceline.job.render import targets
-from paceline.job.render.rendered import Rendered
+from paceline.kubeflow import convert
+from paceline.kubeflow.convert import Rendered
+from paceline.kubeflow.documents import is_manifest
 
 
 def render(
@@ -26,17 +27,15 @@ def render(
     cluster: Mapping[str, Any] | None = None,
     nproc: int | str | None = None,
 ) -> Rendered:
-    targets.check_form(to)
+    convert.check_form(to)
     settings = settings_for("k8s", store, profile, cluster or {})
     if nproc is not None:
         options = dataclasses.replace(options, nproc=ranks_on_a_node(nproc, settings))
     if is_manifest(documents := documents_of(target, context)):
         settings = for_manifest(settings, cluster or {})
-        return targets.converted(
-            targets.of_manifest(documents, target, options, name, settings), to
-        )
+        return convert.converted(of_manifest(documents, target, options, name, settings), to)
     from paceline.backends.kubernetes.rendering import objects_of_composed
 
-    composed = composed_from(target, context, options, name)
-    composed, settings = for_cluster(composed, options, settings, cluster or {})
-    return targets.converted(objects_of_composed(composed, settings, local_store(None), to), to)
+    submission = composed_from(target, context, options, name)
+    submission, settings = for_cluster(submission, options, settings, cluster or {})
+    return convert.converted(objects_of_composed(submission, settings, local_store(None), to), to)

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.backends.local import claiming
-from paceline.backends.local.backend import LocalBackend
-from paceline.backends.protocol import Backend
+from paceline.backends import lock
+from paceline.backends.base import Backend
+from paceline.backends.host.backend import LocalBackend
+from paceline.backends.kubernetes.settings import Settings
 from paceline.backends.trial import TrialBackend
 from paceline.client.lookup import local_store
 from paceline.client.placing import (
@@ -17,14 +18,13 @@ from paceline.client.placing import (
     with_wishes_of,
 )
 from paceline.client.trials import as_own_run
+from paceline.common.console import tell
+from paceline.common.process import interruptible
 from paceline.errors import InvalidValue, store_errors
-from paceline.job.cluster.settings import Settings
-from paceline.job.compose import revise
-from paceline.job.job import Job
+from paceline.frontends.compose import revise
 from paceline.job.options import Options
-from paceline.signals import interruptible
+from paceline.job.spec import Job
 from paceline.store.runs import RunFolder
-from paceline.words import tell
 
 
 def resume(
@@ -101,11 +101,11 @@ def _on_cluster(old: Backend, options: Options, settings: Settings) -> Backend:
 
 def _moved_here(old: Backend, options: Options) -> LocalBackend:
     from paceline.backends.kubernetes.backend import ClusterBackend
-    from paceline.backends.moving import move_here
+    from paceline.client.moving import move_here
 
     assert isinstance(old, ClusterBackend)
     with interruptible(), store_errors():
-        claiming.check_at_rest(status := old.status(), claiming.TO_RESUME)
+        lock.check_at_rest(status := old.status(), lock.TO_RESUME)
         revise(Job.from_json(old.files.read_job()), options)  # a wrong call must move nothing
         move_here(old, entry := _entry_of(old), status)
     return LocalBackend(entry)

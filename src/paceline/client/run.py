@@ -9,11 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from paceline.backends.protocol import Backend
-from paceline.backends.status import RunStatus
+from paceline.backends.base import Backend
 from paceline.backends.trial import TrialBackend
-from paceline.backends.wording import log_text
 from paceline.client.watching import watch
+from paceline.common.console import tell
 from paceline.errors import (
     InvalidCall,
     InvalidValue,
@@ -24,13 +23,13 @@ from paceline.errors import (
 )
 from paceline.job.names import is_pod_meant
 from paceline.job.options import Options
-from paceline.plan import CALL_MODULE
-from paceline.states import State
-from paceline.store.checkpoints import Manifest
+from paceline.job.plan import CALL_MODULE
+from paceline.job.status import RunStatus, State
+from paceline.kubeflow.names import MAIN_CONTAINER
+from paceline.store.checkpoints import CheckpointManifest
 from paceline.store.logs import LogLine, LogReader
 from paceline.store.metrics import Report, describe, read_metrics
 from paceline.store.runs import RunFolder
-from paceline.words import tell
 
 
 class Run:
@@ -150,7 +149,7 @@ class Run:
         with store_errors():
             return [Run(TrialBackend(self._backend, files)) for files in self._files.trials()]
 
-    def checkpoints(self) -> list[Manifest]:
+    def checkpoints(self) -> list[CheckpointManifest]:
         """Oldest first. Each one's folder is `checkpoints/ID` under `path`."""
         with store_errors():
             return self._files.checkpoints.published()
@@ -262,3 +261,11 @@ class Run:
         self.check_exact_name()
         with store_errors():
             self._backend.remove(force=force)
+
+
+def log_text(line: LogLine, has_several_ranks: bool) -> str:
+    if line.container is not None:
+        source = line.pod if line.container == MAIN_CONTAINER else f"{line.pod}/{line.container}"
+        return f"[{source}] {line.text}"
+    is_labelled = has_several_ranks and line.rank is not None
+    return f"[rank {line.rank}] {line.text}" if is_labelled else line.text

@@ -6,15 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from paceline.backends.kubernetes.settings import Settings
 from paceline.client.lookup import is_remote, local_store
 from paceline.client.placing import settings_for
 from paceline.errors import InvalidValue, PacelineError
-from paceline.job.cluster.settings import Settings
-from paceline.plan import CLAIM_SCHEME
-from paceline.states import State
+from paceline.job.plan import CLAIM_SCHEME
+from paceline.job.status import State
 from paceline.store.folder import Folder
-from paceline.store.pointer import Pointer
-from paceline.store.runs import Store
+from paceline.store.runs import Pointer, Store
 
 _IN_THE_POD = "/claim"
 
@@ -28,21 +27,21 @@ def chosen_store(where: Mapping[str, Any], *, to_write: bool) -> Store:
         return local_store(given)
     if settings.store and not settings.claim:
         return Store(settings.store)
-    from paceline.backends.kubernetes import default_claim
-    from paceline.backends.kubernetes.home import Home
+    from paceline.backends.kubernetes import pvc
+    from paceline.backends.kubernetes.pvc import Home
 
     if settings.store is None:
         cluster = Home(Pointer(None, settings.given())).cluster
-        if to_write and (obstacle := default_claim.obstacle_to_sharing(cluster, settings)):
+        if to_write and (obstacle := pvc.obstacle_to_sharing(cluster, settings)):
             raise InvalidValue(
                 f"no store can be made there: {obstacle}. Give --store claim://NAME or s3://BUCKET."
             )
-        settings = default_claim.with_shared_store(settings)
+        settings = pvc.with_shared_store(settings)
     return Home(Pointer(settings.store, settings.given())).store
 
 
 def claim_folder(url: str, where: Mapping[str, Any]) -> Folder:
-    from paceline.backends.kubernetes.home import Home
+    from paceline.backends.kubernetes.pvc import Home
 
     settings = _settings({**where, "store": url})
     return Home(Pointer(url, settings.given())).store.folder

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline.backends.local.backend import LocalBackend
+from paceline.backends.host.backend import LocalBackend
 from paceline.client.lookup import PathLike, is_remote, local_store
 from paceline.client.run import Run
 from paceline.errors import InvalidValue, store_errors
@@ -14,7 +14,7 @@ from paceline.job.names import dns_safe
 from paceline.job.options import Options
 
 if TYPE_CHECKING:
-    from paceline.job.job import Composed
+    from paceline.job.spec import Submission
 
 Target = PathLike | Sequence[str] | Callable[..., object]
 
@@ -89,22 +89,22 @@ def submit(
         has_gpus=bool(settings.gpus) if is_sent else None,
     )
     with store_errors():
-        composed = with_warm_start(
+        submission = with_warm_start(
             composed_from(target, context, options, name, args, kwargs, module), local
         )
     if not is_sent:
         note_unused(cluster)
-        run = Run(LocalBackend.create(local, composed, given=name, detach=detach))
-        if composed.job.plan.suspended:  # it counts as active until its controller has looked
+        run = Run(LocalBackend.create(local, submission, given=name, detach=detach))
+        if submission.job.plan.suspended:  # it counts as active until its controller has looked
             run.wait()
         return run
-    from paceline.backends.kubernetes import submission
+    from paceline.backends.kubernetes import submission as sending
     from paceline.client.placing import for_cluster
-    from paceline.signals import interruptible
+    from paceline.common.process import interruptible
 
-    composed, settings = for_cluster(composed, options, settings, cluster)
+    submission, settings = for_cluster(submission, options, settings, cluster)
     with interruptible(), store_errors():
-        return Run(submission.create(local, composed, settings, name))
+        return Run(sending.create(local, submission, settings, name))
 
 
 def composed_from(
@@ -115,21 +115,21 @@ def composed_from(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     is_module: bool = False,
-) -> "Composed":
-    from paceline.job.compose import Module, compose
+) -> "Submission":
+    from paceline.frontends.compose import Module, compose
 
     folder = None if context is None else Path(context)
     if callable(target):
         from paceline.calls.call import pack
 
         call = pack(target, args, kwargs or {})
-        composed = dataclasses.replace(compose(target, folder, options), call=call)
+        submission = dataclasses.replace(compose(target, folder, options), call=call)
     elif not isinstance(target, str | os.PathLike | list | tuple):
         raise InvalidValue(f"submit takes a function, a file's path or a command, not {target!r}.")
     elif kwargs:
         raise InvalidValue("kwargs are for a function. Give a script its words by args.")
     elif isinstance(target, list | tuple):
-        composed = compose(target, folder, options)
+        submission = compose(target, folder, options)
     else:
-        composed = compose(Module(str(target)) if is_module else Path(target), folder, options)
-    return composed if name is None else composed.with_job(name=dns_safe(name), given_name=name)
+        submission = compose(Module(str(target)) if is_module else Path(target), folder, options)
+    return submission if name is None else submission.with_job(name=dns_safe(name), given_name=name)

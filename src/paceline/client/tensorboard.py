@@ -8,14 +8,14 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from paceline.artifacts.source import is_inside
 from paceline.client.run import Run
+from paceline.common.console import tell
+from paceline.common.process import signal_me_when_parent_dies
 from paceline.errors import PacelineError, store_errors
-from paceline.lifeline import signal_me_when_parent_dies
 from paceline.store.events import EventsFromMetrics
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
-from paceline.transfer.source import is_inside
-from paceline.words import tell
 
 _REFRESH_SECONDS = 10.0
 

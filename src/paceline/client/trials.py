@@ -7,10 +7,12 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from paceline.backends.local import claiming
-from paceline.backends.local.backend import LocalBackend
+from paceline.backends import lock
+from paceline.backends.host.backend import LocalBackend
 from paceline.backends.trial import TrialBackend
 from paceline.client import lookup
+from paceline.common.console import tell
+from paceline.common.records import to_json
 from paceline.errors import (
     CheckpointNotFound,
     InvalidValue,
@@ -18,14 +20,12 @@ from paceline.errors import (
     UsageError,
     store_errors,
 )
-from paceline.job.job import Composed, Job
 from paceline.job.names import dns_safe
-from paceline.records import to_json
+from paceline.job.spec import Job, Submission
 from paceline.store.checkpoints import MANIFEST, find_damage, manifest_of
 from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder, Store
-from paceline.words import tell
 
 
 def find_checkpoint(wanted: str, store: str | None) -> Folder:
@@ -82,9 +82,9 @@ def run_or_checkpoint(
     return registry.run(wanted), None
 
 
-def with_warm_start(composed: Composed, local: Store) -> Composed:
+def with_warm_start(submission: Submission, local: Store) -> Submission:
     """The source is copied into the new run, so that it may be removed, and reaches a cluster."""
-    plan = composed.job.plan
+    plan = submission.job.plan
     searcher = plan.experiment.config["searcher"] if plan.experiment else {}
     if wanted := searcher.get("source_checkpoint_uuid"):
         places = [plan.workdir, *filter(None, [plan.final.storage if plan.final else None])]
@@ -99,20 +99,20 @@ def with_warm_start(composed: Composed, local: Store) -> Composed:
             )
         source = run._files.checkpoints.folder / saved[-1].id
     else:
-        return composed
+        return submission
     if manifest_of(source).read() and (damage := find_damage(source)):
         raise CheckpointNotFound(f"the checkpoint {source} is not whole: {damage}. Use another.")
-    composed = composed.with_job(plan=dataclasses.replace(plan, warm_start=source.name))
-    return dataclasses.replace(composed, warm_start=source)
+    submission = submission.with_job(plan=dataclasses.replace(plan, warm_start=source.name))
+    return dataclasses.replace(submission, warm_start=source)
 
 
 def as_own_run(trial: TrialBackend, check: Callable[[Job], object]) -> LocalBackend:
     """A copy on this machine, which can train on while its search keeps the original."""
-    claiming.check_at_rest(status := trial.status(), claiming.TO_RESUME)
+    lock.check_at_rest(status := trial.status(), lock.TO_RESUME)
     job, search = Job.from_json(trial.files.read_job()), trial.search.files
     is_here = search.folder.is_local
     local = Store.holding(search) if is_here else lookup.local_store(None)
-    with claiming.new_run(local, dns_safe(job.name), None) as (run, _):
+    with lock.new_run(local, dns_safe(job.name), None) as (run, _):
         copy_folder(trial.files.folder, run.folder, leave_alone=(".", run.job.name))
         for part in (search.code, search.warm_start, search.data.folder):
             copy_folder(part, run.folder / part.name)

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Iterator
 
-from paceline.backends.protocol import Backend
-from paceline.backends.status import RunStatus
+from paceline.backends.base import Backend
+from paceline.common.console import tell
 from paceline.errors import Unreachable, store_errors
+from paceline.job.status import RunStatus
 from paceline.store.logs import LogLine, LogReader
-from paceline.words import tell
 
 _LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.1, 0.5
 

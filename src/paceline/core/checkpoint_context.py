@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.records import dump_json, jsonable, load_json
 from paceline.core.train_context import TrainContext
 from paceline.errors import CheckpointError, CheckpointNotFound, InvalidCall, InvalidValue
-from paceline.pulse import Phase, own_pulse
-from paceline.records import dump_json, load_json
 from paceline.store.checkpoints import (
+    CheckpointManifest,
     Checkpoints,
-    Manifest,
     find_damage,
     manifest_of,
     new_checkpoint_id,
@@ -27,7 +27,6 @@ from paceline.training.checkpoint.writer import SCRIPT, CheckpointWriter
 from paceline.training.current_run import current_run, find_checkpoint, note_resumable
 from paceline.training.distributed import DistributedContext
 from paceline.training.notices import notice
-from paceline.util import jsonable
 
 _METADATA_FILE = "metadata.json"
 
@@ -41,7 +40,7 @@ class CheckpointContext:
         elsewhere = Checkpoints(storage) if storage else Store().loose_checkpoints
         self._checkpoints = run.files.checkpoints if run else elsewhere
         self._writer = CheckpointWriter(run, self._checkpoints) if distributed.rank == 0 else None
-        self._last: Manifest | None = None
+        self._last: CheckpointManifest | None = None
         train._on_validation = self._add_validation
 
     def latest(self) -> str | None:
@@ -135,12 +134,12 @@ class CheckpointContext:
             raise InvalidValue(f"the checkpoint {storage_id} is another run's. Use `paceline rm`.")
         self._checkpoints.remove(storage_id)
 
-    def _manifest(self, metadata: dict[str, Any]) -> Manifest:
+    def _manifest(self, metadata: dict[str, Any]) -> CheckpointManifest:
         step = metadata.get("steps_completed", own_pulse().step)
         if not isinstance(step, int):
             raise InvalidValue(f"metadata['steps_completed'] is {step!r}. Give a whole number.")
         at, validation, score = self._train._validation or (None, None, None)
-        return Manifest(
+        return CheckpointManifest(
             new_checkpoint_id(),
             step,
             fit=self._fit,
@@ -151,7 +150,7 @@ class CheckpointContext:
             state={"metadata": metadata},
         )
 
-    def _publish(self, manifest: Manifest, parts: list[Part]) -> str | None:
+    def _publish(self, manifest: CheckpointManifest, parts: list[Part]) -> str | None:
         if self._writer is None:
             return None
         if self._train._recorder:

@@ -5,9 +5,9 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.masking import with_data_secrets
-from paceline.plan import Plan
-from paceline.pulse import own_pulse
+from paceline.common.heartbeat import own_pulse
+from paceline.common.redaction import with_data_secrets
+from paceline.job.plan import Plan
 from paceline.training.current_run import current_run
 from paceline.training.distributed import DistributedContext
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from paceline.common.determined import reject, storage_escape
 from paceline.core.checkpoint_context import CheckpointContext
 from paceline.core.cluster_info import get_cluster_info
 from paceline.core.preempt_context import PreemptContext, PreemptMode
@@ -16,7 +17,6 @@ from paceline.training.current_run import note_resumable
 from paceline.training.distributed import DistributedContext
 from paceline.training.identity import claim_training, finish_training
 from paceline.training.notices import notice_once
-from paceline.trial_contract import reject, storage_escape
 
 Storage = str | os.PathLike[str] | Mapping[str, Any] | None
 

@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from paceline.common.heartbeat import own_pulse
+from paceline.common.records import jsonable
 from paceline.errors import InvalidType, InvalidValue
-from paceline.pulse import own_pulse
-from paceline.store.folder import Document, Format
+from paceline.search.halving import Rungs
+from paceline.store.folder import Format, JsonFile
 from paceline.store.metrics import TRAINING, VALIDATION, Report, describe, read_metrics
-from paceline.store.rungs import Rungs
 from paceline.training.current_run import current_run
 from paceline.training.distributed import DistributedContext
 from paceline.training.recorder import Recorder, RecordMark
-from paceline.util import jsonable
 
 
 class TrainContext:
@@ -134,10 +134,10 @@ class TrainContext:
         keep = RecordMark(next(repeated, len(earlier)))
         return Recorder(self._run, self._fit, keep, self._has_events)
 
-    def _stored_metadata(self) -> Document[dict[str, Any]] | None:
+    def _stored_metadata(self) -> JsonFile[dict[str, Any]] | None:
         if self._run is None:
             return None
-        return Document(self._run.files.folder, "metadata.json", Format("paceline.metadata"), dict)
+        return JsonFile(self._run.files.folder, "metadata.json", Format("paceline.metadata"), dict)
 
 
 def _number(value: Any) -> float | None:

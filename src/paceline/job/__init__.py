@@ -1,1 +1,1 @@
-"""The Job, its front doors, and the pure rules for its pods. Nothing here runs anything."""
+"""A job, its options and its status, in terms that no backend owns."""

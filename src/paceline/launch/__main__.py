@@ -1,16 +1,16 @@
 import os
 import sys
 
+from paceline.common.console import tell
+from paceline.common.redaction import mask
 from paceline.errors import DISK_ERRORS, Unreachable, UsageError, disk_trouble
+from paceline.job.plan import EXIT_CRASHED, EXIT_FAILED, RUN_FOLDER_VARIABLE
 from paceline.launch import startup_hook
 from paceline.launch.lane import Lane
 from paceline.launch.launcher import Launcher, Pod
-from paceline.masking import mask
-from paceline.plan import EXIT_CRASHED, EXIT_FAILED, RUN_FOLDER_VARIABLE
 from paceline.store.attempts import PodTrouble
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
-from paceline.words import tell
 
 
 def main() -> int:

@@ -9,20 +9,28 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from paceline.common.console import listed, tell
+from paceline.common.heartbeat import Phase
+from paceline.common.process import describe_exit
+from paceline.common.redaction import mask
+from paceline.common.shared_files import SnapshotMemory
+from paceline.job.plan import Plan
 from paceline.launch.diagnosis import main_stack
 from paceline.launch.peers import Peers
 from paceline.launch.ranks import CLEAN_UP_SECONDS, Rank, Ranks
 from paceline.launch.referee import Referee
 from paceline.launch.watchdog import Stall, VitalsMeter, stall_of
-from paceline.masking import mask
-from paceline.plan import Plan
-from paceline.pulse import Phase
-from paceline.shared_files import SnapshotMemory
-from paceline.signals import describe_exit
-from paceline.store.attempts import KillRequest, Member, Outcome, PodReport, SaveRequest, Start
-from paceline.store.presence import PodState, Vitals
+from paceline.store.attempts import (
+    KillRequest,
+    Member,
+    Outcome,
+    PodReport,
+    PodState,
+    SaveRequest,
+    Start,
+    Vitals,
+)
 from paceline.store.runs import RunFolder
-from paceline.words import listed, tell
 
 _TICK_SECONDS = 0.01
 _CALM_LOOK_SECONDS = 0.15
@@ -75,7 +83,7 @@ class PodAttempt:
             self._files.report(self._me).create(PodReport(reports, self._problem))
             # The host of the TCPStore stays, since other nodes may still use it.
             while not self._referee.try_to_conclude():
-                time.sleep(_TICK_SECONDS * self._run.folder.slowness)
+                time.sleep(_TICK_SECONDS * self._run.folder.poll_factor)
                 self._watch(ranks, meter, must_leave())
         finally:
             ranks.kill()
@@ -89,7 +97,7 @@ class PodAttempt:
     def _watch(self, ranks: Ranks, meter: VitalsMeter, must_leave: bool) -> None:
         now = time.monotonic()
         has_news = must_leave or any(r.process.exit_code is not None for r in ranks.all)
-        pause = (_TICK_SECONDS if has_news else _CALM_LOOK_SECONDS) * self._run.folder.slowness
+        pause = (_TICK_SECONDS if has_news else _CALM_LOOK_SECONDS) * self._run.folder.poll_factor
         if now - self._looked_at >= pause:
             self._looked_at = now
             vitals = meter.measure()

@@ -18,20 +18,20 @@ import types
 from pathlib import Path
 from typing import Any, NoReturn
 
+from paceline.common.console import listed
+from paceline.common.determined import reject
+from paceline.common.heartbeat import PULSE_VARIABLE, Phase, own_pulse
+from paceline.common.process import as_status
+from paceline.common.redaction import with_secrets
+from paceline.common.seeds import rank_seed, seed_all, use_deterministic_kernels
 from paceline.errors import Changed, InvalidHP
+from paceline.job.plan import RUN_FOLDER_VARIABLE, SHELL_SUFFIXES, TERMINAL_VARIABLE, Plan, Program
 from paceline.launch import launched_code
 from paceline.launch.exceptions import report_exception, report_exit
 from paceline.launch.rank_files import RankFiles
-from paceline.masking import with_secrets
-from paceline.plan import RUN_FOLDER_VARIABLE, SHELL_SUFFIXES, TERMINAL_VARIABLE, Plan, Program
-from paceline.pulse import PULSE_VARIABLE, Phase, own_pulse
-from paceline.search.placeholders import filled_arguments
-from paceline.seeds import rank_seed, seed_all, use_deterministic_kernels
-from paceline.signals import as_status
+from paceline.search.space import filled_arguments
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
-from paceline.trial_contract import reject
-from paceline.words import listed
 
 DUMP_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 

@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable
 
-from paceline.lifeline import signal_me_when_parent_dies
+from paceline.common.process import signal_me_when_parent_dies
 
 _HANDLED = (signal.SIGTERM, signal.SIGINT)
 

@@ -7,8 +7,8 @@ import sys
 import time
 from typing import Any, TextIO
 
-from paceline.plan import TERMINAL_VARIABLE
-from paceline.pulse import own_pulse
+from paceline.common.heartbeat import own_pulse
+from paceline.job.plan import TERMINAL_VARIABLE
 
 _SECONDS_FOR_OUTPUT_TO_ARRIVE = 0.4  # it goes through the store, and would land on the prompt
 

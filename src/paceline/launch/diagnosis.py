@@ -8,9 +8,10 @@ import signal
 from collections import Counter
 from collections.abc import Sequence
 
-from paceline.plan import EXIT_REPLACE_ME
-from paceline.signals import as_status, describe_exit, signal_name
-from paceline.store.attempts import Cause, PodReport, RankReport
+from paceline.common.process import as_status, describe_exit, signal_name
+from paceline.job.plan import EXIT_REPLACE_ME
+from paceline.job.status import Cause
+from paceline.store.attempts import PodReport, RankReport
 
 # Where a rank stands when it waits for the others.
 _WAITING = re.compile(

@@ -1,7 +1,7 @@
 """The environment variables by which a rank knows its place. No I/O."""
 
-from paceline.plan import Plan
-from paceline.records import dump_json
+from paceline.common.records import dump_json
+from paceline.job.plan import Plan
 from paceline.store.attempts import Member, Start
 
 _LONGEST_VALUE = 100_000  # Linux starts no program with a variable over 128 KiB

@@ -6,10 +6,10 @@ import time
 import traceback
 from pathlib import Path
 
+from paceline.common.heartbeat import PEER_HAS_GONE
+from paceline.common.redaction import mask
 from paceline.errors import Changed, Diverged, InvalidHP, PacelineError, UnusedValues, UsageError
 from paceline.launch.rank_files import RankFiles
-from paceline.masking import mask
-from paceline.pulse import PEER_HAS_GONE
 from paceline.store.attempts import RankError
 
 _PACKAGE = str(Path(__file__).parents[1])

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 
-from paceline.masking import mask
+from paceline.common.redaction import mask
 from paceline.store.log_pump import LineSink
 
 _ASSERTION = re.compile(

@@ -7,19 +7,19 @@ import os
 import time
 from pathlib import Path
 
-from paceline import plan as variables
+from paceline.common.records import to_json
+from paceline.job import plan as variables
+from paceline.job.plan import EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
+from paceline.job.status import Cause
 from paceline.launch.launcher import Launcher, Pod
-from paceline.plan import EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
-from paceline.records import to_json
-from paceline.search.placeholders import unused_values
+from paceline.search.halving import Rungs
+from paceline.search.ranking import ranking, settle_checkpoints, standing_of
+from paceline.search.space import unused_values
 from paceline.search.trials import MOST_DRAWS, trial_name, trial_plan
-from paceline.store.attempts import Cause, End, Member, Outcome, Start
+from paceline.store.attempts import End, Member, Outcome, Start
 from paceline.store.copying import copy_folder
-from paceline.store.final_checkpoints import settle_checkpoints
 from paceline.store.folder import Folder
 from paceline.store.metrics import describe, format_value
-from paceline.store.ranking import ranking, standing_of
-from paceline.store.rungs import Rungs
 from paceline.store.runs import RunFolder
 from paceline.store.searches import Claim, Result
 

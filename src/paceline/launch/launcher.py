@@ -8,20 +8,19 @@ import time
 import uuid
 from pathlib import Path
 
-from paceline import plan as variables
+from paceline.common.console import tell
+from paceline.common.hardware import oom_kills
+from paceline.common.process import when_parent_dies
+from paceline.common.shared_files import SnapshotMemory
+from paceline.job import plan as variables
+from paceline.job.plan import EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
 from paceline.launch import warm
 from paceline.launch.attempt import PodAttempt
 from paceline.launch.peers import Peers
 from paceline.launch.referee import Referee
-from paceline.lifeline import when_parent_dies
-from paceline.memory import oom_kills
-from paceline.plan import EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
-from paceline.shared_files import SnapshotMemory
-from paceline.store.attempts import Attempt, End, Member, Outcome, SaveRequest, Start
-from paceline.store.final_checkpoints import settle_checkpoints
-from paceline.store.presence import PodState
+from paceline.search.ranking import settle_checkpoints
+from paceline.store.attempts import Attempt, End, Member, Outcome, PodState, SaveRequest, Start
 from paceline.store.runs import RunFolder
-from paceline.words import tell
 
 _POLL_SECONDS = 0.01
 _LAST_CALL_SECONDS = 5.0
@@ -61,7 +60,7 @@ class Launcher:
     def __init__(self, run: RunFolder, index: int, pod: Pod) -> None:
         self._run, self._me, self._pod = run, Member(index, pod.name, uuid.uuid4().hex), pod
         self._launch = run.plan().launch
-        self._peers = Peers(run.presences, self._me, self._launch, run.folder.slowness)
+        self._peers = Peers(run.presences, self._me, self._launch, run.folder.poll_factor)
         self._listener: socket.socket | None = None
         self._enough_since: float | None = None
         self._snapshots = SnapshotMemory()
@@ -103,7 +102,7 @@ class Launcher:
         elif not plan.suspended and not self._is_backing_off(last):
             has_started = self._try_to_start(len(history) + 1, plan)
         if not has_started:
-            time.sleep(_POLL_SECONDS * self._run.folder.slowness)
+            time.sleep(_POLL_SECONDS * self._run.folder.poll_factor)
         return None
 
     def _keep_or_drop_snapshots(self, history: list[Attempt]) -> None:

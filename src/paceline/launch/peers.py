@@ -4,16 +4,15 @@ import contextlib
 import os
 import time
 
-from paceline.store.attempts import Member
-from paceline.store.presence import PodState, Presence, Presences, Vitals
+from paceline.store.attempts import Member, PodState, Presence, Presences, Vitals
 
 _PUBLISH_SECONDS = 0.25
 _LEASE_SECONDS = 30.0
 
 
 class Peers:
-    def __init__(self, presences: Presences, me: Member, launch: int, slowness: int = 1) -> None:
-        self._publish_seconds = _PUBLISH_SECONDS * slowness
+    def __init__(self, presences: Presences, me: Member, launch: int, poll_factor: int = 1) -> None:
+        self._publish_seconds = _PUBLISH_SECONDS * poll_factor
         self._presences, self._me, self._launch = presences, me, launch
         self._published: tuple[PodState, int] | None = None
         self._published_at = 0.0

@@ -13,7 +13,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from paceline.pulse import Pulse
+from paceline.common.heartbeat import Heartbeat
 
 _LOOK_SECONDS = 0.25
 _COLLECTIVES = ("/distributed_c10d.py", "/distributed/rendezvous.py")
@@ -21,7 +21,7 @@ _POLLS_FOR_OTHER_RANKS = "/paceline/training/neighbours.py"
 
 
 class Probe(threading.Thread):
-    def __init__(self, pulse: Pulse) -> None:
+    def __init__(self, pulse: Heartbeat) -> None:
         super().__init__(name="probe", daemon=True)
         self._pulse, self._has_run_python = pulse, True
         self._note_python = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self._noted)

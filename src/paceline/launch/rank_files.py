@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.store.attempts import RankError
-from paceline.store.folder import Document, Folder, Format
+from paceline.store.folder import Folder, Format, JsonFile
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class RankFiles:
         return (self.stack.read_text(errors="replace") or None) if self.stack.exists() else None
 
     @property
-    def _error(self) -> Document[RankError]:
-        return Document(
+    def _error(self) -> JsonFile[RankError]:
+        return JsonFile(
             Folder.at(self.folder), "rank-error.json", Format("paceline.error"), RankError
         )

@@ -8,6 +8,10 @@ import socket
 import time
 from pathlib import Path
 
+from paceline.common.hardware import oom_kills
+from paceline.common.heartbeat import PULSE_VARIABLE, Heartbeat, Phase
+from paceline.common.shared_files import SNAPSHOTS_VARIABLE, SnapshotMemory
+from paceline.job.plan import ECHO_VARIABLE, Plan
 from paceline.launch import bootstrap, warm
 from paceline.launch.child import Child
 from paceline.launch.environment import variables_of_rank
@@ -15,10 +19,6 @@ from paceline.launch.gpu_faults import GpuOutput
 from paceline.launch.launched_code import edited_files
 from paceline.launch.processes import kill_all_with
 from paceline.launch.rank_files import RankFiles
-from paceline.memory import oom_kills
-from paceline.plan import ECHO_VARIABLE, Plan
-from paceline.pulse import PULSE_VARIABLE, Phase, Pulse
-from paceline.shared_files import SNAPSHOTS_VARIABLE, SnapshotMemory
 from paceline.store.attempts import Member, RankError, RankReport, Start
 from paceline.store.log_pump import LogPump
 from paceline.store.logs import LogWriter
@@ -30,7 +30,7 @@ CLEAN_UP_SECONDS = 30.0
 
 class Rank:
     def __init__(
-        self, number: int, files: RankFiles, pulse: Pulse, process: Child, output: GpuOutput
+        self, number: int, files: RankFiles, pulse: Heartbeat, process: Child, output: GpuOutput
     ) -> None:
         self.number, self.files, self.pulse, self.process = number, files, pulse, process
         self.output = output
@@ -136,7 +136,7 @@ class Ranks:
         for number in start.ranks_of(me):
             files = RankFiles(scratch / f"rank-{number}")
             files.folder.mkdir()
-            pulse = Pulse.at(files.pulse)
+            pulse = Heartbeat.at(files.pulse)
             output = GpuOutput(LogWriter(run.logs, me.name, number, start.number, echo=echo))
             memory = (
                 snapshots.variable_for(number, start.world_size, start.number) if snapshots else ""

@@ -4,9 +4,8 @@ import time
 
 from paceline.launch.peers import Peers
 from paceline.launch.verdict import Evidence, announcement, decide
-from paceline.search.placeholders import unused_values
-from paceline.store.attempts import Member, PodReport, Start
-from paceline.store.presence import Vitals
+from paceline.search.space import unused_values
+from paceline.store.attempts import Member, PodReport, Start, Vitals
 from paceline.store.runs import RunFolder
 
 

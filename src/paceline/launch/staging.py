@@ -4,6 +4,12 @@ import os
 from pathlib import Path
 from typing import IO
 
+from paceline.artifacts.destination import Destination
+from paceline.artifacts.from_folder import StoredSource
+from paceline.artifacts.locating import source_of_uri
+from paceline.artifacts.pulling import pull
+from paceline.artifacts.source import Source
+from paceline.common.console import tell
 from paceline.errors import (
     InvalidValue,
     NotFound,
@@ -12,15 +18,9 @@ from paceline.errors import (
     UsageError,
     store_errors,
 )
-from paceline.plan import DATA_VARIABLE, DataWish, Plan
+from paceline.job.plan import DATA_VARIABLE, DataMount, Plan
 from paceline.store.runs import RunFolder, Store
 from paceline.store.used_data import UsedData
-from paceline.transfer.destination import Destination
-from paceline.transfer.from_folder import StoredSource
-from paceline.transfer.locating import source_of_uri
-from paceline.transfer.pulling import pull
-from paceline.transfer.source import Source
-from paceline.words import tell
 
 _in_use: list[IO[bytes]] = []
 
@@ -41,7 +41,7 @@ def stage(run: RunFolder, plan: Plan) -> None:
             os.environ[DATA_VARIABLE] = str(target.path)
 
 
-def _stage(run: RunFolder, wish: DataWish, target: Destination) -> None:
+def _stage(run: RunFolder, wish: DataMount, target: Destination) -> None:
     record = run.data.record(wish)
     if (used := record.read()) and target.holds(used.digest):
         return  # without asking the source, which may have changed or gone
@@ -55,7 +55,7 @@ def _stage(run: RunFolder, wish: DataWish, target: Destination) -> None:
     tell(str(pull(source, target.path)))
 
 
-def _source(run: RunFolder, wish: DataWish) -> Source:
+def _source(run: RunFolder, wish: DataMount) -> Source:
     if wish.digest is None:
         return source_of_uri(wish.source)
     datasets = Store.holding(run).datasets

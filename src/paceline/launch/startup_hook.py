@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from paceline.errors import UsageError
-from paceline.plan import HOOK_FILE, NO_HOOK_VARIABLE, SCRATCH_VARIABLE, Plan
+from paceline.job.plan import HOOK_FILE, NO_HOOK_VARIABLE, SCRATCH_VARIABLE, Plan
 
 _DONE_VARIABLE = "PACELINE_HOOK_DONE"
 _DUMP = "import json, os, sys; json.dump(dict(os.environ), open(sys.argv[1], 'w'))"

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline.backoff import delay_before_retry
+from paceline.common.retry import delay_before_retry
+from paceline.job.status import Cause
 from paceline.launch.diagnosis import first_cause, furthest_step
-from paceline.store.attempts import Cause, End, KillRequest, Outcome, PodReport, SaveRequest
+from paceline.store.attempts import End, KillRequest, Outcome, PodReport, SaveRequest
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import re
 import sys
 from pathlib import Path
 
-from paceline import gpus
-from paceline.plan import Plan
+from paceline.common import hardware
+from paceline.job.plan import Plan
 
 # A line of Python that sets a variable which torch or its libraries read as they are imported.
 _SETS_A_VARIABLE_FOR_TORCH = re.compile(
@@ -20,7 +20,7 @@ _SETS_A_VARIABLE_FOR_TORCH = re.compile(
 
 def can_fork(plan: Plan) -> bool:
     """Forking without exec is unsafe on macOS, and once an import has touched a GPU's driver."""
-    is_safe = sys.platform == "linux" and not gpus.is_driver_open()
+    is_safe = sys.platform == "linux" and not hardware.is_gpu_driver_open()
     return is_safe and not plan.spawn and not _configures_torch(plan.as_run_here())
 
 

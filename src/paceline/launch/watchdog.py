@@ -4,11 +4,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from paceline.common.heartbeat import Phase
+from paceline.job.plan import patience_for
 from paceline.launch.processes import usage_of
 from paceline.launch.ranks import Rank
-from paceline.plan import patience_for
-from paceline.pulse import Phase
-from paceline.store.presence import Pace, RankVitals, Vitals
+from paceline.store.attempts import Pace, RankVitals, Vitals
 
 _SLOW_STEP_FACTOR = 3
 _SCAN_SECONDS = 0.5

@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from paceline.backends.kubernetes.api import Cluster
 from paceline.errors import PacelineError
+from paceline.kube.api import Cluster
 from paceline.operator.service import serve
 
 if __name__ == "__main__":

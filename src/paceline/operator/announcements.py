@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from paceline.backends.kubernetes.api import Json
-from paceline.job.job_status import JobStatus
-from paceline.job.operated.gang import Gang
-from paceline.job.resource import PyTorchJob
+from paceline.common.records import Json
+from paceline.job.status import State
+from paceline.kubeflow.model import PyTorchJob
+from paceline.kubeflow.reconcile import JobStatus
 from paceline.operator.events import Events
 from paceline.operator.facts import OwnedPod
-from paceline.states import State
+from paceline.operator.gang import Gang
 
 
 def announce(

@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from paceline.backends.kubernetes import objects
-from paceline.backends.kubernetes.api import Cluster, Json, Refused, selector
-from paceline.backoff import delay_before_retry
+from paceline.common.records import Json
+from paceline.common.retry import delay_before_retry
 from paceline.errors import PacelineError
-from paceline.job.operated.gang import Gang
+from paceline.kube.api import Cluster, Refused, selector
+from paceline.kubeflow import api_objects
 from paceline.operator import facts
 from paceline.operator.events import Events
+from paceline.operator.gang import Gang
 from paceline.operator.informer import Informer, Key
 from paceline.operator.job_pass import AUTOSCALER, POD_GROUP, JobPass, Surroundings
 from paceline.operator.reading import is_ours
@@ -39,7 +40,9 @@ class Controller:
         scope, own = cluster.within(watched), selector(facts.OPERATOR_LABELS)
 
         def informer(kind: str, digest: Callable[[Json], T]) -> Informer[T]:
-            labels, job_of = ("", objects.name_of) if kind == "PyTorchJob" else (own, facts.job_of)
+            labels, job_of = (
+                ("", api_objects.name_of) if kind == "PyTorchJob" else (own, facts.job_of)
+            )
             return Informer(scope, scope.path(kind), labels, job_of, digest, self._queue.add)
 
         kinds = ("Service", AUTOSCALER, *([POD_GROUP] if gang else []))

@@ -5,10 +5,11 @@ import hashlib
 import logging
 import queue
 
-from paceline.backends.kubernetes import objects
-from paceline.backends.kubernetes.api import Cluster, Json, Refused
+from paceline.common.records import Json
 from paceline.errors import ClusterError
-from paceline.job.kubeflow import CONTROLLER_NAME
+from paceline.kube.api import Cluster, Refused
+from paceline.kubeflow import api_objects
+from paceline.kubeflow.names import CONTROLLER_NAME
 from paceline.operator.informer import Key
 
 _MOST_WAITING = 5000
@@ -47,7 +48,7 @@ class Events:
             "message": message[:_LONGEST_MESSAGE],
             "count": 1,
             **dict.fromkeys(
-                ("firstTimestamp", "lastTimestamp"), objects.stamp(self._cluster.now())
+                ("firstTimestamp", "lastTimestamp"), api_objects.stamp(self._cluster.now())
             ),
         }
         with contextlib.suppress(queue.Full):

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from paceline.backends.kubernetes import objects
-from paceline.backends.kubernetes.api import Json
-from paceline.job.job_status import Phase, SeenPod
-from paceline.job.kubeflow import CONTROLLER_NAME
-from paceline.job.pods import LABEL_PREFIX
+from paceline.common.records import Json
+from paceline.kubeflow import api_objects
+from paceline.kubeflow.names import CONTROLLER_NAME
+from paceline.kubeflow.pods import LABEL_PREFIX
+from paceline.kubeflow.reconcile import PodPhase, SeenPod
 
 OPERATOR_LABELS = {f"{LABEL_PREFIX}operator-name": CONTROLLER_NAME}
 JOB_LABEL = f"{LABEL_PREFIX}job-name"
@@ -48,29 +48,29 @@ def owner_of(data: Json) -> str | None:
 def owned(data: Json) -> Owned:
     metadata, phase = data["metadata"], (data.get("status") or {}).get("phase", "")
     digest = metadata.get("annotations", {}).get(DIGEST_ANNOTATION, "")
-    return Owned(metadata["uid"], owner_of(data), objects.is_leaving(data), digest, phase)
+    return Owned(metadata["uid"], owner_of(data), api_objects.is_leaving(data), digest, phase)
 
 
 def owned_pod(data: Json) -> OwnedPod:
-    metadata, phase = data["metadata"], objects.phase_of(data)
-    ending = objects.main_status(data).get("state", {}).get("terminated", {})
+    metadata, phase = data["metadata"], api_objects.phase_of(data)
+    ending = api_objects.main_status(data).get("state", {}).get("terminated", {})
     seen = SeenPod(
         metadata["name"],
         metadata["uid"],
-        Phase.RUNNING if phase == "Unknown" else Phase(phase),
-        objects.created_at(data),
-        exit_code=None if objects.is_live(data) else ending.get("exitCode"),
-        restarts=sum(each.get("restartCount", 0) for each in objects.container_statuses(data)),
-        stopping=objects.is_leaving(data),
+        PodPhase.RUNNING if phase == "Unknown" else PodPhase(phase),
+        api_objects.created_at(data),
+        exit_code=None if api_objects.is_live(data) else ending.get("exitCode"),
+        restarts=sum(each.get("restartCount", 0) for each in api_objects.container_statuses(data)),
+        stopping=api_objects.is_leaving(data),
     )
-    started_at = objects.seconds(data.get("status", {}).get("startTime")) or None
+    started_at = api_objects.seconds(data.get("status", {}).get("startTime")) or None
     is_stopped = STOPPED_ANNOTATION in metadata.get("annotations", {})
     return OwnedPod(seen, owner_of(data), started_at, is_stopped, _warnings(data))
 
 
 def _warnings(pod: Json) -> tuple[tuple[str, str], ...]:
-    found, start = [], f"Error pod {objects.name_of(pod)}"
-    for status in objects.container_statuses(pod):
+    found, start = [], f"Error pod {api_objects.name_of(pod)}"
+    for status in api_objects.container_statuses(pod):
         waiting, ended = (status.get("state", {}).get(key, {}) for key in ("waiting", "terminated"))
         who = f"{start} container {status['name']}"
         if waiting.get("message") and waiting.get("reason") not in _ORDINARY_WAITS:

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from paceline.backends.kubernetes.api import Cluster, Json, Refused
-from paceline.backoff import delay_before_retry
+from paceline.common.records import Json
+from paceline.common.retry import delay_before_retry
 from paceline.errors import ClusterError
+from paceline.kube.api import Cluster, Refused
 
 T = TypeVar("T")
 Key = tuple[str, str]

@@ -4,11 +4,11 @@ import base64
 import hashlib
 from dataclasses import dataclass
 
-from paceline.backends.kubernetes.api import Json
 from paceline.backends.kubernetes.payload import zipped_modules
-from paceline.job.kubeflow import ISTIO_OPT_OUT
-from paceline.job.operated.crd import crd
-from paceline.job.operated.gang import Gang
+from paceline.common.records import Json
+from paceline.kubeflow.names import ISTIO_OPT_OUT
+from paceline.operator.crd import crd
+from paceline.operator.gang import Gang
 from paceline.operator.rivals import KUBEFLOWS_NAMES
 from paceline.operator.service import NAME
 
@@ -18,12 +18,7 @@ HOME_LABEL, WATCH_LABEL = "paceline/operator-in", "paceline/watches"
 
 _RBAC = "rbac.authorization.k8s.io"
 _PORT, _USER, _CODE = 8081, 65532, "/paceline/operator.zip"
-_MODULES = (
-    *("operator/", "job/operated/", "job/__init__", "job/conditions", "job/job_status", "job/pods"),
-    *("job/kubeflow", "job/quantity", "job/reconcile", "job/resource", "backends/__init__"),
-    *(f"backends/kubernetes/{name}" for name in ("__init__", "api", "login", "objects")),
-    *("__init__", "backoff", "errors", "masking", "plan", "records", "states"),
-)
+_MODULES = ("operator/", "kube/", "kubeflow/", "job/", "common/", "errors", "__init__")
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,15 @@
 
 import time
 
-from paceline.backends.kubernetes import objects
-from paceline.backends.kubernetes.api import Cluster, Json, selector
-from paceline.backends.kubernetes.objects import name_of
+from paceline.backends.kubernetes.jobs import warnings_in
 from paceline.backends.kubernetes.problems import problems_of
-from paceline.backends.kubernetes.sighting import warnings_in
+from paceline.common.records import Json
 from paceline.errors import ClusterError, InvalidValue
-from paceline.job.operated.crd import CRD_NAME
-from paceline.job.operated.gang import Gang
+from paceline.kube.api import Cluster, selector
+from paceline.kubeflow import api_objects
+from paceline.kubeflow.api_objects import name_of
+from paceline.operator.crd import CRD_NAME
+from paceline.operator.gang import Gang
 from paceline.operator.installation import HOME_LABEL, LABELS, WATCH_LABEL, Installation
 from paceline.operator.service import NAME, check_can_serve
 
@@ -70,7 +71,7 @@ def refuse_overlap(cluster: Cluster, namespace: str, watched: str | None) -> Non
 
 def _operators(cluster: Cluster) -> list[Json]:
     found = cluster.within(None).find("Deployment", selector(LABELS))
-    return [each for each in found if not objects.is_leaving(each)]
+    return [each for each in found if not api_objects.is_leaving(each)]
 
 
 def _installed(cluster: Cluster, namespace: str) -> list[Json]:
@@ -84,7 +85,7 @@ def _delete(cluster: Cluster, data: Json) -> None:
 
 def _is_established(cluster: Cluster) -> bool:
     crd = cluster.get(_CRD, CRD_NAME)
-    if crd is None or objects.is_leaving(crd):
+    if crd is None or api_objects.is_leaving(crd):
         raise ClusterError(f"the CRD {CRD_NAME} is being deleted. Try again when it is gone.")
     conditions = crd.get("status", {}).get("conditions") or ()
     return any((each["type"], each["status"]) == ("Established", "True") for each in conditions)

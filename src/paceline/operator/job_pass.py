@@ -7,23 +7,31 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from paceline.backends.kubernetes import objects
-from paceline.backends.kubernetes.api import Cluster, Json, Refused
+from paceline.common.records import Json
 from paceline.errors import ClusterError
-from paceline.job.job_status import CreatePod, Decision, DeleteJob, DeletePod, JobStatus, StopPod
-from paceline.job.operated.autoscaler import autoscaler
-from paceline.job.operated.gang import Gang
-from paceline.job.operated.pod_objects import pod_object, service_object
-from paceline.job.pods import Pod, pods
-from paceline.job.reconcile import fail, reconcile
-from paceline.job.resource import PyTorchJob
+from paceline.job.status import State
+from paceline.kube.api import Cluster, Refused
+from paceline.kubeflow import api_objects
+from paceline.kubeflow.model import PyTorchJob
+from paceline.kubeflow.pods import Pod, pod_object, pods, service_object
+from paceline.kubeflow.reconcile import (
+    CreatePod,
+    Decision,
+    DeleteJob,
+    DeletePod,
+    JobStatus,
+    StopPod,
+    fail,
+    reconcile,
+)
 from paceline.operator import facts, stored_status
 from paceline.operator.announcements import announce
+from paceline.operator.autoscaler import autoscaler
 from paceline.operator.events import Events
 from paceline.operator.facts import Owned, OwnedPod
+from paceline.operator.gang import Gang
 from paceline.operator.informer import Informer
 from paceline.operator.reading import Malformed, read_job
-from paceline.states import State
 
 AUTOSCALER, POD_GROUP = "HorizontalPodAutoscaler", "PodGroup"
 
@@ -96,7 +104,8 @@ class JobPass:
             self._keep(POD_GROUP, [gang.group(job)] if is_active else [])
         for action in sorted(decision.actions, key=lambda action: isinstance(action, CreatePod)):
             if isinstance(action, CreatePod):
-                self._create(pod_object(job, action.pod, gang))
+                data = pod_object(job, action.pod)
+                self._create(gang.with_member(data, job, action.pod) if gang else data)
             elif isinstance(action, DeleteJob):
                 self._cluster.delete("PyTorchJob", self._name, uid=self._data["metadata"]["uid"])
                 self._event("Normal", "SuccessfulDeletePod", f"Deleted job: {self._name}")
@@ -126,7 +135,7 @@ class JobPass:
 
     def _keep(self, kind: str, wanted: list[Json]) -> None:
         """Make the job's objects of one kind these. Like its pod, a service is never changed."""
-        present, by_name = self._others[kind], {objects.name_of(each): each for each in wanted}
+        present, by_name = self._others[kind], {api_objects.name_of(each): each for each in wanted}
         for name, each in present.items():
             if name not in by_name and not each.is_leaving:
                 self._delete(kind, name, each.uid)
@@ -144,7 +153,7 @@ class JobPass:
                 self._around.others[kind].note_written(self._cluster.patch(kind, name, changes))
 
     def _create(self, data: Json) -> None:
-        kind, name, uid = data["kind"], objects.name_of(data), self._data["metadata"]["uid"]
+        kind, name, uid = data["kind"], api_objects.name_of(data), self._data["metadata"]["uid"]
         owner = {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "name": self._name}
         metadata = {
             **data["metadata"],
@@ -173,7 +182,7 @@ class JobPass:
     def _is_passing(self, kind: str, name: str) -> bool:
         """Whether what has the name is ours, or is on its way out with an earlier job."""
         other = self._cluster.get(kind, name)
-        if other is None or objects.is_leaving(other):
+        if other is None or api_objects.is_leaving(other):
             return True
         return facts.job_of(other) == self._name and facts.owner_of(other) is not None
 
@@ -191,8 +200,10 @@ class JobPass:
     ) -> None:
         written = stored_status.written_status(status, self._name)
         if is_held:
-            written["lastReconcileTime"] = self._stored.get("lastReconcileTime", objects.stamp(now))
-        obstacle = objects.obstacle_in(self._stored) if is_active else None
+            written["lastReconcileTime"] = self._stored.get(
+                "lastReconcileTime", api_objects.stamp(now)
+            )
+        obstacle = api_objects.obstacle_in(self._stored) if is_active else None
         self._write(stored_status.with_obstacle(written, obstacle))
 
     def _report_malformed(self, status: JobStatus, problem: str, now: float) -> None:
@@ -209,8 +220,8 @@ class JobPass:
             self._event("Warning", "PyTorchJobFailed", message)
 
     def _set_obstacle(self, reason: str, message: str, now: float) -> None:
-        if (objects.obstacle_in(self._stored) or {}).get("message") != message:
-            obstacle = stored_status.condition(objects.OBSTACLE, reason, message, now)
+        if (api_objects.obstacle_in(self._stored) or {}).get("message") != message:
+            obstacle = stored_status.condition(api_objects.OBSTACLE, reason, message, now)
             self._write(stored_status.with_obstacle(self._stored, obstacle))
 
     def _write(self, status: Json) -> None:

@@ -4,8 +4,9 @@ import contextlib
 import datetime
 import time
 
-from paceline.backends.kubernetes.api import Cluster, Json
+from paceline.common.records import Json
 from paceline.errors import ClusterError
+from paceline.kube.api import Cluster
 
 _DURATION_SECONDS = 15
 _SECONDS_TO_RENEW = 10.0

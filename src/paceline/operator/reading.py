@@ -2,10 +2,10 @@
 
 from pydantic import ValidationError
 
-from paceline.backends.kubernetes import objects
-from paceline.backends.kubernetes.api import Json
-from paceline.job.kubeflow import MAIN_CONTAINER, MANAGERS
-from paceline.job.resource import PyTorchJob
+from paceline.common.records import Json
+from paceline.kubeflow import api_objects
+from paceline.kubeflow.model import PyTorchJob
+from paceline.kubeflow.names import MAIN_CONTAINER, MANAGERS
 
 _MOST_PODS = 10_000
 
@@ -16,7 +16,7 @@ class Malformed(Exception):
 
 def is_ours(data: Json) -> bool:
     manager = (data.get("spec", {}).get("runPolicy") or {}).get("managedBy")
-    return manager in (None, MANAGERS[0]) and not objects.is_leaving(data)
+    return manager in (None, MANAGERS[0]) and not api_objects.is_leaving(data)
 
 
 def read_job(data: Json) -> PyTorchJob:

@@ -3,8 +3,9 @@
 import contextlib
 import re
 
-from paceline.backends.kubernetes.api import Cluster, Json, Refused
+from paceline.common.records import Json
 from paceline.errors import ClusterError
+from paceline.kube.api import Cluster, Refused
 
 KUBEFLOWS_NAMES = ("training-operator", "kubeflow-training-operator", "pytorch-operator")
 

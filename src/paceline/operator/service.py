@@ -11,10 +11,10 @@ import time
 import uuid
 from collections.abc import Callable
 
-from paceline.backends.kubernetes.api import Cluster
 from paceline.errors import ClusterError, Unreachable
-from paceline.job.operated.gang import Gang
+from paceline.kube.api import Cluster
 from paceline.operator.controller import Controller
+from paceline.operator.gang import Gang
 from paceline.operator.job_pass import POD_GROUP
 from paceline.operator.lease import Lease
 from paceline.operator.rivals import refuse_beside_kubeflow

@@ -2,13 +2,13 @@
 
 import dataclasses
 
-from paceline.backends.kubernetes import objects
-from paceline.backends.kubernetes.api import Json, selector
+from paceline.common.records import Json, from_json, to_json
 from paceline.errors import FormatError
-from paceline.job.job_status import JobStatus, ReplicaCounts
-from paceline.job.pods import LABEL_PREFIX
+from paceline.kube.api import selector
+from paceline.kubeflow import api_objects
+from paceline.kubeflow.pods import LABEL_PREFIX
+from paceline.kubeflow.reconcile import JobStatus, ReplicaCounts
 from paceline.operator.facts import JOB_LABEL, OPERATOR_LABELS
-from paceline.records import from_json, to_json
 
 OWN_KEY = "paceline"
 
@@ -25,9 +25,9 @@ def read_status(stored: Json) -> JobStatus:
     counts = (stored.get("replicaStatuses") or {}).items()
     return dataclasses.replace(
         from_json(JobStatus, {key: own[key] for key in _OWN_FIELDS if key in own}),
-        conditions=objects.kubeflow_conditions(stored),
-        start_time=objects.seconds(stored.get("startTime")) or None,
-        completion_time=objects.seconds(stored.get("completionTime")) or None,
+        conditions=api_objects.kubeflow_conditions(stored),
+        start_time=api_objects.seconds(stored.get("startTime")) or None,
+        completion_time=api_objects.seconds(stored.get("completionTime")) or None,
         replicas=[ReplicaCounts(kind, *(c.get(key, 0) for key in _COUNTS)) for kind, c in counts],
     )
 
@@ -41,19 +41,21 @@ def written_status(status: JobStatus, name: str) -> Json:
             for each in status.conditions
         ],
         "replicaStatuses": {each.type: _replica_status(each, name) for each in status.replicas},
-        **{key: objects.stamp(moment) for key, moment in times.items() if moment is not None},
+        **{key: api_objects.stamp(moment) for key, moment in times.items() if moment is not None},
         OWN_KEY: {"version": _VERSION, **{key: own[key] for key in _OWN_FIELDS if own[key]}},
     }
 
 
 def condition(kind: str, reason: str, message: str, moment: float, holds: bool = True) -> Json:
-    times = dict.fromkeys(("lastUpdateTime", "lastTransitionTime"), objects.stamp(moment))
+    times = dict.fromkeys(("lastUpdateTime", "lastTransitionTime"), api_objects.stamp(moment))
     return {"type": kind, "status": str(holds), "reason": reason, "message": message, **times}
 
 
 def with_obstacle(stored: Json, obstacle: Json | None) -> Json:
     """It goes last, so that `kubectl get` shows it as the state."""
-    others = [each for each in stored.get("conditions") or () if each["type"] != objects.OBSTACLE]
+    others = [
+        each for each in stored.get("conditions") or () if each["type"] != api_objects.OBSTACLE
+    ]
     return {"replicaStatuses": {}, **stored, "conditions": [*others, *filter(None, [obstacle])]}
 
 

@@ -1,6 +1,5 @@
 """Write a `PyTorchTrial`, and let the `Trainer` run it on any number of ranks."""
 
-from paceline.pytorch import samplers
 from paceline.pytorch.callback import PyTorchCallback
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.loading import CheckpointLoadContext, load_trial_from_checkpoint_path

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.python_code import is_overridden
 from paceline.errors import InvalidType
-from paceline.pulse import Phase, own_pulse
 from paceline.training.hooks import Hooks
-from paceline.util import is_overridden
 
 
 class PyTorchCallback:

@@ -6,13 +6,12 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from paceline.masking import without_secrets
-from paceline.plan import PAYLOAD_FOLDER
-from paceline.project_root import project_root
+from paceline.common.python_code import project_root
+from paceline.common.records import dump_json, jsonable
+from paceline.common.redaction import without_secrets
+from paceline.job.plan import PAYLOAD_FOLDER
 from paceline.pytorch.settings import TrialSettings
-from paceline.records import dump_json
 from paceline.training.checkpoint.files import LOAD_DATA_FILE
-from paceline.util import jsonable
 
 CODE_FOLDER = "code"
 _MOST_CODE_BYTES = 8 * 2**20

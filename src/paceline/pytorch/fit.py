@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from paceline.common.heartbeat import Phase, own_pulse
 from paceline.errors import InvalidCall, InvalidHP
-from paceline.pulse import Phase, own_pulse
 from paceline.pytorch.callback import Callbacks
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.description import describe_trial

@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from paceline.alias import enable_alias
+from paceline.common.determined import enable_alias
+from paceline.common.python_code import import_from_path
+from paceline.common.records import load_json
 from paceline.errors import FormatError, InvalidValue
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.description import CODE_FOLDER
 from paceline.pytorch.startup import refusing_to_train
 from paceline.pytorch.trial import PyTorchTrial
-from paceline.records import load_json
 from paceline.store.folder import Folder
 from paceline.training import sharding
 from paceline.training.checkpoint import files, sharded
@@ -21,7 +22,6 @@ from paceline.training.checkpoint.portable import thaw
 from paceline.training.checkpoint.resume import locate
 from paceline.training.distributed import DistributedContext
 from paceline.training.replica import Replica
-from paceline.util import import_from_path
 
 M = TypeVar("M", bound=torch.nn.Module)
 

@@ -15,9 +15,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from paceline.common.heartbeat import Phase, own_pulse
 from paceline.core.cluster_info import get_cluster_info
 from paceline.errors import InvalidCall, InvalidValue, UnusedValues, did_you_mean
-from paceline.pulse import Phase, own_pulse
 from paceline.pytorch import leaving
 from paceline.pytorch.description import describe_trial
 from paceline.pytorch.schedule import (
@@ -27,7 +27,7 @@ from paceline.pytorch.schedule import (
 )
 from paceline.pytorch.settings import TrialSettings
 from paceline.pytorch.startup import join_ranks
-from paceline.search.placeholders import unused_values
+from paceline.search.space import unused_values
 from paceline.training import random_state
 from paceline.training.batches import batch_to_device, to_device
 from paceline.training.current_run import current_run

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from paceline.common.determined import batch_size_problem
 from paceline.core.cluster_info import TrialInfo, get_cluster_info
 from paceline.errors import InvalidCall, InvalidValue, did_you_mean
 from paceline.training.current_run import current_run
 from paceline.training.distributed import DistributedContext
-from paceline.trial_contract import batch_size_problem
 
 
 class TrialSettings:

@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
+from paceline.common.determined import reject
+from paceline.common.heartbeat import PULSE_VARIABLE, own_pulse
+from paceline.common.seeds import rank_seed, reseed_untouched, seed_all, use_deterministic_kernels
 from paceline.core.cluster_info import TrialInfo, get_cluster_info
 from paceline.errors import InvalidCall, InvalidHP, InvalidType, InvalidValue
-from paceline.pulse import PULSE_VARIABLE, own_pulse
 from paceline.pytorch.context import PyTorchTrialContext
-from paceline.seeds import rank_seed, reseed_untouched, seed_all, use_deterministic_kernels
 from paceline.training import random_state
 from paceline.training.current_run import current_run
 from paceline.training.distributed import DistributedContext
 from paceline.training.notices import notice_once
 from paceline.training.process_group import gpu_for
 from paceline.training.replica import Replica
-from paceline.trial_contract import reject
 
 # torch draws 64 random bits for a process that nobody seeds. People choose smaller numbers.
 _SMALLEST_DRAWN_SEED = 2**44

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from paceline import trial_contract
+from paceline.common import determined
 from paceline.errors import InvalidExperimentException, InvalidType
 from paceline.pytorch.callback import PyTorchCallback
 from paceline.training.batches import data_length
@@ -16,7 +16,7 @@ class PyTorchTrial:
     """Define `train_batch`, both loader builders, and one of the two evaluate methods."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        if problem := trial_contract.missing_methods(cls.__name__, _defined_methods(cls)):
+        if problem := determined.missing_methods(cls.__name__, _defined_methods(cls)):
             raise InvalidType(problem)
         return super().__new__(cls)
 
@@ -63,11 +63,11 @@ def check_trial(trial: PyTorchTrial) -> None:
             f"Trainer takes a built PyTorchTrial, not {trial!r}. "
             "Write Trainer(MyTrial(context), context)."
         )
-    methods = [name for name in trial_contract.EVALUATE_METHODS if defines(trial, name)]
-    if problem := trial_contract.evaluation_problem(type(trial).__name__, methods):
+    methods = [name for name in determined.EVALUATE_METHODS if defines(trial, name)]
+    if problem := determined.evaluation_problem(type(trial).__name__, methods):
         raise InvalidExperimentException(problem)
 
 
 def _defined_methods(trial_class: type) -> list[str]:
-    names = (*trial_contract.REQUIRED_METHODS, *trial_contract.EVALUATE_METHODS)
+    names = (*determined.REQUIRED_METHODS, *determined.EVALUATE_METHODS)
     return [n for n in names if getattr(trial_class, n) is not getattr(PyTorchTrial, n)]

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from paceline.pulse import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_pulse
 from paceline.pytorch.callback import Callbacks
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.trial import PyTorchTrial, defines

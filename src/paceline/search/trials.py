@@ -3,7 +3,7 @@
 import dataclasses
 import random
 
-from paceline.plan import Experiment, Plan, Trial
+from paceline.job.plan import Experiment, Plan, Trial
 from paceline.search import space
 from paceline.search.halving import bracket_order
 

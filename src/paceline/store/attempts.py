@@ -4,15 +4,19 @@ The launchers agree through these files. Each is created once, exclusively, so w
 there first decides, and losing any pod loses nothing.
 """
 
+import contextlib
 import enum
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from paceline.store.folder import DamagedFile, Document, Folder, Format
+from paceline.job.status import Cause
+from paceline.store.folder import DamagedFile, Folder, Format, JsonFile
 
 T = TypeVar("T")
 
 _FORMAT = Format("paceline.attempt")
+
+_PRESENCE_FORMAT = Format("paceline.presence")
 
 
 @dataclass(frozen=True)
@@ -132,22 +136,6 @@ class PodTrouble:
 
 
 @dataclass(frozen=True)
-class Cause:
-    kind: str
-    """exception, mistake, change, divergence, unused, rejection, signal, exit, hang, pod, lost."""
-    message: str
-    rank: int | None = None
-    pod: str | None = None
-    step: int | None = None
-    signal: str | None = None
-    exit_code: int | None = None
-    traceback: str | None = None
-    place: str | None = None
-    consequences: list[str] = field(default_factory=list)
-    stacks: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class End:
     time: float
     outcome: Outcome
@@ -176,13 +164,13 @@ class Attempt:
 class AttemptFiles:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self.start = Document(folder, "start.json", _FORMAT, Start)
-        self.save_request = Document(folder, "save.json", _FORMAT, SaveRequest)
-        self.kill_request = Document(folder, "kill.json", _FORMAT, KillRequest)
-        self.end = Document(folder, "end.json", _FORMAT, End)
+        self.start = JsonFile(folder, "start.json", _FORMAT, Start)
+        self.save_request = JsonFile(folder, "save.json", _FORMAT, SaveRequest)
+        self.kill_request = JsonFile(folder, "kill.json", _FORMAT, KillRequest)
+        self.end = JsonFile(folder, "end.json", _FORMAT, End)
 
-    def report(self, member: Member) -> Document[PodReport]:
-        return Document(self._folder, f"pod-{member.index}.json", _FORMAT, PodReport)
+    def report(self, member: Member) -> JsonFile[PodReport]:
+        return JsonFile(self._folder, f"pod-{member.index}.json", _FORMAT, PodReport)
 
 
 class Attempts:
@@ -207,8 +195,84 @@ class Attempts:
             self._ended.append(Attempt(start, end))
 
 
-def _read_or(document: Document[T], if_damaged: T) -> T | None:
+def _read_or(document: JsonFile[T], if_damaged: T) -> T | None:
     try:
         return document.read()
     except DamagedFile:
         return if_damaged
+
+
+class PodState(str, enum.Enum):
+    WARMING = "warming"
+    READY = "ready"
+    RUNNING = "running"
+    GONE = "gone"
+
+
+class Pace(str, enum.Enum):
+    """How long a pod's ranks may stand still."""
+
+    STEPS = "steps"
+    PATIENT = "patient"
+    """In a phase that may rightly take long."""
+    DONE = "done"
+
+
+@dataclass(frozen=True)
+class RankVitals:
+    rank: int
+    quiet_for: float = 0.0
+    """Seconds without a step, output or a new collective."""
+    idle_for: float = 0.0
+    """Without use of the CPU either."""
+    blocked_for: float = 0.0
+    """In one collective, or one wait for its GPU."""
+    frozen_for: float = 0.0
+    collectives: int = 0
+
+
+@dataclass(frozen=True)
+class Vitals:
+    pace: Pace = Pace.PATIENT
+    ranks: list[RankVitals] = field(default_factory=list)
+    """Those that run."""
+    step_seconds: float = 0.0
+    step: int | None = None
+    total_steps: int | None = None
+    train_seconds: float = 0.0
+    has_read_hparams: bool = False
+
+
+@dataclass(frozen=True)
+class Presence:
+    member: Member
+    launch: int
+    time: float
+    state: PodState
+    attempt: int = 0
+    """The attempt that the pod runs, or is ready for."""
+    vitals: Vitals | None = None
+    pid: int = 0
+    rank_pids: dict[str, int] | None = None
+    """By rank."""
+
+
+class Presences:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def publish(self, presence: Presence) -> None:
+        self._document(f"{presence.member.index}.json").write(presence, durable=False)
+
+    def read(self, launch: int) -> dict[int, Presence]:
+        """The pods of one launch, by index."""
+        found = {}
+        for name in self._folder.names():
+            with contextlib.suppress(DamagedFile):  # not synced, so a power cut may tear one
+                presence = self._document(name).read()
+                if presence and presence.launch == launch:
+                    found[presence.member.index] = presence
+        return found
+
+    def _document(self, name: str) -> JsonFile[Presence]:
+        return JsonFile(self._folder, name, _PRESENCE_FORMAT, Presence)

@@ -15,7 +15,7 @@ from typing import Any
 
 from paceline.errors import FormatError, InvalidValue, NotFound, did_you_mean
 from paceline.store.checkpoints import FileDigest
-from paceline.store.folder import Document, Folder, Format
+from paceline.store.folder import Folder, Format, JsonFile
 
 LATEST = "latest"
 _NAME = re.compile(r"[a-z0-9][-a-z0-9_.]{0,99}")
@@ -186,11 +186,11 @@ class Catalog:
         stems = (each.removesuffix(".json") for each in (self.folder / name / "versions").names())
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 
-    def _record(self, name: str, number: int) -> Document[Version]:
-        return Document(self.folder / name / "versions", f"{number:06d}.json", _VERSION, Version)
+    def _record(self, name: str, number: int) -> JsonFile[Version]:
+        return JsonFile(self.folder / name / "versions", f"{number:06d}.json", _VERSION, Version)
 
-    def _listing(self, name: str, folder: str) -> Document[_Files]:
-        return Document(self.folder / name / folder, "files.json", _FILES, _Files)
+    def _listing(self, name: str, folder: str) -> JsonFile[_Files]:
+        return JsonFile(self.folder / name / folder, "files.json", _FILES, _Files)
 
-    def _alias(self, name: str, alias: str) -> Document[_Alias]:
-        return Document(self.folder / name / "aliases", f"{alias}.json", _ALIAS, _Alias)
+    def _alias(self, name: str, alias: str) -> JsonFile[_Alias]:
+        return JsonFile(self.folder / name / "aliases", f"{alias}.json", _ALIAS, _Alias)

@@ -7,16 +7,20 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from paceline.store.folder import DamagedFile, Document, Folder, Format, sync
+from paceline.store.folder import DamagedFile, Folder, Format, JsonFile, sync
 
 MANIFEST = "manifest.json"
 _FORMAT = Format("paceline.checkpoint")
 _DAMAGE_NOTE = "DAMAGED.txt"
+
+
+# The second is what a resume falls back on when the newest turns out to be damaged.
+_FEWEST_LATEST = 2
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class FileDigest:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class CheckpointManifest:
     id: str
     step: int
     number: int = 0
@@ -57,8 +61,8 @@ def new_checkpoint_id() -> str:
     return str(uuid.uuid4())
 
 
-def manifest_of(checkpoint: Folder) -> Document[Manifest]:
-    return Document(checkpoint, MANIFEST, _FORMAT, Manifest)
+def manifest_of(checkpoint: Folder) -> JsonFile[CheckpointManifest]:
+    return JsonFile(checkpoint, MANIFEST, _FORMAT, CheckpointManifest)
 
 
 def find_damage(checkpoint: Folder) -> str | None:
@@ -88,7 +92,7 @@ class Checkpoints:
         self.folder = folder
         self._saved: tuple[list[str], float] = ([], 0.0)
 
-    def published(self) -> list[Manifest]:
+    def published(self) -> list[CheckpointManifest]:
         """Oldest first, without those that were found damaged."""
         manifests = []
         for name in self._not_known_as_damaged():
@@ -106,7 +110,7 @@ class Checkpoints:
             self._saved = (names if len(published) == len(names) else [], seconds)
         return self._saved[1]
 
-    def newest_whole(self, fit: int) -> tuple[Manifest | None, list[str]]:
+    def newest_whole(self, fit: int) -> tuple[CheckpointManifest | None, list[str]]:
         """The newest checkpoint that passes its checksums, and a notice for each that did not."""
         published = self.published()
         readable = {manifest.id for manifest in published}
@@ -133,7 +137,7 @@ class Checkpoints:
         return len(unfinished)
 
     @contextlib.contextmanager
-    def writing(self, manifest: Manifest) -> Iterator[Path]:
+    def writing(self, manifest: CheckpointManifest) -> Iterator[Path]:
         """Yield a local folder to fill. When the block ends well, it is published."""
         target = self.folder / manifest.id
         with self._removed_on_failure(manifest.id):
@@ -156,7 +160,7 @@ class Checkpoints:
             finally:
                 shutil.rmtree(staged, ignore_errors=True)
 
-    def publish(self, manifest: Manifest, files: list[FileDigest]) -> None:
+    def publish(self, manifest: CheckpointManifest, files: list[FileDigest]) -> None:
         target = self.folder / manifest.id
         with self._removed_on_failure(manifest.id):
             if any(file.path == MANIFEST for file in files):
@@ -226,3 +230,21 @@ def _sha256(content: IO[bytes]) -> str:
     while chunk := content.read(4 * 2**20):
         digest.update(chunk)
     return digest.hexdigest()
+
+
+def best_first(checkpoints: Sequence[CheckpointManifest]) -> list[CheckpointManifest]:
+    """The checkpoints that have a score. The earlier one wins a tie."""
+    scored = [checkpoint for checkpoint in checkpoints if checkpoint.score is not None]
+    return sorted(scored, key=lambda checkpoint: (checkpoint.score, checkpoint.number))
+
+
+def expendable(
+    checkpoints: Sequence[CheckpointManifest], keep_latest: int, keep_best: int
+) -> list[CheckpointManifest]:
+    """Of `checkpoints`, oldest first, those that are neither latest nor best in their `fit`."""
+    kept: set[str] = set()
+    for fit in {checkpoint.fit for checkpoint in checkpoints}:
+        own = [checkpoint for checkpoint in checkpoints if checkpoint.fit == fit]
+        latest = own[-max(keep_latest, _FEWEST_LATEST) :]
+        kept.update(checkpoint.id for checkpoint in (*latest, *best_first(own)[:keep_best]))
+    return [checkpoint for checkpoint in checkpoints if checkpoint.id not in kept]

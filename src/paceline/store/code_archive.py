@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from paceline.plan import SHELL_SUFFIXES
+from paceline.job.plan import SHELL_SUFFIXES
 from paceline.store.folder import Folder
 
 _SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".jsonnet")

@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from paceline.common.records import dump_json, from_json, load_json, to_json
 from paceline.errors import FormatError
-from paceline.records import dump_json, from_json, load_json, to_json
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ class Folder:
         return self.path if self.is_local else str(self.fs.unstrip_protocol(self.path))
 
     @property
-    def slowness(self) -> int:
+    def poll_factor(self) -> int:
         """How much less often to poll it: an object store is slow, and charges by the request."""
         return 1 if self.is_local else 10
 
@@ -199,7 +199,7 @@ def sync(path: Path) -> None:
 
 
 @dataclass(frozen=True)
-class Document(Generic[T]):
+class JsonFile(Generic[T]):
     """One versioned JSON file that holds a dataclass, or a dict."""
 
     folder: Folder

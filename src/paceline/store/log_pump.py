@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from paceline.masking import may_end_in_a_secret
+from paceline.common.redaction import may_end_in_a_secret
 
 _LONGEST_LINE = 64 * 2**10
 _UNFINISHED_LINE_SECONDS = 2.0

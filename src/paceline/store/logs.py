@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.masking import mask_all
-from paceline.store.folder import DamagedFile, Document, Folder, Format
+from paceline.common.redaction import mask_all
+from paceline.store.folder import DamagedFile, Folder, Format, JsonFile
 from paceline.store.segments import Line, StreamReader, StreamWriter
 
 _FORMAT = Format("paceline.log")
@@ -73,7 +73,7 @@ class LogWriter:
         document, now = self._unfinished, time.monotonic()
         with contextlib.suppress(OSError):
             self._stream.send(at_once=at_once)
-            is_due = at_once or now - self._shown_at > _SHOW_SECONDS * document.folder.slowness
+            is_due = at_once or now - self._shown_at > _SHOW_SECONDS * document.folder.poll_factor
             if is_due and self._showing != self._shown:
                 self._shown, self._shown_at = self._showing, now
                 texts = mask_all(self._shown)
@@ -115,8 +115,8 @@ class LogReader:
                             yield from _log_lines(state, lines)
 
 
-def _unfinished_lines(folder: Folder, name: str) -> Document[dict[str, Any]]:
-    return Document(folder, name, _UNFINISHED_FORMAT, dict)
+def _unfinished_lines(folder: Folder, name: str) -> JsonFile[dict[str, Any]]:
+    return JsonFile(folder, name, _UNFINISHED_FORMAT, dict)
 
 
 def _log_lines(header: Line, lines: Iterator[Line]) -> Iterator[LogLine]:

@@ -8,10 +8,9 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.records import from_json
+from paceline.common.records import from_json, jsonable
 from paceline.store.folder import Folder, Format
 from paceline.store.segments import StreamReader, StreamWriter
-from paceline.util import jsonable
 
 _FORMAT = Format("paceline.metrics")
 

@@ -14,10 +14,10 @@ from pathlib import Path
 import yaml
 from pathspec import GitIgnoreSpec
 
-from paceline.masking import holds_a_credential
+from paceline.common.console import tell
+from paceline.common.redaction import holds_a_credential
 from paceline.store.code_archive import is_code
 from paceline.store.used_data import INCOMPLETE, RECEIPT
-from paceline.words import tell
 
 MAX_BYTES = 128 * 2**20
 MAX_FILES = 50_000

@@ -1,21 +1,20 @@
-"""The layout of the store, and of each run's folder in it."""
+"""What stays behind in a store when a run's home is elsewhere."""
 
 import contextlib
 import dataclasses
 import os
 import stat
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from paceline.common.records import from_json
 from paceline.errors import UsageError, did_you_mean
-from paceline.plan import Plan
-from paceline.records import from_json
-from paceline.store.attempts import Attempts, PodReport, PodTrouble
+from paceline.job.plan import Plan
+from paceline.store.attempts import Attempts, PodReport, PodState, PodTrouble, Presences
 from paceline.store.catalog import Catalog
 from paceline.store.checkpoints import Checkpoints
-from paceline.store.folder import Document, Folder, Format
-from paceline.store.pointer import FormerHomes, Pointer
-from paceline.store.presence import PodState, Presences
+from paceline.store.folder import Folder, Format, JsonFile
 from paceline.store.reserve import Reserve
 from paceline.store.searches import SearchFiles
 from paceline.store.trainings import Trainings
@@ -25,20 +24,38 @@ HOME_VARIABLE = "PACELINE_HOME"
 JOB_FILE, _POINTER_FILE = "job.json", "pointer.json"
 
 
+@dataclass(frozen=True)
+class Pointer:
+    store: str | None
+    """None for a manifest on a cluster, whose files stay in the folder that points."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """How to reach the cluster and its store. Empty in a home that a run has left."""
+    kubeconfig: str | None = None
+    endpoint: str | None = None
+    region: str | None = None
+
+
+@dataclass(frozen=True)
+class FormerHomes:
+    """Where on clusters a run has been, so that `rm` finds its copies. The latest is last."""
+
+    homes: list[Pointer] = field(default_factory=list)
+
+
 class RunFolder:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.name = folder.name
-        self.job: Document[dict[str, Any]] = Document(
+        self.job: JsonFile[dict[str, Any]] = JsonFile(
             folder, JOB_FILE, Format("paceline.job"), dict
         )
-        self.status: Document[dict[str, Any]] = Document(
+        self.status: JsonFile[dict[str, Any]] = JsonFile(
             folder, "status.json", Format("paceline.status"), dict
         )
-        self.pointer = Document(folder, _POINTER_FILE, Format("paceline.pointer"), Pointer)
-        self.former_homes = Document(folder, "homes.json", Format("paceline.homes"), FormerHomes)
-        self.trouble = Document(folder, "trouble.json", Format("paceline.trouble"), PodTrouble)
-        self.resumable: Document[dict[str, Any]] = Document(
+        self.pointer = JsonFile(folder, _POINTER_FILE, Format("paceline.pointer"), Pointer)
+        self.former_homes = JsonFile(folder, "homes.json", Format("paceline.homes"), FormerHomes)
+        self.trouble = JsonFile(folder, "trouble.json", Format("paceline.trouble"), PodTrouble)
+        self.resumable: JsonFile[dict[str, Any]] = JsonFile(
             folder, "resumable.json", Format("paceline.resumable"), dict
         )
         self.reserve = Reserve(folder)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from paceline.store.folder import Document, Folder, Format
+from paceline.store.folder import Folder, Format, JsonFile
 
 _FORMAT = Format("paceline.search")
 
@@ -39,21 +39,21 @@ class SearchFiles:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
 
-    def claim(self, launch: int, place: int) -> Document[Claim]:
-        return Document(self._folder / f"claims/{launch}", f"{place}.json", _FORMAT, Claim)
+    def claim(self, launch: int, place: int) -> JsonFile[Claim]:
+        return JsonFile(self._folder / f"claims/{launch}", f"{place}.json", _FORMAT, Claim)
 
-    def entry(self, bracket: int, rung: int, place: int) -> Document[Entry]:
-        return Document(self._rung(bracket, rung), f"{place}.json", _FORMAT, Entry)
+    def entry(self, bracket: int, rung: int, place: int) -> JsonFile[Entry]:
+        return JsonFile(self._rung(bracket, rung), f"{place}.json", _FORMAT, Entry)
 
     def scores(self, bracket: int, rung: int) -> list[float | None]:
         entries = (self.entry(bracket, rung, p).read() for p in _places(self._rung(bracket, rung)))
         return [entry.score for entry in entries if entry]
 
-    def verdict(self, trial: str, rung: int) -> Document[Verdict]:
-        return Document(self._folder / "verdicts", f"{trial}.rung-{rung}.json", _FORMAT, Verdict)
+    def verdict(self, trial: str, rung: int) -> JsonFile[Verdict]:
+        return JsonFile(self._folder / "verdicts", f"{trial}.rung-{rung}.json", _FORMAT, Verdict)
 
-    def result(self, place: int) -> Document[Result]:
-        return Document(self._folder / "results", f"{place}.json", _FORMAT, Result)
+    def result(self, place: int) -> JsonFile[Result]:
+        return JsonFile(self._folder / "results", f"{place}.json", _FORMAT, Result)
 
     def finished_places(self) -> list[int]:
         return _places(self._folder / "results")

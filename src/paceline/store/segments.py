@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from paceline.records import dump_json, load_json
+from paceline.common.console import tell
+from paceline.common.records import dump_json, load_json
 from paceline.store.folder import DamagedFile, Folder, Format, sync
-from paceline.words import tell
 
 # An object store cannot append, so there the open segment is sent whole each time.
 _LOCAL_SEGMENT_BYTES = 16 * 2**20

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from paceline.store.folder import DamagedFile, Document, Folder, Format
+from paceline.store.folder import DamagedFile, Folder, Format, JsonFile
 
 _FORMAT = Format("paceline.training")
 
@@ -89,5 +89,5 @@ class Trainings:
             self._document(number).write(new)
             return True
 
-    def _document(self, number: int) -> Document[Training]:
-        return Document(self._folder, f"{number:06d}.json", _FORMAT, Training)
+    def _document(self, number: int) -> JsonFile[Training]:
+        return JsonFile(self._folder, f"{number:06d}.json", _FORMAT, Training)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from paceline.plan import DataWish, Plan
-from paceline.store.folder import Document, Folder, Format
+from paceline.job.plan import DataMount, Plan
+from paceline.store.folder import Folder, Format, JsonFile
 
 RECEIPT = ".paceline-data.json"
 """In a folder that holds a whole copy of a dataset."""
@@ -24,10 +24,10 @@ class UsedDatasets:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
 
-    def record(self, wish: DataWish) -> Document[UsedData]:
+    def record(self, wish: DataMount) -> JsonFile[UsedData]:
         """The first pod to look at the source creates it, and so decides for all."""
         name = f"{wish.launch:06d}.{wish.index}.json"
-        return Document(self.folder, name, Format("paceline.used-data"), UsedData)
+        return JsonFile(self.folder, name, Format("paceline.used-data"), UsedData)
 
     def of(self, plan: Plan) -> list[UsedData]:
         return list(filter(None, (self.record(wish).read() for wish in plan.data)))
@@ -35,6 +35,6 @@ class UsedDatasets:
     def up_to(self, launch: int) -> list[UsedData]:
         """All that has had a part in the weights of that launch."""
         places = (name.split(".")[:2] for name in self.folder.names())
-        wishes = (DataWish("", "", int(number), int(index)) for number, index in places)
+        wishes = (DataMount("", "", int(number), int(index)) for number, index in places)
         used = (self.record(wish).read() for wish in wishes if wish.launch <= launch)
         return list(dict.fromkeys(filter(None, used)))

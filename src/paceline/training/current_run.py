@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.plan import MIRROR_VARIABLE, RUN_FOLDER_VARIABLE, Plan
+from paceline.job.plan import MIRROR_VARIABLE, RUN_FOLDER_VARIABLE, Plan
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder, Store
 

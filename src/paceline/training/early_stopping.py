@@ -1,7 +1,7 @@
 """A training's part in a search that stops trials early: validate at each rung, and obey."""
 
 from paceline.errors import InvalidCall, did_you_mean
-from paceline.store.rungs import Rungs
+from paceline.search.halving import Rungs
 from paceline.training.current_run import current_run
 from paceline.training.metrics import Metrics, scalar
 from paceline.training.notices import notice_once

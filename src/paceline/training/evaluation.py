@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from paceline.common.heartbeat import Phase, own_pulse
 from paceline.errors import InvalidCall
-from paceline.pulse import Phase, own_pulse
 from paceline.training import random_state
 from paceline.training.data.lockstep import in_lockstep
 from paceline.training.metrics import Metrics, Weighted, reduce_validation, to_numpy

@@ -10,7 +10,7 @@ import torch
 from torch.autograd import Variable
 from torch.autograd.graph import get_gradient_edge
 
-from paceline.tensor_files import is_sharded
+from paceline.common.tensor_files import is_sharded
 from paceline.training.distributed import DistributedContext
 from paceline.training.notices import notice_once
 from paceline.training.parallel import ParallelModel, average_gradients, share_buffers

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from paceline.common.tensor_files import is_sharded
 from paceline.errors import Changed, InvalidType, InvalidValue
-from paceline.tensor_files import is_sharded
 from paceline.training.checkpoint import optimizers
 from paceline.training.checkpoint.in_place import InPlace
 from paceline.training.checkpoint.optimizers import Optimizer

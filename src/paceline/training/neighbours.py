@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from paceline.common.heartbeat import PEER_HAS_GONE
+from paceline.common.shared_files import Address, address_of, open_address
 from paceline.errors import InvalidCall
-from paceline.pulse import PEER_HAS_GONE
-from paceline.shared_files import Address, address_of, open_address
 
 _MOST_RANKS = 16  # each has a pipe to every other
 _SECONDS_AWAKE = 0.001  # waking from sleep takes longer than most waits do

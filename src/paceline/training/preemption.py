@@ -5,8 +5,8 @@ import threading
 from types import FrameType
 from typing import Any, NoReturn
 
-from paceline.plan import EXIT_REPLACE_ME
-from paceline.pulse import own_pulse
+from paceline.common.heartbeat import own_pulse
+from paceline.job.plan import EXIT_REPLACE_ME
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 

@@ -13,7 +13,7 @@ from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import rendezvous
 
 from paceline.errors import InvalidCall
-from paceline.plan import patience_for
+from paceline.job.plan import patience_for
 from paceline.training.current_run import current_run
 from paceline.training.notices import notice_once
 

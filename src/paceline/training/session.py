@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torch.nn.parameter import is_lazy
 
+from paceline.common.heartbeat import Phase, own_pulse
 from paceline.errors import InvalidCall
-from paceline.pulse import Phase, own_pulse
 from paceline.training import allocator
 from paceline.training.checkpoint.resume import by_chief, find_start
 from paceline.training.checkpoint.saver import Saver

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from paceline.common.tensor_files import is_sharded
 from paceline.errors import InvalidType, InvalidValue
-from paceline.tensor_files import is_sharded
 
 Shard = bool | type[nn.Module] | Sequence[type[nn.Module]]
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)

@@ -4,22 +4,19 @@ import collections
 import functools
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
 
-from paceline.backends.status import RunStatus
-from paceline.backends.wording import describe_size
 from paceline.client import list_runs
-from paceline.client.curves import Span
-from paceline.client.facts import status_json
 from paceline.client.lookup import is_remote
 from paceline.client.overview import LastSeen, models_json
 from paceline.client.stores import chosen_store
+from paceline.client.views import status_json
+from paceline.common.records import Json
 from paceline.errors import ClusterError, InvalidValue, NotFound, PacelineError, Unreachable
+from paceline.job.status import RunStatus, describe_size
+from paceline.store.curves import Span
 from paceline.store.runs import Store
 from paceline.ui.errands import Errands, Latest, Pending
 from paceline.ui.opened import OpenRuns
-
-Json = dict[str, Any]
 
 PATIENCE_SECONDS = 1.5
 _STATUS_SECONDS, _LIST_SECONDS, _MODELS_SECONDS = 3.0, 10.0, 30.0

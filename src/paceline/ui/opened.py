@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from paceline.backends.status import RunStatus
 from paceline.backends.trial import TrialBackend
 from paceline.client import Run, get_run
-from paceline.client.curves import Curves, Span
-from paceline.client.facts import checkpoints_json, ranks_json, run_json
-from paceline.client.log_tail import LogTail
+from paceline.client.views import checkpoints_json, ranks_json, run_json
+from paceline.job.status import RunStatus
+from paceline.store.curves import Curves, Span
+from paceline.store.log_tail import LogTail
 
 _KEPT = 64
 

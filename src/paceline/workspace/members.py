@@ -4,9 +4,10 @@ import base64
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.backends.kubernetes.api import Cluster, Json
-from paceline.backends.kubernetes.objects import name_of
+from paceline.common.records import Json
 from paceline.errors import InvalidValue, NotFound, did_you_mean
+from paceline.kube.api import Cluster
+from paceline.kubeflow.api_objects import name_of
 from paceline.workspace import notebooks
 from paceline.workspace.roles import MEMBER_LABEL, RBAC, ROLES, binding, object_name
 

@@ -6,14 +6,12 @@ import json
 import re
 import secrets
 
-from paceline import plan as places
-from paceline.backends.kubernetes.api import Json
 from paceline.backends.kubernetes.payload import zipped_modules
-from paceline.job.cluster.settings import CLAIM, Settings
-from paceline.job.cluster.template import with_settings
-from paceline.job.kubeflow import ISTIO_OPT_OUT, MAIN_CONTAINER
-from paceline.job.launcher_job import DEFAULT_IMAGE
-from paceline.plan import NOTEBOOK_FILE, NOTEBOOK_PORT
+from paceline.backends.kubernetes.settings import CLAIM, DEFAULT_IMAGE, Settings, with_settings
+from paceline.common.records import Json
+from paceline.job import plan as places
+from paceline.job.plan import NOTEBOOK_FILE, NOTEBOOK_PORT
+from paceline.kubeflow.names import ISTIO_OPT_OUT, MAIN_CONTAINER
 
 NOTEBOOK_LABEL, OWNER_ANNOTATION = "paceline/notebook", "paceline/owner"
 TOKEN_KEY = "JUPYTER_TOKEN"

@@ -6,16 +6,17 @@ import os
 import time
 from dataclasses import dataclass
 
-from paceline.backends.kubernetes import default_claim, objects
-from paceline.backends.kubernetes.api import Cluster, Json, Refused
-from paceline.backends.kubernetes.objects import name_of
+from paceline.backends.kubernetes import pvc
+from paceline.backends.kubernetes.jobs import JobView, look, own_by, refusal_of_pods
 from paceline.backends.kubernetes.problems import Patience, how_it_ended
-from paceline.backends.kubernetes.sending import own_by, refusal_of_pods
-from paceline.backends.kubernetes.sighting import Sighting, look
+from paceline.backends.kubernetes.request import Launch
+from paceline.backends.kubernetes.settings import CLAIM, Settings
+from paceline.common.console import tell
+from paceline.common.records import Json
 from paceline.errors import ClusterError, InvalidValue, NotFound, PacelineError, did_you_mean
-from paceline.job.cluster.launch import Launch
-from paceline.job.cluster.settings import CLAIM, Settings
-from paceline.words import tell
+from paceline.kube.api import Cluster, Refused
+from paceline.kubeflow import api_objects
+from paceline.kubeflow.api_objects import name_of
 from paceline.workspace import notebook_objects as own
 from paceline.workspace.roles import NOTEBOOK_ACCOUNT
 
@@ -70,7 +71,9 @@ def ready_pod(cluster: Cluster, name: str) -> Json:
             return ready
         if seen.job and seen.job.get("status", {}).get("completionTime"):
             raise ClusterError(f"the notebook {name} has been shut down. Start it again.")
-        live = (pod for pod in seen.pods if objects.is_live(pod) and not objects.is_leaving(pod))
+        live = (
+            pod for pod in seen.pods if api_objects.is_live(pod) and not api_objects.is_leaving(pod)
+        )
         if ending := next(filter(None, map(how_it_ended, live)), None):
             raise ClusterError(f"the notebook {name} has failed: {ending}")
         if hopeless := patience.first_hopeless(seen.problems, waited := time.monotonic() - began):
@@ -105,14 +108,14 @@ def listed(cluster: Cluster) -> list[Notebook]:
             job["metadata"]["labels"][own.NOTEBOOK_LABEL],
             job["metadata"].get("annotations", {}).get(own.OWNER_ANNOTATION, ""),
             job["spec"]["template"]["spec"]["containers"][0]["image"],
-            objects.created_at(job),
+            api_objects.created_at(job),
             bool(job.get("status", {}).get("ready")),
         )
         for job in cluster.find("Job", own.NOTEBOOK_LABEL)
     ]
 
 
-def _look(cluster: Cluster, name: str) -> Sighting:
+def _look(cluster: Cluster, name: str) -> JobView:
     if (seen := look(cluster, f"{own.NOTEBOOK_LABEL}={name}")).job is None:
         guess = did_you_mean(name, (each.name for each in listed(cluster)))
         raise NotFound(
@@ -127,7 +130,7 @@ def _delete(cluster: Cluster, name: str) -> None:
 
 
 def _is_ready(pod: Json) -> bool:
-    return bool(objects.main_status(pod).get("ready")) and not objects.is_leaving(pod)
+    return bool(api_objects.main_status(pod).get("ready")) and not api_objects.is_leaving(pod)
 
 
 def _check_claims(cluster: Cluster, settings: Settings) -> None:
@@ -151,8 +154,8 @@ def _with_account(cluster: Cluster, settings: Settings) -> Settings:
 def _own_claim(cluster: Cluster, settings: Settings) -> str | None:
     if settings.claim:
         return settings.claim[0]
-    if (obstacle := default_claim.obstacle_to_sharing(cluster, settings)) is None:
-        return default_claim.shared_claim_name(settings)
+    if (obstacle := pvc.obstacle_to_sharing(cluster, settings)) is None:
+        return pvc.shared_claim_name(settings)
     if all(claim.endswith(":ro") for claim in settings.claims):
         raise InvalidValue(f"a notebook needs a claim for its files, but {obstacle}. Give --claim.")
     return None

@@ -6,10 +6,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.backends.kubernetes.api import Json
+from paceline.common.records import Json
+from paceline.common.yaml_file import read_bytes
 from paceline.errors import InvalidValue
-from paceline.job.quantity import parse_quantity
-from paceline.job.yaml_file import read_bytes
+from paceline.kubeflow.quantity import parse_quantity
 from paceline.workspace.roles import NOTEBOOK_ACCOUNT, binding, role_objects
 
 PROJECT_LABEL, WORKSPACE_LABEL = "paceline/project", "paceline/workspace"

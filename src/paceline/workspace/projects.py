@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from paceline.backends.kubernetes import default_claim
-from paceline.backends.kubernetes.api import Cluster, Json, Refused
-from paceline.backends.kubernetes.objects import is_leaving, name_of
+from paceline.backends.kubernetes import pvc
+from paceline.backends.kubernetes.settings import Settings
+from paceline.common.records import Json
 from paceline.errors import ClusterError, InvalidValue, NotFound
-from paceline.job.cluster.settings import Settings
+from paceline.kube.api import Cluster, Refused
+from paceline.kubeflow.api_objects import is_leaving, name_of
 from paceline.workspace import project_objects as own
 from paceline.workspace.members import Member, members_of
 from paceline.workspace.project_objects import Project, namespace_of
@@ -32,9 +33,9 @@ def create(cluster: Cluster, project: Project, storage: Settings) -> str | None:
         raise InvalidValue(f"{name} is still being deleted. Try again when it has gone.")
     has_secret = inside.get("Secret", own.PULL_SECRET) is not None
     contents = project.contents(inside.get("ResourceQuota", own.QUOTA), has_secret)
-    obstacle = default_claim.class_that_cannot_share(inside, storage)
+    obstacle = pvc.class_that_cannot_share(inside, storage)
     cluster.apply(project.namespace(before))
-    claim = default_claim.claim_for(default_claim.project_store(storage), default_claim.SHARED)
+    claim = pvc.claim_for(pvc.project_store(storage), pvc.SHARED)
     if not obstacle and not inside.get(claim["kind"], name_of(claim)):
         inside.create(claim)  # first: a new quota refuses everything until it has been counted
     for each in contents:

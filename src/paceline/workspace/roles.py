@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from paceline.backends.kubernetes.api import Json
+from paceline.common.records import Json
 from paceline.errors import InvalidValue
 from paceline.job.names import dns_safe
 

@@ -7,29 +7,28 @@ import shlex
 import tempfile
 from collections.abc import Sequence
 
-from paceline.backends.kubernetes import cleanup, default_claim, objects, observing
-from paceline.backends.kubernetes.api import selector
+from paceline.backends import lock
+from paceline.backends.host.backend import stored_status
+from paceline.backends.kubernetes import jobs, observation, pvc
 from paceline.backends.kubernetes.helper import StoreInUse
-from paceline.backends.kubernetes.home import Home
+from paceline.backends.kubernetes.jobs import JobView, look
 from paceline.backends.kubernetes.pod_logs import PodLogs
-from paceline.backends.kubernetes.sighting import Sighting, look
-from paceline.backends.kubernetes.terminal import run_in_pod
-from paceline.backends.local import claiming, lock
-from paceline.backends.local.backend import stored_status
-from paceline.backends.local.shell import run_in
-from paceline.backends.status import RunStatus
+from paceline.backends.kubernetes.pvc import Home
+from paceline.backends.kubernetes.request import labels_of
+from paceline.backends.shell import run_in
+from paceline.common.console import tell
+from paceline.common.records import to_json
 from paceline.errors import InvalidCall, InvalidValue, UsageError
-from paceline.job.cluster.launch import labels_of
-from paceline.job.conditions import is_finished
-from paceline.job.job import Job
 from paceline.job.names import is_pod_meant
-from paceline.plan import CLAIM_FOLDER, ENTER_SCRIPT
-from paceline.records import to_json
-from paceline.states import State
+from paceline.job.plan import CLAIM_FOLDER, ENTER_SCRIPT
+from paceline.job.spec import Job
+from paceline.job.status import RunStatus, State, is_finished
+from paceline.kube.api import selector
+from paceline.kube.streams import run_in_pod
+from paceline.kubeflow import api_objects
 from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
-from paceline.words import tell
 
 
 class ClusterBackend:
@@ -51,7 +50,7 @@ class ClusterBackend:
         job, before = self._last or self._remembered()
         seen = self._look(job)
         if self._last and before.is_waiting_for_pods and _is_waiting(seen):
-            status = observing.as_waiting(before, job, seen)  # a helper might be in the pods' way
+            status = observation.as_waiting(before, job, seen)  # a helper might be in the pods' way
         else:
             job, status = self._read(job, before, seen)
         status = dataclasses.replace(status, cluster=self.home.label)
@@ -73,33 +72,37 @@ class ClusterBackend:
         assert job.cluster is not None
         # First, since the launchers ask why they go.
         self.files.job.write(job.suspended(interrupted=interrupt).to_json())
-        cleanup.delete_objects(self.home.cluster, job.cluster.id, kill=kill)
+        jobs.delete_objects(self.home.cluster, job.cluster.id, kill=kill)
 
     def scale(self, nodes: int) -> None:
         job = self._job()
         scaled, resource = job.scaled(nodes), self._look(job).job
         if resource is None or job.plan.suspended:
             raise InvalidCall(f"{self.name} is stopping. Resume it with --nodes {nodes}.")
-        default_claim.check_serves(self.home.cluster, self.home.settings, nodes)
+        pvc.check_serves(self.home.cluster, self.home.settings, nodes)
         changes: dict[str, object] = {"parallelism": nodes, "completions": nodes}
         if resource["kind"] == "PyTorchJob":
             workers = nodes - ("Master" in resource["spec"]["pytorchReplicaSpecs"])
             changes = {"pytorchReplicaSpecs": {"Worker": {"replicas": workers}}}
         self.files.job.write(scaled.to_json())
         try:
-            self.home.cluster.patch(resource["kind"], objects.name_of(resource), {"spec": changes})
+            self.home.cluster.patch(
+                resource["kind"], api_objects.name_of(resource), {"spec": changes}
+            )
         except BaseException:
             self.files.job.write(job.to_json())
             raise
 
     def shell(self, pod: str | None, command: Sequence[str]) -> int:
-        running = list(filter(objects.is_running, self._look(self._job()).pods))
-        meant = [each for each in running if not pod or is_pod_meant(objects.name_of(each), pod)]
+        running = list(filter(api_objects.is_running, self._look(self._job()).pods))
+        meant = [
+            each for each in running if not pod or is_pod_meant(api_objects.name_of(each), pod)
+        ]
         if meant:
             enter = f"[ ! -f {ENTER_SCRIPT} ] || . {ENTER_SCRIPT}"
             return run_in_pod(self.home.cluster, meant[0], enter, command)
         if pod:
-            names = ", ".join(map(objects.name_of, running)) or "none"
+            names = ", ".join(map(api_objects.name_of, running)) or "none"
             raise InvalidValue(f"{self.name} has no running pod '{pod}'. It has {names}.")
         if claim := self.home.settings.claim:
             tell(f"no pod of {self.name} runs, so this is its folder in the claim.")
@@ -111,16 +114,16 @@ class ClusterBackend:
             return run_in(copy, RunFolder(Folder.at(copy)), {}, command)
 
     def remove(self, *, force: bool) -> None:
-        from paceline.backends.moving import remove_former_homes
+        from paceline.client.moving import remove_former_homes
 
         if not force:
-            claiming.check_at_rest(status := self.status(), claiming.TO_REMOVE)
+            lock.check_at_rest(status := self.status(), lock.TO_REMOVE)
             if self.entry is None and not self.home.settings.claim:
                 self._check_is_not_elsewhere(status)
         job = self._remembered()[0]
         assert job.cluster is not None
         self._end_pods(job)
-        if not default_claim.delete_if_single(self.home, self.name):
+        if not pvc.delete_if_single(self.home, self.name):
             stored = self.files.job.read()
             if stored is None or (stored.get("cluster") or {}).get("id") == job.cluster.id:
                 self.files.remove()
@@ -132,21 +135,21 @@ class ClusterBackend:
     def _pod_logs(self) -> PodLogs:
         return PodLogs(self.home.cluster, self.files)
 
-    def _read(self, job: Job, before: RunStatus, seen: Sighting) -> tuple[Job, RunStatus]:
+    def _read(self, job: Job, before: RunStatus, seen: JobView) -> tuple[Job, RunStatus]:
         """The store comes second: once the pods are seen gone, it holds all that they did."""
         try:
             stored = self._job()
         except StoreInUse:
-            return job, observing.as_waiting(before, job, seen)
+            return job, observation.as_waiting(before, job, seen)
         if labels_of(stored) != labels_of(job):  # it has been resumed elsewhere
             before = dataclasses.replace(before, state=State.CREATED, conditions=[])
             return self._read(stored, before, self._look(stored))
         if stored.manifest:
             self._pod_logs.collect(seen.pods)
-            return stored, observing.status_of_manifest(before, stored, seen)
+            return stored, observation.status_of_manifest(before, stored, seen)
         if seen.job is None and (moved := self.files.pointer.read()):
             raise UsageError(f"{self.name} has moved to {moved.store}. Look for it there.")
-        return stored, observing.status_of_composed(before, stored, seen, self.files)
+        return stored, observation.status_of_composed(before, stored, seen, self.files)
 
     def _check_is_not_elsewhere(self, status: RunStatus) -> None:
         """A bucket does not say which cluster its runs are on. On any other, one looks lost."""
@@ -171,17 +174,17 @@ class ClusterBackend:
             raise InvalidCall(f"{self.name} has moved off the cluster meanwhile. Look it up again.")
         return job
 
-    def _look(self, job: Job) -> Sighting:
+    def _look(self, job: Job) -> JobView:
         assert job.cluster is not None
         kinds = {job.cluster.kind, *(["Job"] if job.manifest else [])}
         return look(self.home.cluster, selector(labels_of(job)), tuple(kinds))
 
     def _end_pods(self, job: Job) -> None:
         assert job.cluster is not None
-        cleanup.delete_objects(self.home.cluster, job.cluster.id, kill=True)
-        cleanup.wait_for_pods_to_end(self.home.cluster, job.cluster.id)
+        jobs.delete_objects(self.home.cluster, job.cluster.id, kill=True)
+        jobs.wait_for_pods_to_end(self.home.cluster, job.cluster.id)
 
 
-def _is_waiting(seen: Sighting) -> bool:
+def _is_waiting(seen: JobView) -> bool:
     is_open = seen.job is not None and not is_finished(seen.conditions)
-    return is_open and all(objects.phase_of(pod) == "Pending" for pod in seen.pods)
+    return is_open and all(api_objects.phase_of(pod) == "Pending" for pod in seen.pods)

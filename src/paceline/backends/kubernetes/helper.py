@@ -1,4 +1,7 @@
-"""Find or start a pod through which a claim's files can be reached."""
+"""Find or start a pod through which a PVC's files can be reached.
+
+The helper is a Job, so that it deletes itself and never holds up `kubectl drain`.
+"""
 
 import hashlib
 import json
@@ -6,20 +9,40 @@ import time
 import uuid
 from pathlib import Path
 
-from paceline.backends.kubernetes import claim_server, objects
-from paceline.backends.kubernetes.api import Cluster, Json, Refused
-from paceline.backends.kubernetes.channel import Channel
-from paceline.backends.kubernetes.objects import name_of
+from paceline.backends.kubernetes import pvc_server
+from paceline.backends.kubernetes.jobs import look
 from paceline.backends.kubernetes.problems import Patience, how_it_ended
-from paceline.backends.kubernetes.sighting import look
-from paceline.backends.status import Problem
+from paceline.backends.kubernetes.request import ID_LABEL, RUN_LABEL
+from paceline.backends.kubernetes.settings import (
+    DEFAULT_IMAGE,
+    Settings,
+    with_placement,
+    with_registry,
+)
+from paceline.common.console import tell
+from paceline.common.records import Json
 from paceline.errors import ClusterError, Unreachable
-from paceline.job.cluster.helper_job import HELPER_LABEL, helper_job
-from paceline.job.cluster.launch import ID_LABEL, RUN_LABEL
-from paceline.job.cluster.settings import Settings
-from paceline.job.kubeflow import main_container
-from paceline.plan import CLAIM_FOLDER
-from paceline.words import tell
+from paceline.job.plan import CLAIM_FOLDER
+from paceline.job.status import Problem
+from paceline.kube.api import Cluster, Refused
+from paceline.kube.streams import Channel
+from paceline.kubeflow import api_objects
+from paceline.kubeflow.api_objects import name_of
+from paceline.kubeflow.names import ISTIO_OPT_OUT, MAIN_CONTAINER, main_container
+from paceline.kubeflow.patch import patched
+
+HELPER_LABEL = "paceline/helper"
+OWN_CLAIM_LABEL = "paceline/store"
+
+_NAME = "helper"
+_RESOURCES = {
+    "requests": {"cpu": "50m", "memory": "64Mi"},
+    "limits": {"cpu": "500m", "memory": "256Mi"},
+}
+_TAKEN_FROM_THE_PATCH = (
+    *("imagePullSecrets", "nodeSelector", "priorityClassName", "securityContext"),
+    *("serviceAccountName", "tolerations"),
+)
 
 HELPERS_SETTINGS = ("image", "helper_image", "registry", "pull_secret", "user")
 
@@ -29,6 +52,56 @@ _ANSWER_SECONDS = 120.0
 _SECONDS_BEFORE_A_WORD = 10.0
 _SECONDS_TO_START = 1200.0
 """A cold node may have to pull many gigabytes."""
+
+
+def helper_job(
+    settings: Settings, claim: Json, labels: dict[str, str], command: list[str], is_choosing: bool
+) -> Json:
+    """Unless it `is_choosing` the volume's place, it only prefers the job's nodes."""
+    patch = settings.pod_patch.get("spec", {})
+    own = (c for c in patch.get("containers", ()) if c.get("name") in (None, MAIN_CONTAINER))
+    main: Json = next(own, {})
+    container = {
+        "name": _NAME,
+        "image": settings.helper_image or main.get("image") or settings.image or DEFAULT_IMAGE,
+        "command": command,
+        "resources": _RESOURCES,
+        "volumeMounts": [{"name": "store", "mountPath": CLAIM_FOLDER}],
+        **{key: main[key] for key in main.keys() & {"securityContext", "imagePullPolicy"}},
+    }
+    spec: Json = {
+        "containers": [container],
+        "volumes": [
+            {"name": "store", "persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}}
+        ],
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "terminationGracePeriodSeconds": 2,
+    }
+    if settings.user and OWN_CLAIM_LABEL in claim["metadata"].get("labels", {}):
+        # Not on the job's pods, where it would change the owner of the user's data too.
+        spec["securityContext"] = {
+            "fsGroup": settings.user,
+            "fsGroupChangePolicy": "OnRootMismatch",
+        }
+    taken = {key: patch[key] for key in _TAKEN_FROM_THE_PATCH if key in patch}
+    template = patched(with_placement({"spec": spec}, settings), {"spec": taken})
+    if not is_choosing and (selector := template["spec"].pop("nodeSelector", None)):
+        terms = [{"key": k, "operator": "In", "values": [v]} for k, v in selector.items()]
+        wish = [{"weight": 1, "preference": {"matchExpressions": terms}}]
+        affinity = {"preferredDuringSchedulingIgnoredDuringExecution": wish}
+        template["spec"]["affinity"] = {"nodeAffinity": affinity}
+    written = patched({}, settings.pod_patch).get("metadata", {}).get("labels", {})
+    template["metadata"] = {"labels": {**written, **labels, ISTIO_OPT_OUT: "false"}}
+    return {
+        "kind": "Job",
+        "metadata": {"generateName": "paceline-helper-", "labels": labels},
+        "spec": {
+            "template": with_registry(template, settings.registry),
+            "backoffLimit": 0,
+            "ttlSecondsAfterFinished": 5,
+        },
+    }
 
 
 class StoreInUse(Unreachable):
@@ -63,9 +136,9 @@ class Helper:
         users = [
             pod
             for pod in self._cluster.find("Pod", RUN_LABEL)
-            if objects.is_live(pod) and self._is_store_of(pod)
+            if api_objects.is_live(pod) and self._is_store_of(pod)
         ]
-        running = next(filter(objects.is_running, users), None)
+        running = next(filter(api_objects.is_running, users), None)
         if users and serves_one_node(claim):
             self.release()
             if running:
@@ -73,7 +146,7 @@ class Helper:
             raise StoreInUse(f"the claim {self._claim} can be read once {name_of(users[0])} runs.")
         helpers = self._cluster.find("Pod", f"{_KEY_LABEL}={self._key}")
         for helper in helpers:
-            if objects.is_running(helper) and not objects.is_leaving(helper):
+            if api_objects.is_running(helper) and not api_objects.is_leaving(helper):
                 return helper
         try:
             return self._start(claim)
@@ -84,7 +157,7 @@ class Helper:
 
     def claim(self) -> Json:
         claim = self._cluster.get("PersistentVolumeClaim", self._claim)
-        if claim is None or objects.is_leaving(claim):
+        if claim is None or api_objects.is_leaving(claim):
             raise ClusterError(
                 f"the namespace {self._cluster.namespace} has no claim {self._claim}. Create it, "
                 "or check --store and -n."
@@ -100,7 +173,7 @@ class Helper:
         mounts = [m for c in pod["spec"]["containers"] for m in c.get("volumeMounts", ())]
         names = {mount["name"] for mount in mounts if mount["mountPath"] == CLAIM_FOLDER}
         volumes = [volume for volume in pod["spec"].get("volumes", ()) if volume["name"] in names]
-        return objects.claims_of({"spec": {"volumes": volumes}}) == [self._claim]
+        return api_objects.claims_of({"spec": {"volumes": volumes}}) == [self._claim]
 
     def _start(self, claim: Json) -> Json:
         labels = {
@@ -123,7 +196,7 @@ class Helper:
         patience = Patience()
         while (waited := time.monotonic() - began) < _SECONDS_TO_START:
             seen = look(self._cluster, labels)
-            if running := next(filter(objects.is_running, seen.pods), None):
+            if running := next(filter(api_objects.is_running, seen.pods), None):
                 return running
             if ending := next(filter(None, map(how_it_ended, seen.pods)), None):
                 remedy = "It needs python3 in the image: check --image and --user"
@@ -146,4 +219,4 @@ def _digest(*parts: object) -> str:
 
 
 def _server_command(*arguments: str) -> list[str]:
-    return ["python3", "-I", "-S", "-c", Path(claim_server.__file__).read_text(), *arguments]
+    return ["python3", "-I", "-S", "-c", Path(pvc_server.__file__).read_text(), *arguments]

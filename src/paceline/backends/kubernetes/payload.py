@@ -8,7 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[2]
-_LEFT_BEHIND = ("backends", "cli", "client", "job", "operator", "workspace", "ui")
+_LEFT_BEHIND = (
+    *("backends", "cli", "client", "frontends", "kube", "kubeflow"),
+    *("operator", "ui", "workspace"),
+)
 # All are pure Python. The readers of YAML, which Determined brings along for its scripts, are
 # unpacked only where the image lacks them.
 _COMPANIONS = ("cloudpickle", "yaml")

@@ -5,11 +5,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from paceline.backends.kubernetes import objects
-from paceline.backends.kubernetes.api import Cluster, Json, Refused
-from paceline.backends.local import lock
-from paceline.masking import keep_secret, mask
-from paceline.store.folder import Document, Format
+from paceline.backends import lock
+from paceline.common.records import Json
+from paceline.common.redaction import keep_secret, mask
+from paceline.kube.api import Cluster, Refused
+from paceline.kubeflow import api_objects
+from paceline.store.folder import Format, JsonFile
 from paceline.store.logs import LogWriter
 from paceline.store.runs import RunFolder
 
@@ -19,7 +20,7 @@ _FINISHED = "finished"
 class PodLogs:
     def __init__(self, cluster: Cluster, run: RunFolder) -> None:
         self._cluster, self._run = cluster, run
-        self._places: Document[dict[str, Any]] = Document(
+        self._places: JsonFile[dict[str, Any]] = JsonFile(
             run.folder, ".pod-logs.json", Format("paceline.pod-logs"), dict
         )
         self._writers: dict[tuple[str, str], LogWriter] = {}
@@ -32,7 +33,7 @@ class PodLogs:
             places = dict(before)
             try:
                 for pod in pods:
-                    for status in objects.container_statuses(pod):
+                    for status in api_objects.container_statuses(pod):
                         self._collect_container(pod, status, places)
             finally:
                 if places != before:
@@ -51,8 +52,8 @@ class PodLogs:
 
     def _fetch(self, pod: Json, container: str, previous: bool, after: str) -> str:
         """The time of the last line. The server goes by whole seconds, so some come twice."""
-        name = objects.name_of(pod)
-        since = after and objects.stamp(objects.seconds(after))
+        name = api_objects.name_of(pod)
+        since = after and api_objects.stamp(api_objects.seconds(after))
         query = {"container": container, "timestamps": "true", "sinceTime": since}
         path, query["previous"] = f"{self._cluster.path('Pod', name)}/log", "true" * previous
         data = self._cluster.request("GET", path, f"show the log of {name}", query)
@@ -67,7 +68,7 @@ class PodLogs:
             log = self._writers.setdefault(
                 (name, container), LogWriter(self._run.logs, name, container=container)
             )
-            log.write_timed([(objects.seconds(stamp), mask(text)) for stamp, text in lines])
+            log.write_timed([(api_objects.seconds(stamp), mask(text)) for stamp, text in lines])
         return max((stamp for stamp, _ in lines), default=after)
 
     def _mask_secrets_of(self, pod: Json) -> None:

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from paceline.backends.kubernetes import objects
-from paceline.backends.kubernetes.api import Json, remedy_for
-from paceline.backends.kubernetes.objects import name_of, seconds
-from paceline.backends.status import Problem
-from paceline.job.cluster.launch import QUEUE_LABEL
-from paceline.job.kubeflow import main_container
-from paceline.plan import EXIT_CRASHED, EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME
-from paceline.signals import describe_exit
+from paceline.backends.kubernetes.request import QUEUE_LABEL
+from paceline.common.process import describe_exit
+from paceline.common.records import Json
+from paceline.job.plan import EXIT_CRASHED, EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME
+from paceline.job.status import Problem
+from paceline.kube.api import remedy_for
+from paceline.kubeflow import api_objects
+from paceline.kubeflow.api_objects import name_of, seconds
+from paceline.kubeflow.names import main_container
 
 _SETTLING_SECONDS = 5.0
 """For what usually mends itself, such as a new claim that is not yet bound."""
@@ -66,11 +67,12 @@ def how_it_ended(pod: Json) -> str | None:
     """For a pod, or a container of it, that has failed."""
     name, status = name_of(pod), pod.get("status", {})
     if (
-        status.get("reason") not in (None, "DeadlineExceeded") and objects.phase_of(pod) == "Failed"
+        status.get("reason") not in (None, "DeadlineExceeded")
+        and api_objects.phase_of(pod) == "Failed"
     ):  # such as Evicted
         return f"pod {name} was ended by its node: {status.get('message') or status['reason']}"
-    for container in objects.container_statuses(pod):
-        ending, is_main = objects.ending_of(container), container["name"] == main_container(pod)
+    for container in api_objects.container_statuses(pod):
+        ending, is_main = api_objects.ending_of(container), container["name"] == main_container(pod)
         who = f"pod {name}" if is_main else f"pod {name} ({container['name']})"
         if ending.get("reason") == "OOMKilled" and ending.get("exitCode"):
             return f"{who} was OOMKilled: out of memory, at {_memory_limit(pod, container['name'])}"
@@ -99,23 +101,27 @@ def _of_job(
             yield Problem("queue", reason, "`kubectl describe workloads` says what it lacks")
         else:
             yield Problem("queue", f"the {job['kind']} {name} is suspended", "Stop and resume it")
-    is_old = now - objects.created_at(job) > OPERATOR_SECONDS
+    is_old = now - api_objects.created_at(job) > OPERATOR_SECONDS
     if job["kind"] == "PyTorchJob" and is_old and not job.get("status"):
         remedy = "Start one, or stop the run and resume it with --form job"
         yield Problem("operator", f"no operator has taken up the PyTorchJob {name}", remedy)
     refusal = _latest(events, job, "FailedCreate", "FailedCreatePod")
-    newest_pod = max(map(objects.created_at, pods), default=0.0)
+    newest_pod = max(map(api_objects.created_at, pods), default=0.0)
     if refusal and _time_of(refusal) >= newest_pod and len(_live(pods)) < _size_of(job):
         message = re.sub(r'^Error creating: (pods "[^"]*" is forbidden: )?', "", refusal["message"])
         yield Problem("refused", f"the cluster refuses its pods: {message}", remedy_for(message))
-    elif job["kind"] == "PyTorchJob" and (obstacle := objects.obstacle_in(job.get("status") or {})):
+    elif job["kind"] == "PyTorchJob" and (
+        obstacle := api_objects.obstacle_in(job.get("status") or {})
+    ):
         message = obstacle["message"]  # which outlasts the event
         yield Problem("refused", message, remedy_for(message))
     last = max(
-        (pod for pod in pods if not objects.is_live(pod)), key=objects.created_at, default=None
+        (pod for pod in pods if not api_objects.is_live(pod)),
+        key=api_objects.created_at,
+        default=None,
     )
-    ending = last and objects.main_status(last).get("state", {}).get("terminated", {})
-    is_short = sum(map(objects.is_running, pods)) < _size_of(job)
+    ending = last and api_objects.main_status(last).get("state", {}).get("terminated", {})
+    is_short = sum(map(api_objects.is_running, pods)) < _size_of(job)
     code = ending["exitCode"] if ending else 0
     is_meant = code in (EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME)
     if last and ending and (code == EXIT_CRASHED or (is_short and not is_meant)):
@@ -126,17 +132,17 @@ def _of_job(
 
 def _of_pod(pod: Json, events: Sequence[Json], now: float) -> Iterator[Problem]:
     name = name_of(pod)
-    if objects.is_leaving(pod) and objects.is_live(pod):
+    if api_objects.is_leaving(pod) and api_objects.is_live(pod):
         if now - seconds(pod["metadata"]["deletionTimestamp"]) > 6 * _SETTLING_SECONDS:
             remedy = f"If that node is gone for good, `kubectl delete pod {name} --force`"
             yield Problem("node", f"pod {name} does not end: its node may be down", remedy)
-    elif objects.is_live(pod):
+    elif api_objects.is_live(pod):
         yield from _of_scheduling(pod, events, now)
-        for status in objects.container_statuses(pod):
+        for status in api_objects.container_statuses(pod):
             yield from _of_container(pod, status, events)
         stuck = _latest(events, pod, "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
-        is_unstarted = not any(s.get("imageID") for s in objects.container_statuses(pod))
-        if stuck and is_unstarted and _time_of(stuck) - objects.created_at(pod) >= 3:
+        is_unstarted = not any(s.get("imageID") for s in api_objects.container_statuses(pod))
+        if stuck and is_unstarted and _time_of(stuck) - api_objects.created_at(pod) >= 3:
             remedy = "Check the volume or the network that it names"
             yield Problem("mount", f"pod {name} cannot be set up: {stuck['message']}", remedy)
 
@@ -150,15 +156,15 @@ def _of_scheduling(pod: Json, events: Sequence[Json], now: float) -> Iterator[Pr
         about = event["involvedObject"]
         is_own = about.get("kind") == "PersistentVolumeClaim" and about[
             "name"
-        ] in objects.claims_of(pod)
-        if is_own and _time_of(event) >= objects.created_at(pod) - 60:
+        ] in api_objects.claims_of(pod)
+        if is_own and _time_of(event) >= api_objects.created_at(pod) - 60:
             remedy = "Check its storage class and access mode, or use another claim"
             yield Problem(
                 "claim", f"the claim {about['name']} is not bound: {event['message']}", remedy
             )
             return
     message = re.sub(r"\s*(no new claims to deallocate|preemption:).*", "", held.get("message", ""))
-    if "unbound" in message and now - objects.created_at(pod) < _SETTLING_SECONDS:
+    if "unbound" in message and now - api_objects.created_at(pod) < _SETTLING_SECONDS:
         return
     fitting = (fix for pattern, fix in _FOR_SCHEDULING.items() if re.search(pattern, message))
     reason = f"pod {name_of(pod)} cannot be scheduled: {message.rstrip('. ,')}"
@@ -190,7 +196,7 @@ def _size_of(job: Json) -> int:
 
 
 def _live(pods: Sequence[Json]) -> list[Json]:
-    return list(filter(objects.is_live, pods))
+    return list(filter(api_objects.is_live, pods))
 
 
 def _about(events: Sequence[Json], subject: Json) -> list[Json]:

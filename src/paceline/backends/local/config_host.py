@@ -5,12 +5,12 @@ import os
 import tempfile
 from pathlib import Path, PurePosixPath
 
-from paceline.backends.local.standin import sandbox
-from paceline.backends.local.standin.hardware import gpu_devices, usable_cores
-from paceline.backends.local.standin.volumes import Binding
-from paceline.job.experiment_schema import ON_A_CLUSTER_ONLY, stored_config
-from paceline.job.job import Job
-from paceline.plan import Plan
+from paceline.backends.host import sandbox
+from paceline.backends.host.sandbox import Binding
+from paceline.common.hardware import gpu_devices, usable_cores
+from paceline.frontends.determined.schema import ON_A_CLUSTER_ONLY, stored_config
+from paceline.job.plan import Plan
+from paceline.job.spec import Job
 
 
 def with_lanes(job: Job) -> Job:

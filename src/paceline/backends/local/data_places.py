@@ -4,10 +4,10 @@ import hashlib
 import os
 from pathlib import Path, PurePosixPath
 
-from paceline.backends.local.standin import sandbox
-from paceline.backends.local.standin.volumes import Binding
+from paceline.backends.host import sandbox
+from paceline.backends.host.sandbox import Binding
 from paceline.errors import InvalidValue
-from paceline.plan import DataWish, Plan
+from paceline.job.plan import DataMount, Plan
 from paceline.store.runs import Store
 
 
@@ -26,7 +26,7 @@ def data_bindings(plan: Plan, store: Store) -> list[Binding]:
     return bindings
 
 
-def _is_of_this_machine(wish: DataWish) -> bool:
+def _is_of_this_machine(wish: DataMount) -> bool:
     path = Path(wish.path)
     if not path.is_absolute():
         return True

@@ -4,20 +4,19 @@ import os
 import sys
 from pathlib import Path
 
-from paceline.alias import path_with_this_python, python_path_with_alias
+from paceline.backends.emulator.variables import Sources
+from paceline.backends.host import sandbox
+from paceline.backends.host.process import Command
+from paceline.backends.host.sandbox import LOOPBACK_INTERFACE
 from paceline.backends.local.config_host import bindings, make_mount_points, own_gpus
-from paceline.backends.local.container import Command
 from paceline.backends.local.data_places import data_bindings
-from paceline.backends.local.standin import python_env, sandbox
-from paceline.backends.local.variables import Sources
-from paceline.job.job import Job
-from paceline.job.pods import Pod
-from paceline.job.resource import Container
-from paceline.lifeline import LIFELINE_VARIABLE
-from paceline.plan import OUTPUT_VARIABLE, RUN_FOLDER_VARIABLE, SCRATCH_VARIABLE
+from paceline.common.determined import path_with_this_python, python_path_with_alias
+from paceline.common.process import LIFELINE_VARIABLE
+from paceline.job.plan import OUTPUT_VARIABLE, RUN_FOLDER_VARIABLE, SCRATCH_VARIABLE
+from paceline.job.spec import Job
+from paceline.kubeflow.model import Container
+from paceline.kubeflow.pods import Pod
 from paceline.store.runs import RunFolder, Store
-
-LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 
 class LauncherImage:
@@ -45,7 +44,7 @@ class LauncherImage:
         }
         python = sys.executable
         if self._plan.has_hook:  # which may well run `pip install`
-            variables |= python_env.make_environment(scratch / "env")
+            variables |= sandbox.make_environment(scratch / "env")
             variables["PATH"] = os.pathsep.join([str(scratch / "env/bin"), variables["PATH"]])
             python = str(scratch / "env/bin/python")
         words = [python, *container.command[1:]]

@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import Sequence
 
+from paceline.backends.emulator.pod import Exit, Image, LocalPod
 from paceline.backends.local.launcher_image import LauncherImage
-from paceline.backends.local.pod import Exit, Image, LocalPod
-from paceline.backends.status import RunStatus, derive, observe
-from paceline.job.job import Job
-from paceline.job.job_status import JobStatus
-from paceline.job.stages import Stage
+from paceline.backends.status import derive, observe
+from paceline.job.spec import Job
+from paceline.job.status import RunStatus
+from paceline.kubeflow.pods import Stage
+from paceline.kubeflow.reconcile import JobStatus
 from paceline.store.runs import RunFolder
 
 

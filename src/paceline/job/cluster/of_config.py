@@ -2,12 +2,12 @@
 
 import dataclasses
 
-from paceline.job.cluster.settings import Settings
-from paceline.job.config_pods import image_of, is_determineds
-from paceline.job.entrypoint import parse_entrypoint
-from paceline.job.experiment_schema import stored_config
-from paceline.job.job import Job
-from paceline.job.quantity import parse_quantity
+from paceline.backends.kubernetes.settings import Settings
+from paceline.frontends.determined.entrypoint import parse_entrypoint
+from paceline.frontends.determined.environment import image_of, is_determineds
+from paceline.frontends.determined.schema import stored_config
+from paceline.job.spec import Job
+from paceline.kubeflow.quantity import parse_quantity
 
 
 def with_image(job: Job, settings: Settings, notes: list[str]) -> Settings:

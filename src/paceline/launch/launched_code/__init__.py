@@ -10,10 +10,10 @@ import os
 import re
 from pathlib import Path
 
-from paceline.plan import SHELL_SUFFIXES, Plan
+from paceline.common.console import listed, tell
+from paceline.job.plan import SHELL_SUFFIXES, Plan
 from paceline.store.code_archive import code_archive, is_code
 from paceline.store.runs import RunFolder
-from paceline.words import listed, tell
 
 HOOK = Path(__file__).with_name("sitecustomize.py")
 _SETTINGS = re.compile(r"(^|/)(conf|configs?)/|^(config|settings|h?params)\.\w+$")

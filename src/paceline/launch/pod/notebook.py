@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from paceline.alias import path_with_this_python, python_path_with_alias
+from paceline.common.determined import path_with_this_python, python_path_with_alias
+from paceline.job.plan import NOTEBOOK_FILE, NOTEBOOK_PORT, PAYLOAD_FOLDER, WORK_FOLDER
 from paceline.launch.pod import boot
 from paceline.launch.pod.packages import modules_in, pip_command
-from paceline.plan import NOTEBOOK_FILE, NOTEBOOK_PORT, PAYLOAD_FOLDER, WORK_FOLDER
 
 
 def main() -> None:

@@ -8,11 +8,11 @@ import sys
 import zipfile
 from pathlib import Path
 
-from paceline import plan as names
-from paceline.alias import path_with_this_python, python_path_with_alias
+from paceline.common.determined import path_with_this_python, python_path_with_alias
 from paceline.errors import UsageError
+from paceline.job import plan as names
+from paceline.job.plan import CodeLayout
 from paceline.launch.pod import packages
-from paceline.plan import Shipped
 from paceline.store.runs import RunFolder
 
 _OLDEST_TORCH = (2, 6)
@@ -32,7 +32,7 @@ def adopt_rendered_job(run: RunFolder) -> None:
         run.code.create("000001.zip", code.read_bytes())
 
 
-def unpack_code(run: RunFolder, shipped: Shipped) -> None:
+def unpack_code(run: RunFolder, shipped: CodeLayout) -> None:
     """A small snapshot comes with the pod, and a large one from the store."""
     snapshot, fetched = _PAYLOAD / "code.zip", _WORK / "code.zip"
     if not snapshot.exists():
@@ -46,7 +46,7 @@ def unpack_code(run: RunFolder, shipped: Shipped) -> None:
     Path(shipped.workdir).mkdir(parents=True, exist_ok=True)
 
 
-def set_environment(run: RunFolder, shipped: Shipped, library: Path) -> None:
+def set_environment(run: RunFolder, shipped: CodeLayout, library: Path) -> None:
     """For the launcher, and in a script for `paceline shell`."""
     mirror = _WORK / "mirror"
     given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
@@ -77,7 +77,7 @@ def set_environment(run: RunFolder, shipped: Shipped, library: Path) -> None:
     os.environ.update(variables)
 
 
-def pip_command(shipped: Shipped) -> list[str]:
+def pip_command(shipped: CodeLayout) -> list[str]:
     return packages.pip_command(shipped.pip, _PACKAGES)
 
 

@@ -7,14 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from paceline import plan as names
+from paceline.common.hardware import oom_kills
+from paceline.common.process import as_status, describe_exit
+from paceline.common.redaction import mask
 from paceline.errors import UsageError
+from paceline.job import plan as names
+from paceline.job.plan import EXIT_CRASHED, EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
 from paceline.launch.pod import boot, preparation
 from paceline.launch.pod.mirror import mirrored
-from paceline.masking import mask
-from paceline.memory import oom_kills
-from paceline.plan import EXIT_CRASHED, EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
-from paceline.signals import as_status, describe_exit
 from paceline.store.attempts import PodTrouble
 from paceline.store.folder import Folder
 from paceline.store.log_pump import LogPump

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from paceline import __version__
+from paceline.common.tensor_files import STATE_FILE, plain_data_allowed
 from paceline.errors import Changed, CheckpointNotFound, FormatError
 from paceline.store.folder import Folder
-from paceline.tensor_files import STATE_FILE, plain_data_allowed
 
 RANKS_FILE = "ranks.pth"
 LOAD_DATA_FILE = "load_data.json"

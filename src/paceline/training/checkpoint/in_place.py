@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.tensor_files import is_sharded
+from paceline.common.tensor_files import is_sharded
 
 
 class InPlace:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paceline.pulse import own_pulse
+from paceline.common.heartbeat import own_pulse
 from paceline.store.checkpoints import Checkpoints, FileDigest
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from paceline.tensor_files import is_sharded
+from paceline.common.tensor_files import is_sharded
 from paceline.training.checkpoint.portable import mapped
 from paceline.training.checkpoint.snapshots import Taken
 from paceline.training.distributed import DistributedContext

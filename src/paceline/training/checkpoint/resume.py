@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from paceline.common.records import from_json
 from paceline.errors import CheckpointNotFound, PacelineError
-from paceline.records import from_json
-from paceline.store.checkpoints import MANIFEST, Manifest, find_damage, manifest_of
+from paceline.store.checkpoints import MANIFEST, CheckpointManifest, find_damage, manifest_of
 from paceline.store.folder import Folder
 from paceline.store.runs import Store
 from paceline.training.checkpoint.files import RANKS_FILE, read_counters, state_file
@@ -150,7 +150,7 @@ def _decide(run: CurrentRun | None, fit: int, told: str | None) -> StartingPoint
 
 
 def _from_ours(
-    folder: Folder, manifest: Manifest, origin: str | None, run: CurrentRun | None
+    folder: Folder, manifest: CheckpointManifest, origin: str | None, run: CurrentRun | None
 ) -> StartingPoint:
     if "seed" not in manifest.state:
         raise CheckpointNotFound(

@@ -6,10 +6,10 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.records import jsonable, to_json
 from paceline.errors import CheckpointError, Diverged
-from paceline.pulse import Phase, own_pulse
-from paceline.records import to_json
-from paceline.store.checkpoints import Manifest, new_checkpoint_id
+from paceline.store.checkpoints import CheckpointManifest, new_checkpoint_id
 from paceline.store.runs import Store
 from paceline.training import random_state
 from paceline.training.checkpoint import replicas, sharded
@@ -22,7 +22,6 @@ from paceline.training.checkpoint.writer import CheckpointWriter, UnfitCopy
 from paceline.training.current_run import current_run
 from paceline.training.metrics import Metrics
 from paceline.training.reporting import Reporter
-from paceline.util import jsonable
 
 T = TypeVar("T")
 
@@ -153,12 +152,12 @@ class Saver:
         """Between epochs, the script's own code runs before the next step."""
         return self._state.progress.position.steps > 0
 
-    def _manifest(self, checkpoint_id: str, reason: str) -> Manifest:
+    def _manifest(self, checkpoint_id: str, reason: str) -> CheckpointManifest:
         progress = self._state.progress
         if self._reporter:
             progress.record = self._reporter.recorder.mark()
         step, validation, score = self._validation or (None, None, None)
-        return Manifest(
+        return CheckpointManifest(
             checkpoint_id,
             progress.step,
             fit=self._fit,
@@ -171,7 +170,7 @@ class Saver:
             state=to_json(progress),
         )
 
-    def _write(self, manifest: Manifest, taken: Taken) -> None:
+    def _write(self, manifest: CheckpointManifest, taken: Taken) -> None:
         state, progress, frozen = self._state, self._state.progress, taken.frozen
         specs = state.shard_specs
         ranks = replicas.gather_own(self._distributed, taken, state.kept is not None)
@@ -211,7 +210,7 @@ class Saver:
             if self._is_synchronous:
                 state.hooks.after_write(str(folder))
 
-        def store(numbered: Manifest) -> None:
+        def store(numbered: CheckpointManifest) -> None:
             if not is_fit():
                 raise UnfitCopy
             if self._group:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from paceline.common.tensor_files import is_sharded, local_part
 from paceline.store import shards
 from paceline.store.folder import Folder
-from paceline.tensor_files import is_sharded, local_part
 from paceline.training.checkpoint.portable import mapped
 
 

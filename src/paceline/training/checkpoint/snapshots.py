@@ -21,18 +21,18 @@ from typing import Any, TypeVar
 
 import torch
 
+from paceline.common.console import byte_size, tell
+from paceline.common.hardware import available_bytes
+from paceline.common.heartbeat import own_pulse
+from paceline.common.shared_files import borrow_snapshot_memory, open_address
+from paceline.common.tensor_files import local_part
 from paceline.errors import InvalidType
-from paceline.memory import available_bytes
-from paceline.pulse import own_pulse
-from paceline.shared_files import borrow_snapshot_memory, open_address
-from paceline.store.checkpoints import Manifest
-from paceline.tensor_files import local_part
+from paceline.store.checkpoints import CheckpointManifest
 from paceline.training.checkpoint.copies import Copy, can_copy_ahead, enter_background_thread
 from paceline.training.checkpoint.portable import freeze, mapped
 from paceline.training.checkpoint.slots import Layout, Memory, Place, Slot
 from paceline.training.notices import notice
 from paceline.training.replica import Replica
-from paceline.words import byte_size, tell
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ _SPARE_SHARE, _SPARE_BYTES = 1 / 32, 2**20  # for small tensors that come and go
 class Label:
     """What a resume needs to know of a snapshot before it loads it."""
 
-    manifest: Manifest
+    manifest: CheckpointManifest
     after: str | None
     """The fit's newest checkpoint. If the store has another, the snapshot is not its successor."""
     is_saved: bool

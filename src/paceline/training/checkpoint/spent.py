@@ -11,7 +11,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from paceline.tensor_files import is_sharded
+from paceline.common.tensor_files import is_sharded
 from paceline.training.gradients import parameters_of
 from paceline.training.notices import notice_once
 

@@ -9,11 +9,11 @@ from zipfile import is_zipfile
 
 import torch
 
+from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.seeds import derive, reseed_untouched, seed_all
+from paceline.common.tensor_files import is_sharded, local_part
 from paceline.errors import Changed
-from paceline.pulse import Phase, own_pulse
-from paceline.seeds import derive, reseed_untouched, seed_all
 from paceline.store.folder import Folder
-from paceline.tensor_files import is_sharded, local_part
 from paceline.training import random_state
 from paceline.training.batches import to_device
 from paceline.training.checkpoint import files, optimizers, replicas, sharded

@@ -6,10 +6,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from paceline.common.heartbeat import own_pulse
 from paceline.errors import CheckpointError
-from paceline.pulse import own_pulse
-from paceline.store.checkpoints import Checkpoints, Manifest, manifest_of
-from paceline.store.retention import expendable
+from paceline.store.checkpoints import CheckpointManifest, Checkpoints, expendable, manifest_of
 from paceline.training.current_run import CurrentRun
 
 TIMER, SCRIPT = "timer", "script"
@@ -26,13 +25,15 @@ class CheckpointWriter:
         self.error: CheckpointError | None = None
         self.has_skipped = False
         self._thread: threading.Thread | None = None
-        self._written: list[Manifest] = []
+        self._written: list[CheckpointManifest] = []
         self._number = 0
         if run:
             self.checkpoints.remove_unfinished()
             self._number = max((m.number for m in self.checkpoints.published()), default=0)
 
-    def write_in_background(self, manifest: Manifest, store: Callable[[Manifest], None]) -> None:
+    def write_in_background(
+        self, manifest: CheckpointManifest, store: Callable[[CheckpointManifest], None]
+    ) -> None:
         """`store` runs in another thread, so it may only use copies of the training state."""
         self.wait()
         own_pulse().writing, self.has_skipped = True, False
@@ -41,7 +42,9 @@ class CheckpointWriter:
         )
         self._thread.start()
 
-    def write(self, manifest: Manifest, store: Callable[[Manifest], None]) -> None:
+    def write(
+        self, manifest: CheckpointManifest, store: Callable[[CheckpointManifest], None]
+    ) -> None:
         """`store` writes and publishes. A failure is kept in `error`, for the loop to share."""
         own_pulse().writing = True
         self._number += 1

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from paceline.common.seeds import derive, seed_host
 from paceline.errors import InvalidValue
-from paceline.seeds import derive, seed_host
 from paceline.training import random_state
 from paceline.training.data.fingerprints import is_each_ranks_own
 from paceline.training.data.loader import DataLoader

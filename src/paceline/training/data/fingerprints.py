@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from paceline.common.seeds import seed_host
 from paceline.errors import InvalidValue
-from paceline.seeds import seed_host
 from paceline.training import random_state
 from paceline.training.data import workers
 from paceline.training.data.loader import DataLoader

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from paceline.common.seeds import derive
 from paceline.errors import InvalidValue
-from paceline.seeds import derive
 from paceline.training.data.epochs import EpochOrder, EpochOrders
 from paceline.training.data.feed import Position, Step
 from paceline.training.data.fingerprints import describe_dataset, digest

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any
 
+from paceline.common.seeds import derive, seed_host
 from paceline.errors import InvalidValue
-from paceline.seeds import derive, seed_host
 from paceline.training import random_state
 from paceline.training.data.feed import Position, Step
 from paceline.training.data.fingerprints import digest

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from paceline.seeds import derive, seed_host
+from paceline.common.seeds import derive, seed_host
 from paceline.training.data import gathering
 from paceline.training.data.loader import DataLoader
 from paceline.training.preemption import STOP_SIGNALS

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 
-from paceline.signals import as_status
+from paceline.common.process import as_status
 
 
 def main() -> int:

@@ -1,0 +1,1 @@
+"""Datasets and models: verified copies of sets of files, weights, and their lineage."""

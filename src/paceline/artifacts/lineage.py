@@ -1,0 +1,67 @@
+"""Where a model's weights came from, copied out of its run so that it outlives the run."""
+
+import hashlib
+from typing import Any
+
+from paceline.common.records import load_json, to_json
+from paceline.common.redaction import split_off_secrets
+from paceline.store.catalog import digest_of
+from paceline.store.checkpoints import CheckpointManifest
+from paceline.store.code_archive import code_archive
+from paceline.store.folder import Folder
+from paceline.store.metrics import COUNTERS, VALIDATION, read_metrics
+from paceline.store.runs import RunFolder
+
+LINEAGE_FILE = "lineage.json"
+
+
+def of_run(run: RunFolder, checkpoint: CheckpointManifest | None = None) -> dict[str, Any]:
+    plan, top = run.plan(), run.search_run()
+    launch, metrics = plan.launch, checkpoint.validation if checkpoint else None
+    step = None
+    if checkpoint:
+        starts = [attempt.start for attempt in run.attempts.history()]
+        launch = max((s.launch for s in starts if s.time <= checkpoint.time), default=launch)
+    elif reports := read_metrics(run.metrics):  # only a validation of the final weights is theirs
+        last = [r for r in reports if (r.group, r.step) == (VALIDATION, reports[-1].step)]
+        metrics, step = last[-1].metrics if last else None, reports[-1].step
+    return {
+        "run": run.name,
+        **({} if step is None else {"step": step}),
+        "hparams": plan.experiment.hparams if plan.experiment else {},
+        "metrics": without_counters(metrics),
+        "args": [] if plan.experiment else split_off_secrets(plan.program.args)[0],
+        "seed": plan.seed,
+        "code": _code_digest(top.code, launch),
+        "data": [to_json(used) for used in top.data.up_to(launch)],
+    }
+
+
+def of_checkpoint(folder: Folder, manifest: CheckpointManifest | None) -> dict[str, Any]:
+    try:
+        hparams = load_json(folder.read("load_data.json") or b"{}").get("hparams")
+    except ValueError:
+        hparams = None
+    about: dict[str, Any] = {"checkpoint": folder.name, **({"hparams": hparams} if hparams else {})}
+    if manifest:
+        about |= {"step": manifest.step, "metrics": without_counters(manifest.validation)}
+    return about
+
+
+def of_a_pulled_model(folder: Folder) -> dict[str, Any]:
+    try:
+        return dict(load_json(folder.read(LINEAGE_FILE) or b"{}"))
+    except (ValueError, TypeError):
+        return {}
+
+
+def without_counters(metrics: dict[str, Any] | None) -> dict[str, Any]:
+    return {name: value for name, value in (metrics or {}).items() if name not in COUNTERS}
+
+
+def _code_digest(code: Folder, launch: int) -> str | None:
+    """Of the files, as a dataset's: a zip's own bytes would depend on times of change."""
+    if (archive := code_archive(code, launch)) is None:
+        return None
+    files = archive.namelist()
+    return digest_of((name, hashlib.sha256(archive.read(name)).hexdigest()) for name in files)

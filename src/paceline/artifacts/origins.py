@@ -1,0 +1,99 @@
+"""The things that can be registered. Each fills a folder, and says what is known of it."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from paceline.artifacts import lineage, weights
+from paceline.artifacts.from_folder import PathSource
+from paceline.artifacts.pulling import pull
+from paceline.artifacts.source import Source
+from paceline.common.console import tell
+from paceline.common.tensor_files import STATE_FILE
+from paceline.errors import CheckpointNotFound, InvalidValue
+from paceline.store.checkpoints import CheckpointManifest, best_first, find_damage, manifest_of
+from paceline.store.copying import copy_folder
+from paceline.store.folder import Folder
+from paceline.store.runs import RunFolder
+
+About = dict[str, Any]
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+
+
+def from_run(run: RunFolder, folder: Path, checkpoint: str | None = None) -> About:
+    """The named checkpoint, else its best, else its latest, else the one model in its output."""
+    saved = {
+        m.id: (each, m) for each in run.trials() or [run] for m in each.checkpoints.published()
+    }
+    manifests = [manifest for _, manifest in saved.values() if checkpoint in (None, manifest.id)]
+    for manifest in {m.id: m for m in (*best_first(manifests), *manifests[::-1])}.values():
+        owner = saved[manifest.id][0]
+        try:
+            about = from_checkpoint(owner.checkpoints.folder / manifest.id, folder)
+        except CheckpointNotFound as damage:
+            if checkpoint:
+                raise
+            tell(f"passing over one: {damage}")
+            continue
+        return {**(lineage.of_run(owner, manifest) if owner.exists() else {}), **about}
+    found = sorted(name for name in run.output.tree() if name.endswith(_SUFFIXES))
+    if len(found) != 1:
+        listed = f"Its output has {', '.join(found[:8])}" if found else "Nor has its output a model"
+        raise CheckpointNotFound(
+            f"{run.name} has no whole checkpoint. {listed}. Give --from the path of a file, such "
+            f"as one in {run.output}."
+        )
+    with tempfile.TemporaryDirectory(prefix="paceline-") as between:
+        copy = Path(between, Path(found[0]).name)
+        run.output.fs.get_file(f"{run.output.path}/{found[0]}", str(copy))
+        weights.convert_file(copy, folder, f"{run.output}/{found[0]}")
+    return {**lineage.of_run(run), "source": f"output/{found[0]}"}
+
+
+def from_checkpoint(checkpoint: Folder, folder: Path) -> About:
+    with tempfile.TemporaryDirectory(prefix="paceline-") as between:
+        here = checkpoint
+        if not checkpoint.is_local:
+            copy_folder(checkpoint, here := Folder.at(between) / checkpoint.name)
+        manifest: CheckpointManifest | None = manifest_of(here).read()
+        if not here.names() or (manifest and find_damage(here)):
+            raise CheckpointNotFound(
+                f"{checkpoint} is not whole: {find_damage(here)}. Use another: `paceline "
+                "checkpoints RUN` lists them."
+            )
+        found = [name for name in here.tree() if name.endswith(_SUFFIXES)]
+        if STATE_FILE not in found and len(found) != 1:  # a script's own, by the Core API
+            raise InvalidValue(f"{checkpoint} has no one model file. Give --from the path of one.")
+        name = STATE_FILE if STATE_FILE in found else found[0]
+        weights.convert_file(Path(here.path, name), folder, f"{checkpoint}/{name}")
+        return lineage.of_checkpoint(here, manifest)
+
+
+def from_source(source: Source, folder: Path) -> About:
+    """One file, a checkpoint's folder, or a folder such as `save_pretrained` writes."""
+    names = [entry.path for entry in source.entries]
+    with tempfile.TemporaryDirectory(prefix="paceline-") as between:
+        if not isinstance(source, PathSource):
+            pull(source, between)
+        here = Path(source.folder.path if isinstance(source, PathSource) else between)
+        about: About = {}
+        if len(names) == 1:
+            weights.convert_file(here / names[0], folder, source.label)
+        elif STATE_FILE in names:
+            about = from_checkpoint(Folder.at(here), folder)
+        elif stored := [name for name in names if name.endswith(".safetensors")]:
+            for name in stored:
+                weights.check_safetensors(here / name, f"{source.label}/{name}")
+            about = lineage.of_a_pulled_model(Folder.at(here))
+            for name in names:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(here / name, folder / name)
+        elif sum(name.endswith(_SUFFIXES) for name in names) == 1:
+            about = from_checkpoint(Folder.at(here), folder)
+        else:
+            raise InvalidValue(
+                f"{source.label} is no checkpoint, and has no .safetensors. Name the one file that "
+                "holds the weights."
+            )
+    return {**about, "source": source.label}

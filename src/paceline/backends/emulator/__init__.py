@@ -1,0 +1,1 @@
+"""Run a Kubernetes manifest on this machine, with processes in place of containers."""

@@ -1,0 +1,1 @@
+"""What the backends that run processes on this machine share."""

@@ -1,0 +1,143 @@
+"""A run as JSON and as short phrases. The command line and the dashboard show these."""
+
+from typing import Any
+
+from paceline.backends.trial import trial_status
+from paceline.client.run import Run
+from paceline.common.records import to_json
+from paceline.errors import InvalidCall
+from paceline.job.status import RunStatus
+from paceline.search.halving import Rungs
+from paceline.search.ranking import Standing, ranking, standing_of
+from paceline.store.attempts import Attempt, PodState
+from paceline.store.checkpoints import best_first
+
+
+def status_json(status: RunStatus) -> dict[str, Any]:
+    return {**to_json(status), "goodput": status.goodput}
+
+
+def run_json(run: Run, status: RunStatus) -> dict[str, Any]:
+    files = run._files
+    plan, checkpoints = files.plan(), checkpoints_json(run)
+    presences = files.presences.read(plan.launch).values() if status.state.is_active else ()
+    launchers = {
+        each.member.name: {"pid": each.pid, "ranks": each.rank_pids or {}}
+        for each in presences
+        if each.state is not PodState.GONE
+    }
+    return {
+        **status_json(status),
+        "path": run.path,
+        "target": files.read_job()["source"]["target"],
+        "workdir": plan.workdir,
+        "seed": None if status.is_manifest else plan.seed,
+        "hparams": plan.experiment.hparams if plan.experiment and not plan.search else None,
+        "ranking": trials_json(run, status) if plan.search else None,
+        "data": [to_json(used) for used in files.search_run().data.of(plan)],
+        "max_restarts": plan.max_restarts,
+        "hang_timeout": plan.hang_timeout,
+        "checkpoint": _chosen(checkpoints, "best" if plan.search else "latest"),
+        "pods": [{**to_json(pod), **launchers.get(pod.name, {})} for pod in status.pods]
+        or [{"name": name, **facts} for name, facts in launchers.items()],
+        "attempts": [_attempt_json(attempt) for attempt in files.attempts.history()],
+    }
+
+
+def checkpoints_json(run: Run) -> list[dict[str, Any]]:
+    """Of a search, those of every trial, with only the best of all marked so."""
+    if trials := run.trials():
+        best = best_first([each for trial in trials for each in trial.checkpoints()])[:1]
+        return [
+            {**each, "trial": trial.name, "best": each["id"] in [one.id for one in best]}
+            for trial in trials
+            for each in checkpoints_json(trial)
+        ]
+    manifests = run.checkpoints()
+    best = best_first(manifests)[:1]
+    return [
+        {
+            **{key: getattr(manifest, key) for key in ("id", "step", "time", "size", "reason")},
+            "path": f"{run.path}/checkpoints/{manifest.id}",
+            "validation": manifest.validation,
+            "machine": manifest.machine,
+            "latest": manifest is manifests[-1],
+            "best": manifest in best,
+        }
+        for manifest in manifests
+    ]
+
+
+def standings(run: Run) -> list[Standing]:
+    """Best first. A single experiment is its own one trial."""
+    plan = run._files.plan()
+    if plan.experiment is None:
+        raise InvalidCall(f"{run.name} was not made from an experiment config, and has no trials.")
+    return ranking(run._files) if plan.search else [standing_of(run._files)]
+
+
+def trials_json(run: Run, status: RunStatus | None = None) -> list[dict[str, Any]]:
+    status, experiment = status or run.status(), run._files.plan().experiment
+    listed = []
+    for each in standings(run):
+        plan, saved = each.run.plan(), each.checkpoint
+        own = trial_status(each.run, status) if plan.trial and status.trials else status
+        listed.append(
+            {
+                "name": each.run.name,
+                "number": each.number,
+                "state": own.state,
+                "step": each.steps,
+                "hparams": each.hparams,
+                "value": each.value,
+                "metric": experiment and experiment.config["searcher"].get("metric"),
+                "stopped_at_rung": Rungs(each.run, plan).stopped_early_at if plan.trial else None,
+                "cause": own.cause and own.cause.message,
+                "is_rejected": bool(own.cause and own.cause.kind == "rejection"),
+                "checkpoint": saved and str(each.run.checkpoints.folder / saved.id),
+            }
+        )
+    return listed
+
+
+def ranks_json(run: Run, status: RunStatus) -> list[dict[str, Any]]:
+    """Those of the latest attempt: where each runs, or how it has ended."""
+    files, listed = run._files, []
+    for attempt in files.attempts.history()[-1:]:
+        start, is_open = attempt.start, attempt.end is None and status.state.is_active
+        presences = files.presences.read(start.launch) if is_open else {}
+        for member in start.members:
+            report = files.attempts.files(start.number).report(member).read()
+            ended = {each.rank: each for each in report.ranks} if report else {}
+            presence = presences.get(member.index)
+            pids = (presence and presence.rank_pids) or {}
+            step = presence.vitals.step if presence and presence.vitals else None
+            listed += [
+                {
+                    "rank": rank,
+                    "pod": member.name,
+                    "pid": pids.get(str(rank)),
+                    "step": ended[rank].step if rank in ended else step,
+                    "is_running": is_open and report is None,
+                    "exit_code": ended[rank].exit_code if rank in ended else None,
+                }
+                for rank in start.ranks_of(member)
+            ]
+    return listed
+
+
+def _chosen(checkpoints: list[dict[str, Any]], mark: str) -> dict[str, Any] | None:
+    return next((each for each in checkpoints if each[mark]), None)
+
+
+def _attempt_json(attempt: Attempt) -> dict[str, Any]:
+    end = to_json(attempt.end) if attempt.end else {}
+    return {
+        "number": attempt.start.number,
+        "ranks": attempt.start.world_size,
+        "started": attempt.start.time,
+        "ended": end.get("time"),
+        "outcome": end["outcome"].value if end else None,
+        "step": end.get("step"),
+        "cause": (end.get("cause") or {}).get("message"),
+    }

@@ -1,0 +1,74 @@
+"""This machine's cores, memory and GPUs, read without touching a GPU driver."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+# The files of a limit and of its use, and the key of the cache that the kernel would give up.
+_CGROUP_VERSIONS = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def has_gpus_here() -> bool:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    return not is_hidden and any(Path(device).exists() for device in _DEVICES)
+
+
+def is_gpu_driver_open() -> bool:
+    """Whether this process has touched the driver. If so, its forks cannot use a GPU."""
+    return any(os.path.realpath(file) in _DEVICES for file in Path("/proc/self/fd").iterdir())
+
+
+def oom_kills() -> int:
+    """How often that has happened in this process's cgroup. 0 where it cannot be known."""
+    for folder in _cgroups(Path("/")):
+        for name in ("memory.events", "memory.oom_control"):
+            with contextlib.suppress(OSError, LookupError, ValueError):
+                return _table(folder / name)["oom_kill"]
+    return 0
+
+
+def available_bytes(root: Path = Path("/")) -> int:
+    """What this process can still take, by the machine and by every cgroup above it."""
+    amounts = []
+    with contextlib.suppress(OSError, LookupError, ValueError):
+        amounts.append(_table(root / "proc/meminfo")["MemAvailable:"] * 1024)
+    for folder in _cgroups(root):
+        for limit, used, cache in _CGROUP_VERSIONS:
+            with contextlib.suppress(OSError, LookupError, ValueError):  # a limit may be "max"
+                free = int((folder / limit).read_text()) - int((folder / used).read_text())
+                amounts.append(free + _table(folder / "memory.stat")[cache])
+    return min(amounts, default=0)
+
+
+def _cgroups(root: Path) -> Iterator[Path]:
+    """Innermost first. Inside a container, the process's own may be mounted as the top one."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if not controllers or "memory" in controllers.split(","):
+            top = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+            own = Path(os.path.relpath(group, "/"))
+            yield from (top / folder for folder in (own, *own.parents))
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {name: int(number) for name, number, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
+def gpu_devices() -> list[str]:
+    present = [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return present if chosen is None or not present else list(filter(None, chosen.split(",")))

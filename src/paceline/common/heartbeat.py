@@ -1,0 +1,70 @@
+"""The heartbeat between a rank and its launcher: a few numbers in a memory-mapped file.
+
+Writing one costs no system call, and the last values outlive a rank that is killed.
+"""
+
+import ctypes
+import enum
+import functools
+import mmap
+import os
+from pathlib import Path
+
+PULSE_VARIABLE = "PACELINE_PULSE"
+PEER_HAS_GONE = "another rank has closed its pipe"
+"""By these words the launcher knows that a rank's error only follows from another's."""
+
+
+class Phase(enum.IntEnum):
+    STARTING = 0
+    OWN_LOOP = 1
+    """A script without our Trainer has stepped an optimizer."""
+    PREPARING = 2
+    """The Trainer loads a checkpoint, opens an epoch or takes its first step."""
+    TRAINING = 3
+    VALIDATING = 4
+    SAVING = 5
+    CALLBACKS = 6
+    AFTER_FIT = 7
+
+    @property
+    def in_fit(self) -> bool:
+        return Phase.PREPARING <= self <= Phase.CALLBACKS
+
+
+class Heartbeat(ctypes.Structure):
+    _fields_ = (
+        ("beats", ctypes.c_int64),
+        ("phase", ctypes.c_int64),
+        ("step", ctypes.c_int64),
+        ("total_steps", ctypes.c_int64),
+        ("collectives", ctypes.c_int64),
+        ("step_seconds", ctypes.c_double),
+        ("train_seconds", ctypes.c_double),
+        ("writing", ctypes.c_bool),
+        ("preempted", ctypes.c_bool),
+        ("dumps_stacks", ctypes.c_bool),
+        ("from_snapshot", ctypes.c_bool),
+        ("gpu_is_busy", ctypes.c_bool),
+        ("is_blocked", ctypes.c_bool),
+        ("is_in_debugger", ctypes.c_bool),
+        ("has_read_hparams", ctypes.c_bool),
+        ("was_asked_to_stop", ctypes.c_bool),  # the one field that the launcher sets
+    )
+
+    @classmethod
+    def at(cls, path: Path) -> "Heartbeat":
+        with path.open("a+b") as file:
+            file.truncate(ctypes.sizeof(cls))
+            return cls.from_buffer(mmap.mmap(file.fileno(), ctypes.sizeof(cls)))
+
+    def beat(self, phase: Phase) -> None:
+        self.phase = phase
+        self.beats += 1
+
+
+@functools.cache
+def own_pulse() -> Heartbeat:
+    """This rank's pulse. Without a launcher, nobody reads it."""
+    path = os.environ.get(PULSE_VARIABLE)
+    return Heartbeat.at(Path(path)) if path and Path(path).exists() else Heartbeat()

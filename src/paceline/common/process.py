@@ -1,0 +1,68 @@
+"""Processes: how one ended, Ctrl-C, and dying with the parent."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+LIFELINE_VARIABLE = "PACELINE_LIFELINE"
+_PR_SET_PDEATHSIG = 1
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Inside, Ctrl-C raises KeyboardInterrupt, whoever has taken it over."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler) if is_main else None
+    try:
+        yield
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGINT, before)
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def as_status(exit_code: int) -> int:
+    """As a shell or a kubelet gives it: 128 plus the number of a signal."""
+    return 128 - exit_code if exit_code < 0 else exit_code
+
+
+def describe_exit(exit_code: int, out_of_memory: bool = False) -> str:
+    """`exit_code` is negative for a signal."""
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    reason = " (out of memory: the kernel's OOM killer struck)" if out_of_memory else ""
+    return f"was killed by {signal_name(-exit_code)}{reason}"
+
+
+def signal_me_when_parent_dies(number: int) -> None:
+    """Without a pipe or a thread, where the system offers it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+
+
+def when_cut(read_end: int, action: Callable[[], object]) -> None:
+    """Call `action`, from a thread, once every write end of the pipe is closed."""
+
+    def watch() -> None:
+        os.read(read_end, 1)
+        action()
+
+    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def when_parent_dies(action: Callable[[], object]) -> None:
+    """Watch the pipe that the parent named in the environment, if it named one."""
+    read_end = os.environ.pop(LIFELINE_VARIABLE, None)
+    if read_end is not None:
+        os.set_inheritable(int(read_end), False)
+        when_cut(int(read_end), action)

@@ -1,0 +1,91 @@
+"""Find the project that holds a script."""
+
+import ast
+import contextlib
+import importlib
+import importlib.util
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import InvalidValue, UsageError
+
+_SIGNS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
+
+_LARGEST_SOURCE_READ = 2**20
+
+
+def project_root(folder: Path) -> Path:
+    """The nearest folder that looks like a project's top, else the working folder if it is above.
+
+    A home folder is no project, though it may be a repository of dotfiles.
+    """
+    home, here = Path.home().resolve(), Path.cwd().resolve()
+    above = [each for each in (folder, *folder.parents) if not home.is_relative_to(each)]
+    marked = (each for each in above if any((each / sign).exists() for sign in _SIGNS))
+    return next(marked, here if here in above else folder)
+
+
+@contextlib.contextmanager
+def import_from_path(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Import from the folder `path` inside the block, apart from same-named modules outside it."""
+    folder = Path(path).resolve()
+    if not folder.is_dir():
+        raise InvalidValue(f"{path} is not a folder. Give the folder that holds the modules.")
+    names = {entry.stem for entry in folder.glob("*.py")} - {"__main__"}
+    names |= {entry.parent.name for entry in folder.glob("*/*.py")}
+
+    def take_out() -> dict[str, Any]:
+        taken = [name for name in sys.modules if name.partition(".")[0] in names]
+        return {name: sys.modules.pop(name) for name in taken}
+
+    hidden, wrote_bytecode = take_out(), sys.dont_write_bytecode
+    sys.path.insert(0, str(folder))
+    sys.dont_write_bytecode = True  # the folder may be part of a checkpoint
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = wrote_bytecode
+        sys.path.remove(str(folder))
+        take_out()
+        sys.modules.update(hidden)
+
+
+def is_overridden(method: Any, parent_class: type) -> bool:
+    """Whether the bound `method` differs from the one that `parent_class` defines."""
+    function = getattr(method, "__func__", method)
+    return function is not getattr(parent_class, getattr(method, "__name__", ""), None)
+
+
+def parse_source(path: Path) -> ast.Module | None:
+    """None where the file is too large or too deep to be worth reading here."""
+    try:
+        if path.stat().st_size > _LARGEST_SOURCE_READ:
+            return None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+    except (SyntaxError, ValueError) as error:
+        line, problem = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
+        raise UsageError(f"{path}:{line}: this is not valid Python: {problem}.") from None
+    except (RecursionError, MemoryError):
+        return None
+
+
+def imported_modules(path: Path) -> set[str]:
+    """Also the names that it takes from them. None for a file that is not valid Python."""
+    tree, names = None, set()
+    with contextlib.suppress(UsageError):
+        tree = parse_source(path) if path.suffix == ".py" else None
+    for node in ast.walk(tree) if tree else ():
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return names

@@ -1,0 +1,1 @@
+"""Determined's experiment configs: read, check and turn into a Job."""

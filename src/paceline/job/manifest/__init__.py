@@ -1,1 +1,0 @@
-"""Kubernetes manifests: read them, check them, and make a Job of them."""

@@ -1,1 +1,0 @@
-"""The objects that an operator keeps for a PyTorchJob. No I/O."""

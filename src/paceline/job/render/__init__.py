@@ -1,1 +1,0 @@
-"""What would be submitted to a cluster, in each of the forms that one may serve."""

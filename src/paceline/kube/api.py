@@ -1,0 +1,365 @@
+"""Log in to an API server, send it plain JSON, and explain its refusals."""
+
+import collections
+import contextlib
+import copy
+import email.utils
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from json import dumps, loads
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from paceline.common.records import Json
+from paceline.common.redaction import mask
+from paceline.errors import ClusterError, InvalidValue, Unreachable, UsageError, did_you_mean
+
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+_VERSIONS = {
+    **dict.fromkeys(("Role", "RoleBinding"), "rbac.authorization.k8s.io/v1"),
+    **dict.fromkeys(("ClusterRole", "ClusterRoleBinding"), "rbac.authorization.k8s.io/v1"),
+    "CustomResourceDefinition": "apiextensions.k8s.io/v1",
+    "Deployment": "apps/v1",
+    "HorizontalPodAutoscaler": "autoscaling/v2",
+    "Job": "batch/v1",
+    "Lease": "coordination.k8s.io/v1",
+    "PyTorchJob": "kubeflow.org/v1",
+    "SelfSubjectAccessReview": "authorization.k8s.io/v1",
+    "SelfSubjectReview": "authentication.k8s.io/v1",
+    "StorageClass": "storage.k8s.io/v1",
+}
+_CONNECT_SECONDS, _READ_SECONDS = 5.0, 30.0
+_REMEDIES = {
+    r"system:anonymous|^Unauthorized": "Log in again, or renew the kubeconfig, or ask for access",
+    r"cannot \w+ resource": "Ask the cluster's admin for that right, or choose a namespace by -n",
+    r"exceeded quota": "Free some of the quota, or ask for less",
+    r"must specify": "The namespace's quota needs --cpu and --memory",
+    r"violates PodSecurity": "Give --user 1000, or mend what it names with --pod-patch",
+    r"namespaces .* not found": "Check -n, or create that namespace",
+    r"serviceaccount .* not found": "Check --service-account",
+    r"(maximum|minimum) \w+ usage": "Choose --cpu and --memory within the namespace's limits",
+}
+
+
+@dataclass(frozen=True)
+class Login:
+    configuration: Any
+    """The official client's. It runs SSO plug-ins, and renews their tokens."""
+    context: str | None
+    namespace: str
+    kubeconfig: str | None
+
+
+def log_in(context: str | None, remembered: str | None = None) -> Login:
+    """`remembered` is the kubeconfig that a run was sent with. It is used while it is there."""
+    try:
+        from kubernetes import client, config
+    except ImportError:
+        raise UsageError("--on k8s needs the Kubernetes client: pip install kubernetes") from None
+
+    wanted = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    configuration, files = client.Configuration(), _existing(remembered) or _existing(wanted)
+    if files:
+        return _from_files(files, context, configuration)
+    if context is None and _OWN_NAMESPACE.exists():
+        config.load_incluster_config(client_configuration=configuration)
+        return Login(configuration, None, _OWN_NAMESPACE.read_text().strip(), None)
+    raise UsageError(f"there is no kubeconfig at {wanted}. Set KUBECONFIG to your cluster's.")
+
+
+def _existing(paths: str | None) -> str:
+    files = (Path(path).expanduser().absolute() for path in (paths or "").split(os.pathsep) if path)
+    return os.pathsep.join(str(file) for file in files if file.is_file())
+
+
+def _from_files(files: str, context: str | None, configuration: Any) -> Login:
+    import yaml
+    from kubernetes.config import ConfigException, kube_config
+
+    try:
+        merged = kube_config.KubeConfigMerger(files)
+        names = [each["name"] for each in merged.config["contexts"]]
+        chosen = context or merged.config.safe_get("current-context")
+        if chosen not in names:
+            what = f"no context '{chosen}'" if chosen else "no current context"
+            fix = did_you_mean(chosen or "", names) or f" Give --context: {', '.join(names)}."
+            raise InvalidValue(f"{files} has {what}.{fix}")
+        loader = kube_config.KubeConfigLoader(
+            merged.config, chosen, config_base_path=None, config_persister=merged.save_changes
+        )
+        loader.load_and_set(configuration)
+    except UsageError:
+        raise
+    except (ConfigException, yaml.YAMLError, OSError, AttributeError, TypeError, ValueError) as e:
+        why = str(e) if isinstance(e, ConfigException | OSError) else "it is not well formed"
+        raise UsageError(f"the kubeconfig {files} cannot be used: {why}. Try kubectl.") from None
+    namespace = loader.current_context["context"].get("namespace") or "default"
+    return Login(configuration, chosen, namespace, files)
+
+
+class Refused(ClusterError):
+    def __init__(self, status: int, message: str, doing: str) -> None:
+        self.status, self.message = status, mask(message)
+        super().__init__(f"the cluster refuses to {doing}: {self.message}. {remedy_for(message)}.")
+
+    @property
+    def is_denied(self) -> bool:
+        """For want of a right, and not because of what was sent."""
+        return self.status == 403 and bool(re.search(r"cannot \w+ resource", self.message))
+
+
+def remedy_for(refusal: str) -> str:
+    fitting = (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, refusal))
+    return next(fitting, "Mend what it names, and try again")
+
+
+@dataclass
+class _Shared:
+    login: Login
+    pool: Any = None
+    clock_offset: float = 0.0
+
+
+class Cluster:
+    def __init__(
+        self, context: str | None, namespace: str | None, kubeconfig: str | None = None
+    ) -> None:
+        self._shared = _Shared(log_in(context, kubeconfig))
+        self._shared.pool = self._new_pool()
+        self.namespace: str | None = namespace or self.login.namespace
+        self.versions = dict(_VERSIONS)
+        """By kind. Any other is of the core group."""
+        self.requests: collections.Counter[tuple[str, str]] = collections.Counter()
+        """How many have been sent, by method and by what they were about."""
+        self._resources: dict[str, dict[str, Json]] = {}
+
+    @property
+    def login(self) -> Login:
+        return self._shared.login
+
+    def within(self, namespace: str | None) -> "Cluster":
+        """The same connection, for another namespace or, with None, for all."""
+        other = copy.copy(self)
+        other.namespace = namespace
+        return other
+
+    def now(self) -> float:
+        """By the server's clock, to the second."""
+        return time.time() + self._shared.clock_offset
+
+    def serves(self, kind: str) -> bool:
+        return kind in self._served(self.versions.get(kind, "v1"))
+
+    def may(self, verb: str, kind: str) -> bool:
+        version = self.versions.get(kind, "v1")
+        asked = {
+            "namespace": self.namespace,
+            "verb": verb,
+            "group": version.rpartition("/")[0],
+            "resource": self._served(version)[kind]["name"],
+        }
+        review = {"kind": "SelfSubjectAccessReview", "spec": {"resourceAttributes": asked}}
+        return bool(self.create(review)["status"]["allowed"])
+
+    def get(self, kind: str, name: str) -> Json | None:
+        with _unless_absent():
+            return self.json("GET", self.path(kind, name), f"show the {kind} {name}")
+        return None
+
+    def find(self, kind: str, labels: str = "", fields: str = "") -> list[Json]:
+        query = {"labelSelector": labels, "fieldSelector": fields}
+        items = self.json("GET", self.path(kind), f"list each {kind}", query)["items"]
+        return [{"kind": kind, **item} for item in items]
+
+    def create(self, data: Json, *, dry_run: bool = False, strict: bool = True) -> Json:
+        kind = data["kind"]
+        data = {"apiVersion": self.versions.get(kind, "v1"), **data}
+        query = {"fieldValidation": "Strict" if strict else "", "dryRun": "All" if dry_run else ""}
+        path = self.path(kind, version=data["apiVersion"])
+        return self.json("POST", path, f"create a {kind}", query, data)
+
+    def apply(self, data: Json) -> Json:
+        """Create it, or bring it up to date."""
+        kind, name = data["kind"], data["metadata"].get("name")
+        if not name:
+            return self.create(data)
+        query = {"fieldManager": "paceline", "force": "true", "fieldValidation": "Strict"}
+        path = self.path(kind, name, data["apiVersion"])
+        return self.json("PATCH", path, f"apply the {kind} {name}", query, data, "apply-patch+yaml")
+
+    def patch(self, kind: str, name: str, changes: Json) -> Json:
+        path, doing = self.path(kind, name), f"change the {kind} {name}"
+        return self.json("PATCH", path, doing, {}, changes, "merge-patch+json")
+
+    def replace(self, data: Json, part: str = "") -> Json:
+        """Refused with 409 if the object has changed since it was read."""
+        kind, name = data["kind"], data["metadata"]["name"]
+        path = f"{self.path(kind, name)}/{part}".rstrip("/")
+        return self.json("PUT", path, f"change the {kind} {name}", {}, data)
+
+    def watch(
+        self, path: str, query: Mapping[str, Any], seconds: int
+    ) -> Iterator[tuple[str, Json]]:
+        """Each change and its object, until the server ends the watch."""
+        import urllib3
+
+        query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": seconds}
+        reply = self._open(
+            "GET", path, f"watch {path}", query, None, "json", seconds + _READ_SECONDS
+        )
+        try:
+            rest = b""
+            for chunk in reply.stream(2**16):
+                *lines, rest = (rest + chunk).split(b"\n")
+                for event in map(loads, lines):
+                    if event["type"] == "ERROR":
+                        said = event["object"]
+                        raise self.error_for(said["code"], dumps(said).encode(), f"watch {path}")
+                    yield event["type"], event["object"]
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise self.unreachable(error) from None
+        finally:
+            reply.close()
+
+    def delete(
+        self, kind: str, name: str, grace_seconds: int | None = None, uid: str | None = None
+    ) -> None:
+        """With `uid`, only that very object, and not a later one of the same name."""
+        options: Json = {"propagationPolicy": "Background", "gracePeriodSeconds": grace_seconds}
+        options |= {"preconditions": {"uid": uid}} if uid else {}
+        with _unless_absent():
+            self.json("DELETE", self.path(kind, name), f"delete the {kind} {name}", {}, options)
+
+    def path(self, kind: str, name: str = "", version: str | None = None) -> str:
+        version = version or self.versions.get(kind, "v1")
+        if (resource := self._served(version).get(kind)) is None:
+            raise Refused(404, f"it serves no {kind} of {version}", f"take a {kind}")
+        scope = f"/namespaces/{self.namespace}" if resource["namespaced"] and self.namespace else ""
+        return f"{_root(version)}{scope}/{resource['name']}/{quote(name, safe='')}".rstrip("/")
+
+    def url(self, path: str, query: Mapping[str, Any]) -> str:
+        given = urlencode({key: value for key, value in query.items() if value}, doseq=True)
+        return f"{self.login.configuration.host.rstrip('/')}{path}?{given}"
+
+    def credentials(self) -> dict[str, str]:
+        settings = self.login.configuration.auth_settings().values()
+        return {each["key"]: each["value"] for each in settings if each["value"]}
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        doing: str,
+        query: Mapping[str, Any] | None = None,
+        body: Json | None = None,
+        content: str = "json",
+    ) -> bytes:
+        """`doing` finishes the sentence 'the cluster refuses to ...'."""
+        return bytes(self._open(method, path, doing, query or {}, body, content, None).data)
+
+    def _open(
+        self,
+        method: str,
+        path: str,
+        doing: str,
+        query: Mapping[str, Any],
+        body: Json | None,
+        content: str,
+        stream_seconds: float | None,
+    ) -> Any:
+        about = re.sub(r"^/apis?/(\S+?/)?v\d\w*(/namespaces/[^/]+(?=/))?/?", "", path)
+        self.requests[method, about.partition("/")[0]] += 1
+        reply = self._send(method, self.url(path, query), body, content, stream_seconds)
+        if reply.status == 401:  # a plug-in may give a new token
+            self._shared.login = log_in(self.login.context, self.login.kubeconfig)
+            self._shared.pool = self._new_pool()
+            reply = self._send(method, self.url(path, query), body, content, stream_seconds)
+        with contextlib.suppress(TypeError, ValueError):
+            moment = email.utils.parsedate_to_datetime(reply.headers.get("Date"))
+            self._shared.clock_offset = moment.timestamp() - time.time()
+        if reply.status >= 400:
+            raise self.error_for(reply.status, reply.data, doing)
+        return reply
+
+    def error_for(self, status: int, body: bytes, doing: str) -> ClusterError:
+        try:
+            message = str(loads(body)["message"]).rstrip(".")
+        except (ValueError, KeyError, TypeError):
+            message = f"status {status}"
+        if status == 429 or (status >= 500 and "webhook" not in message):
+            return self.unreachable(message)
+        return Refused(status, message, doing)
+
+    def unreachable(self, why: object) -> Unreachable:
+        return Unreachable(
+            f"the API server {self.login.configuration.host} does not answer ({why}). Check the "
+            "network or VPN, and the context. A job that is running there is not affected."
+        )
+
+    def json(self, method: str, path: str, doing: str, *rest: Any) -> Json:
+        try:
+            data: Json = loads(self.request(method, path, doing, *rest))
+        except ValueError:  # such as a proxy's login page
+            raise self.unreachable("what it sent is not JSON") from None
+        return data
+
+    def _send(
+        self, method: str, url: str, body: Json | None, content: str, stream_seconds: float | None
+    ) -> Any:
+        import urllib3
+
+        headers = {**self.credentials(), "content-type": f"application/{content}"}
+        try:
+            return self._shared.pool.request(
+                method,
+                url,
+                body=None if body is None else dumps(body).encode(),
+                headers={**headers, "user-agent": "paceline"},
+                timeout=urllib3.Timeout(
+                    connect=_CONNECT_SECONDS, read=stream_seconds or _READ_SECONDS
+                ),
+                preload_content=stream_seconds is None,
+                retries=urllib3.Retry(connect=0, read=1, other=0, redirect=False),
+            )
+        except urllib3.exceptions.HTTPError as error:
+            cause = getattr(error, "reason", None) or error
+            timed_out = type(cause).__name__.endswith("TimeoutError")
+            why = "timed out" if timed_out else str(cause).rpartition(": ")[2]
+            raise self.unreachable(why) from None
+
+    def _new_pool(self) -> Any:
+        from kubernetes.client.rest import RESTClientObject
+
+        self.login.configuration.connection_pool_maxsize = 16
+        return RESTClientObject(self.login.configuration).pool_manager
+
+    def _served(self, version: str) -> dict[str, Json]:
+        if not self._resources.get(version):
+            listed = []
+            with _unless_absent():
+                listed = self.json("GET", _root(version), "say what it serves")["resources"]
+            self._resources[version] = {r["kind"]: r for r in listed if "/" not in r["name"]}
+        return self._resources[version]
+
+
+def selector(labels: Mapping[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in labels.items())
+
+
+def _root(version: str) -> str:
+    return f"/apis/{version}" if "/" in version else f"/api/{version}"
+
+
+@contextlib.contextmanager
+def _unless_absent() -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        if refusal.status != 404:
+            raise

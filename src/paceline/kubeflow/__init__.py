@@ -1,0 +1,1 @@
+"""The rules of PyTorchJob and of Kubernetes manifests. Nothing here talks to a cluster."""

@@ -1,0 +1,91 @@
+"""Small readings of Kubernetes's objects."""
+
+import datetime
+import re
+import time
+from collections.abc import Iterator
+
+from paceline.common.records import Json
+from paceline.job.status import Condition, State
+from paceline.kubeflow.names import main_container
+
+OBSTACLE = "ReplicaFailure"
+"""A condition that Kubeflow lacks: the API server refuses a pod, or the spec cannot be read."""
+
+# A log's stamps have nine decimals, and are in the node's time zone.
+_STAMP = re.compile(r"([-\d]+T[:\d]+)(\.\d+)?([-+][:\d]+)?")
+
+
+def name_of(data: Json) -> str:
+    return str(data["metadata"]["name"])
+
+
+def seconds(stamp: str | None) -> float:
+    if not stamp:
+        return 0.0
+    whole, fraction, zone = _STAMP.findall(stamp)[0]
+    moment = datetime.datetime.fromisoformat(whole + (zone or "+00:00"))
+    return moment.timestamp() + float(f"0{fraction}")
+
+
+def stamp(moment: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
+
+
+def kubeflow_conditions(status: Json) -> list[Condition]:
+    return [
+        Condition(
+            State(each["type"]),
+            each["status"] == "True",
+            each.get("reason", ""),
+            each.get("message", ""),
+            seconds(each.get("lastTransitionTime")),
+        )
+        for each in status.get("conditions") or ()
+        if each["type"] in set(State)
+    ]
+
+
+def obstacle_in(status: Json) -> Json | None:
+    return next((each for each in status.get("conditions") or () if each["type"] == OBSTACLE), None)
+
+
+def created_at(data: Json) -> float:
+    return seconds(data["metadata"].get("creationTimestamp"))
+
+
+def phase_of(pod: Json) -> str:
+    return str(pod.get("status", {}).get("phase", "Pending"))
+
+
+def is_live(pod: Json) -> bool:
+    return phase_of(pod) not in ("Succeeded", "Failed")
+
+
+def is_leaving(data: Json) -> bool:
+    return "deletionTimestamp" in data["metadata"]
+
+
+def is_running(pod: Json) -> bool:
+    """Whether a command can be started in it."""
+    return is_live(pod) and "running" in main_status(pod).get("state", {})
+
+
+def container_statuses(pod: Json) -> Iterator[Json]:
+    for key in ("initContainerStatuses", "containerStatuses"):
+        yield from pod.get("status", {}).get(key, ())
+
+
+def main_status(pod: Json) -> Json:
+    return next((s for s in container_statuses(pod) if s["name"] == main_container(pod)), {})
+
+
+def ending_of(status: Json) -> Json:
+    """How a container's latest finished run has ended. Empty if none has."""
+    states = (status.get(key, {}).get("terminated") for key in ("state", "lastState"))
+    return next((s for s in states if s and s.get("reason") != "ContainerStatusUnknown"), {})
+
+
+def claims_of(pod: Json) -> list[str]:
+    sources = (volume.get("persistentVolumeClaim") for volume in pod["spec"].get("volumes", ()))
+    return [source["claimName"] for source in sources if source]

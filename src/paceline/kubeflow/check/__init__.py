@@ -1,0 +1,1 @@
+"""What `paceline check` finds in a manifest."""

@@ -1,0 +1,147 @@
+"""The front door for manifests: what of a file is stored with a run, and what is kept from it."""
+
+import base64
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paceline.common.redaction import looks_secret
+from paceline.common.yaml_file import Document
+from paceline.errors import InvalidValue, UsageError
+from paceline.job.options import MAX_RANKS, Options
+from paceline.kubeflow.check.manifest import check_objects
+from paceline.kubeflow.check.pod_warnings import refusals
+from paceline.kubeflow.documents import Finding, KubeObject, containers_of, objects_in
+from paceline.kubeflow.names import LAST_APPLIED, RESTART_POLICIES
+
+Values = dict[str, dict[str, str]]
+"""By the name of a ConfigMap or Secret and by key, in base64."""
+
+INLINE_SECRETS = "paceline-inline"
+_SET_BY_THE_SERVER = (
+    *("creationTimestamp", "generation", "managedFields", "resourceVersion", "selfLink", "uid"),
+    "ownerReferences",
+)
+
+
+@dataclass(frozen=True)
+class ReadManifest:
+    objects: list[KubeObject]
+    warnings: list[Finding]
+
+    @property
+    def jobs(self) -> list[KubeObject]:
+        """Batch Jobs first: they fetch what a PyTorchJob needs."""
+        batch = [each for each in self.objects if each.is_batch_job]
+        return [*batch, *(each for each in self.objects if each.kind == "PyTorchJob")]
+
+    def companions(self) -> list[dict[str, Any]]:
+        others = (each for each in self.objects if each not in self.jobs and each.data)
+        return [as_submitted(each, Options()) for each in others]
+
+    def values(self, kind: str) -> Values:
+        encoded, plain = ("data", "stringData") if kind == "Secret" else ("binaryData", "data")
+        return {
+            each.name: {
+                **each.data.get(encoded, {}),
+                **{key: _encode(text) for key, text in each.data.get(plain, {}).items()},
+            }
+            for each in self.objects
+            if (each.api_version, each.kind) == ("v1", kind)
+        }
+
+    def jobs_and_secrets(self, options: Options) -> tuple[list[dict[str, Any]], Values]:
+        """The jobs, fit to store: a credential written into `env` becomes a reference."""
+        jobs: list[dict[str, Any]] = []
+        inline = {}
+        for job in self.jobs:
+            own = KubeObject(job.document, as_submitted(job, options))
+            own.data["metadata"].setdefault("name", job.name.rstrip("-"))
+            for container in (c for template in own.templates() for c in containers_of(template)):
+                for entry in container["env"]:
+                    text = entry["value"].text
+                    if looks_secret(entry["name"].text, text) and text and "$(" not in text:
+                        key = ".".join(map(str, (len(jobs), *entry.place[:-1], entry["name"].text)))
+                        inline[key] = _encode(entry.value.pop("value"))
+                        reference = {"name": INLINE_SECRETS, "key": key}
+                        entry.value["valueFrom"] = {"secretKeyRef": reference}
+            jobs.append(own.data)
+        return jobs, {**self.values("Secret"), **({INLINE_SECRETS: inline} if inline else {})}
+
+
+def read_manifest(documents: list[Document], path: Path) -> ReadManifest:
+    """Refuses what a cluster would refuse, or could make no pod of."""
+    objects = objects_in(documents)
+    findings = check_objects(objects)
+    read = ReadManifest(objects, findings)
+    errors = [finding for finding in findings if finding.severity == "error"]
+    if errors := errors or [error for job in read.jobs for error in _reasons_for_no_pod(job)]:
+        raise UsageError("\n".join(f"{e.file}:{e.line}: {e.message}" for e in errors))
+    if not read.jobs:
+        raise InvalidValue(f"{path} holds no PyTorchJob and no batch/v1 Job, so nothing can run.")
+    return read
+
+
+def as_submitted(each: KubeObject, options: Options) -> dict[str, Any]:
+    """Without what `kubectl get -o yaml` adds, and with the options of the command."""
+    data = copy.deepcopy({key: value for key, value in each.data.items() if key != "status"})
+    metadata = data.setdefault("metadata", {})
+    for key in _SET_BY_THE_SERVER:
+        metadata.pop(key, None)
+    metadata.get("annotations", {}).pop(LAST_APPLIED, None)
+    return with_options(data, options)
+
+
+def with_options(job: dict[str, Any], options: Options) -> dict[str, Any]:
+    if job.get("kind") != "PyTorchJob":
+        return job
+    job, changes = copy.deepcopy(job), options.plan_changes()
+    spec, replicas = job["spec"], job["spec"]["pytorchReplicaSpecs"]
+    if options.nproc is not None:
+        spec["nprocPerNode"] = str(options.nproc)
+        spec.get("elasticPolicy", {}).pop("nProcPerNode", None)
+    if options.max_restarts is not None:  # Kubeflow fails a job as it reaches its limit
+        spec.setdefault("runPolicy", {})["backoffLimit"] = options.max_restarts + 1
+    if options.nodes is not None:
+        if "elasticPolicy" in spec:
+            bounds = {"minReplicas": changes["min_nodes"], "maxReplicas": changes["max_nodes"]}
+            spec["elasticPolicy"].update(bounds)
+        elif changes["min_nodes"] != changes["max_nodes"]:
+            raise InvalidValue(
+                "--nodes MIN:MAX needs an elasticPolicy in the manifest. Give one number."
+            )
+        if workers := changes["nodes"] - ("Master" in replicas):
+            replicas["Worker"] = {
+                **(replicas.get("Worker") or replicas["Master"]),
+                "replicas": workers,
+            }
+        else:
+            replicas.pop("Worker", None)
+            spec.pop("elasticPolicy", None)
+    return job
+
+
+def _reasons_for_no_pod(job: KubeObject) -> Sequence[Finding]:
+    errors = [part.error(problem) for pod in job.templates() for part, problem in refusals(pod)]
+    spec = job.root["spec"]
+    if not job.templates():
+        errors.append(spec.error("there are no replicas. Add a Master or a Worker."))
+    counts = [spec["completions"], spec["parallelism"]]
+    for _, replica in spec["pytorchReplicaSpecs"].items():
+        counts.append(replica["replicas"])
+        if replica["restartPolicy"].value not in (None, *RESTART_POLICIES):
+            choices = ", ".join(RESTART_POLICIES)
+            errors.append(
+                replica["restartPolicy"].error(f"restartPolicy must be one of {choices}.")
+            )
+    too_many = (count for count in counts if (count.value or 0) > MAX_RANKS)
+    return [
+        *errors,
+        *(count.error(f"that is over {MAX_RANKS} pods. Lower it.") for count in too_many),
+    ]
+
+
+def _encode(text: str) -> str:
+    return base64.b64encode(text.encode(errors="replace")).decode()

@@ -1,0 +1,72 @@
+"""Gang scheduling: a PodGroup for each job, for Volcano or for the coscheduling plug-in."""
+
+import collections
+import math
+from dataclasses import dataclass
+
+from paceline.common.records import Json
+from paceline.kubeflow.model import PyTorchJob
+from paceline.kubeflow.names import LAST_APPLIED
+from paceline.kubeflow.pods import Pod, pods
+from paceline.kubeflow.quantity import parse_quantity
+
+
+@dataclass(frozen=True)
+class Gang:
+    scheduler: str
+
+    @property
+    def is_volcano(self) -> bool:
+        return self.scheduler == "volcano"
+
+    @property
+    def api_version(self) -> str:
+        return (
+            "scheduling.volcano.sh/v1beta1" if self.is_volcano else "scheduling.x-k8s.io/v1alpha1"
+        )
+
+    def admits(self, phase: str) -> bool:
+        """Whether pods may be made while their group is in this phase."""
+        return not self.is_volcano or phase not in ("", "Pending")
+
+    def group(self, job: PyTorchJob) -> Json:
+        policy = job.spec.run_policy.others.get("schedulingPolicy") or {}
+        members = policy.get("minAvailable") or job.pod_count
+        spec = {
+            "minMember": members,
+            "minResources": policy.get("minResources") or _requests(pods(job)[:members]),
+        }
+        if self.is_volcano:
+            spec["queue"] = policy.get("queue") or "default"
+            spec["priorityClassName"] = policy.get("priorityClass")
+        else:
+            spec["scheduleTimeoutSeconds"] = policy.get("scheduleTimeoutSeconds")
+        annotations = {k: v for k, v in job.metadata.annotations.items() if k != LAST_APPLIED}
+        return {
+            "apiVersion": self.api_version,
+            "kind": "PodGroup",
+            "metadata": {"name": job.metadata.name, "annotations": annotations},
+            "spec": {key: value for key, value in spec.items() if value},
+        }
+
+    def with_member(self, data: Json, job: PyTorchJob, pod: Pod) -> Json:
+        section, added = "labels", {"scheduling.x-k8s.io/pod-group": job.metadata.name}
+        if self.is_volcano:
+            section, added = "annotations", {"scheduling.k8s.io/group-name": job.metadata.name}
+            added["volcano.sh/task-spec"] = pod.replica_type.lower()
+        metadata = {**data["metadata"], section: {**data["metadata"].get(section, {}), **added}}
+        scheduler = data["spec"].get("schedulerName") or self.scheduler
+        return {**data, "metadata": metadata, "spec": {**data["spec"], "schedulerName": scheduler}}
+
+
+def _requests(members: list[Pod]) -> dict[str, str]:
+    """A limit stands in for a missing request, as it does in the pod."""
+    totals: dict[str, float] = collections.defaultdict(float)
+    for container in (each for pod in members for each in pod.spec.containers):
+        asked = {**container.resources.get("limits", {}), **container.resources.get("requests", {})}
+        for name, quantity in asked.items():
+            totals[name] += parse_quantity(quantity) or 0
+    return {
+        name: str(int(total)) if total.is_integer() else f"{math.ceil(round(total * 1000, 3))}m"
+        for name, total in totals.items()
+    }

@@ -1,1 +1,0 @@
-"""Turn weights from anywhere into a version of a model: safetensors, and where they came from."""

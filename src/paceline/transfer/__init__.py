@@ -1,1 +1,0 @@
-"""Copy sets of files from anywhere: in parallel, resumable and verified."""
