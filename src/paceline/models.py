@@ -15,10 +15,10 @@ from paceline.artifacts import pulling
 from paceline.artifacts.from_folder import StoredSource
 from paceline.artifacts.pushing import push_model
 from paceline.common.records import dump_json, jsonable
+from paceline.data import own_run, source_in, store_at
 from paceline.errors import InvalidValue, UsageError, store_errors
 from paceline.store.catalog import Catalog, Version
-from paceline.store.runs import Store
-from paceline.whereabouts import own_run, source_in, store_at
+from paceline.store.runs import RunFolder, Store
 
 __all__ = ["Version", "alias", "describe", "export", "ls", "pull", "register", "rm"]
 
@@ -45,7 +45,9 @@ def register(
     from paceline.artifacts.lineage import LINEAGE_FILE
     from paceline.artifacts.safetensors_file import first_with_nan
 
-    is_named = source is None or isinstance(source, str | os.PathLike) or hasattr(source, "_files")
+    if isinstance(getattr(source, "files", None), RunFolder):  # a Run, whose class pods lack
+        source = source.files
+    is_named = source is None or isinstance(source, str | os.PathLike | RunFolder)
     if os.environ.get("RANK", "0") != "0":
         if not is_named and weights.has_shards(source):
             weights.write_models(None, [weights.weights_of(source, "the source")])
@@ -79,7 +81,7 @@ def ls(name: str | None = None, **where: Any) -> list[Version]:
 
 
 def describe(reference: str, **where: Any) -> Version:
-    """Of NAME, NAME:VERSION or NAME:ALIAS. Its `about` has the metrics and the lineage."""
+    """Find NAME, NAME:VERSION or NAME:ALIAS. Its `about` has the metrics and the lineage."""
     with store_errors():
         return store_at(where).models.find(reference)
 
@@ -126,7 +128,7 @@ def _from_named(source: Any, folder: Path, where: Mapping[str, Any]) -> dict[str
     from paceline.artifacts import origins
 
     job, text = own_run(), source if isinstance(source, str) else None
-    if given := job if source is None else getattr(source, "_files", None):
+    if isinstance(given := job if source is None else source, RunFolder):
         return origins.from_run(given, folder)
     if source is None:
         raise InvalidValue("say what to register: a run, a checkpoint's id, a file or a module.")
@@ -138,7 +140,7 @@ def _from_named(source: Any, folder: Path, where: Mapping[str, Any]) -> dict[str
         if job:
             run, checkpoint = Store.holding(job.search_run()).find(text), None
         else:
-            from paceline.client.trials import run_or_checkpoint
+            from paceline.client.checkpoints import run_or_checkpoint
 
             run, checkpoint = run_or_checkpoint(text, lambda: store_at(where), where.get("store"))
     except UsageError:

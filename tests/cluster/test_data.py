@@ -13,7 +13,7 @@ from support.site import s3_client
 from support.trees import make_tree, tree
 
 import paceline
-from paceline.client.stores import claim_folder
+from paceline.client.stores import folder_at
 
 
 def test_a_dataset_goes_from_s3_into_a_job_and_the_model_comes_back(cli, site, s3):
@@ -58,6 +58,6 @@ def test_a_named_dataset_follows_a_run_to_the_cluster_and_into_each_pod(cli, sit
 def test_a_pull_from_a_claim_sees_a_change_that_keeps_the_size(site):
     site.claim("shared")
     for content in (b"one", b"two"):
-        claim_folder("claim://shared/set", {}).write("a", content)
+        folder_at("claim://shared/set", {}).write("a", content)
         paceline.data.pull("claim://shared/set", "copy")
         assert tree("copy") == {"a": content}

@@ -3,7 +3,6 @@
 import gzip
 import json
 import subprocess
-from pathlib import Path
 
 import pytest
 from support.cli import PACELINE, ROOT, wait_for, write
@@ -11,9 +10,8 @@ from support.manifests import UPSTREAM
 from support.site import IMAGE
 
 import paceline
-from paceline.client.rendering import render
+from paceline.client import render
 from paceline.common.yaml_file import as_yaml
-from paceline.job.options import Options
 from paceline.kubeflow.convert import TARGETS
 
 MANIFEST = """
@@ -129,7 +127,7 @@ def test_whatever_is_rendered_passes_a_dry_run(kubeflows_crds, site):
     for manifest in (ROOT / "examples/pytorchjob").glob("*.yaml"):
         cases += [(manifest, None, {}), (manifest, None, loaded)]
     for (target, nodes, cluster), to in ((case, to) for case in cases for to in TARGETS):
-        objects = render(Path(target), None, Options(nodes=nodes), to, cluster=cluster).objects
+        objects = render(target, to=to, nodes=nodes, **cluster).objects
         created = site.kubectl("create", "--dry-run=server", "-f", "-", input=as_yaml(objects))
         assert created.count("(server dry run)") == len(objects)
 

@@ -17,7 +17,7 @@ from paceline.artifacts.destination import Destination
 from paceline.artifacts.pulling import pull
 from paceline.artifacts.source import Entry, Source
 from paceline.errors import FormatError, NotFound, SourceChanged, Unreachable, UsageError
-from paceline.frontends.compose import data_wishes
+from paceline.frontends.compose import data_mounts
 from paceline.launch.staging import stage
 from paceline.store.runs import Store
 from paceline.store.used_data import INCOMPLETE
@@ -220,7 +220,7 @@ def test_a_password_is_neither_kept_nor_passed_on(capsys):
     ],
 )
 def test_a_wish_is_split_at_its_path(text, source, path):
-    assert [(each.source, each.path) for each in data_wishes([text], 1)] == [(source, path)]
+    assert [(each.source, each.path) for each in data_mounts([text], 1)] == [(source, path)]
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ def test_a_wish_is_split_at_its_path(text, source, path):
 )
 def test_a_wish_that_cannot_work_is_refused(texts):
     with pytest.raises(UsageError):
-        data_wishes(texts, 1)
+        data_mounts(texts, 1)
 
 
 @pytest.mark.parametrize(("has_run", "error"), [(True, Unreachable), (False, UsageError)])
@@ -238,6 +238,6 @@ def test_an_outage_is_final_only_before_the_first_attempt(has_run, error):
     run = Store().run("line")
     if not has_run:
         (run.folder / "attempts").remove()
-    wishes = data_wishes([f"http://127.0.0.1:{free_port()}/f:{Path.cwd()}/copy"], 1)
+    wishes = data_mounts([f"http://127.0.0.1:{free_port()}/f:{Path.cwd()}/copy"], 1)
     with pytest.raises(error, match="could not be staged"):
         stage(run, dataclasses.replace(run.plan(), data=wishes))

@@ -14,11 +14,9 @@ from support.experiments import experiment
 from support.manifests import manifest, shell
 
 import paceline
-from paceline.client import resuming
-from paceline.client.placing import settings_for
-from paceline.client.rendering import render
+from paceline.client import render
+from paceline.client.configure import settings_for
 from paceline.errors import UsageError
-from paceline.job.options import Options
 from paceline.kubeflow import api_objects
 from paceline.kubeflow.patch import patched
 
@@ -37,9 +35,9 @@ hostIPC = true
 """
 
 
-def pod_of(target="t.py", options=None, **cluster):
+def pod_of(target="t.py", **options):
     write("t.py", "")
-    objects = render(Path(target), None, options or Options(), "job", cluster=cluster).objects
+    objects = render(target, to="job", **options).objects
     return objects[-1]["spec"]["template"]
 
 
@@ -50,7 +48,7 @@ def variables_of(pod):
 def test_flags_come_before_a_named_profile_and_that_before_the_default(monkeypatch):
     write("paceline.toml", PROFILES)
     monkeypatch.chdir(Path(write("deep/er/x", "")).parent)
-    settings = settings_for(None, None, "big", {"pip": "b", "kube_context": "c"})
+    settings = settings_for({"profile": "big", "pip": "b", "kube_context": "c"})
     assert settings.given() == {
         "on": "k8s",
         "namespace": "vision",
@@ -60,8 +58,7 @@ def test_flags_come_before_a_named_profile_and_that_before_the_default(monkeypat
         "node_selector": {"zone": "a"},
         "pod_patch": {"spec": {"hostIPC": True}},
     }
-    assert settings_for(None, None, None, {}).on == "local"
-    assert settings_for(None, None, None, {}, base=settings) == settings
+    assert settings_for({}).on == "local"
 
 
 @pytest.mark.parametrize(
@@ -86,7 +83,7 @@ def test_flags_come_before_a_named_profile_and_that_before_the_default(monkeypat
 def test_a_wrong_profile_is_placed_and_explained(text, words):
     write("paceline.toml", text)
     with pytest.raises(UsageError) as raised:
-        settings_for(None, None, None, {})
+        settings_for({})
     assert words in str(raised.value)
     assert "hush" not in str(raised.value)
 
@@ -113,19 +110,6 @@ def test_wrong_options_are_refused_before_any_cluster_is_asked():
             paceline.submit(write("t.py", ""), **options)
 
 
-@pytest.mark.parametrize(("flag", "image"), [(None, "configs:1"), ("flags:1", "flags:1")])
-def test_a_run_that_moves_to_a_cluster_gets_the_image_of_its_config(flag, image, monkeypatch):
-    write("paceline.toml", '[profiles.default]\nimage = "profiles:1"')
-    run = paceline.submit(experiment(environment={"image": "configs:1"}), "project", paused=True)
-
-    def refuse(old, options, settings):
-        raise UsageError(f"sent with {settings.image}")
-
-    monkeypatch.setattr(resuming, "_on_cluster", refuse)
-    with pytest.raises(UsageError, match=f"sent with {image}"):
-        run.resume(on="k8s", image=flag)
-
-
 @pytest.mark.parametrize(
     ("cluster", "nproc", "ranks", "threads"),
     [
@@ -143,7 +127,7 @@ def test_a_run_that_moves_to_a_cluster_gets_the_image_of_its_config(flag, image,
     ],
 )
 def test_ranks_and_threads_come_from_the_limits(cluster, nproc, ranks, threads):
-    variables = variables_of(pod_of(options=Options(nproc=nproc), **cluster))
+    variables = variables_of(pod_of(nproc=nproc, **cluster))
     assert (variables["PET_NPROC_PER_NODE"], variables.get("OMP_NUM_THREADS")) == (ranks, threads)
 
 
@@ -202,11 +186,11 @@ def test_a_script_that_would_not_be_sent_is_refused():
     with pytest.raises(UsageError, match="an ignore file lists it"):
         pod_of(write("src/t.py", ""))
     with pytest.raises(UsageError, match="Give it as CONTEXT"):
-        render(Path("t.py"), Path("src"), Options(), "job")
+        render("t.py", "src", to="job")
 
 
 def test_the_pod_side_imports_without_anything_but_torch_numpy_and_fsspec():
-    objects = render(Path(write("t.py", "")), None, Options(), "job").objects
+    objects = render(write("t.py", ""), to="job").objects
     sent = next(each for each in objects if each["kind"] == "ConfigMap")["binaryData"]
     zipfile.ZipFile(io.BytesIO(base64.b64decode(sent["paceline.zip"]))).extractall("lib")
     program = """
@@ -234,7 +218,7 @@ def test_the_pod_side_imports_without_anything_but_torch_numpy_and_fsspec():
 )
 def test_slots_are_spread_evenly_over_as_few_nodes_as_hold_them(resources, cluster, size):
     config = experiment(resources=resources, hyperparameters={"global_batch_size": 48})
-    spec = render(Path(config), None, Options(), "job", cluster=cluster).objects[-1]["spec"]
+    spec = render(config, to="job", **cluster).objects[-1]["spec"]
     limits = spec["template"]["spec"]["containers"][0].get("resources", {}).get("limits", {})
     ranks = variables_of(spec["template"])["PET_NPROC_PER_NODE"]
     assert (spec["completions"], ranks, limits.get("nvidia.com/gpu")) == size

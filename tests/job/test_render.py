@@ -19,10 +19,9 @@ from support.manifests import (
     upstream_manifests,
 )
 
-from paceline.client.rendering import render
+from paceline.client import render
 from paceline.common.yaml_file import as_yaml
 from paceline.frontends.check import check_file
-from paceline.job.options import Options
 from paceline.kubeflow.convert import TARGETS
 
 EXAMPLES = [*sorted(ROOT.glob("examples/*/*.yaml")), ROOT / "examples/plain_ddp/train.py"]
@@ -30,7 +29,7 @@ PUBLIC = [UPSTREAM / "manifests" / name for name, ok in upstream_manifests().ite
 
 
 def rendered(target, to):
-    return render(Path(target), None, Options(), to)
+    return render(target, to=to)
 
 
 def variables(template):
@@ -96,7 +95,7 @@ def test_an_indexed_job_keeps_ranks_hosts_and_rules():
 def test_hosts_follow_a_new_name_and_paths_do_not():
     save(manifest(shell("t j-master-0.ns.svc:1 /ckpt/j-master-0/x")))
     for to, host in (("pytorchjob", "k-master-0.ns.svc"), ("job", "k-0.k")):
-        printed = as_yaml(render(Path("job.yaml"), None, Options(), to, "k").objects)
+        printed = as_yaml(render("job.yaml", to=to, name="k").objects)
         assert f"t {host}:1 /ckpt/j-master-0/x" in printed
 
 

@@ -121,7 +121,7 @@ def test_an_elastic_job_goes_on_without_a_node_and_takes_it_back(cli):
     run = paceline.get_run("t")
 
     def second_pod(state):
-        presence = run._files.presences.read(launch=1).get(1)
+        presence = run.files.presences.read(launch=1).get(1)
         return presence.pid if presence and presence.state == state else None
 
     os.kill(wait_for(lambda: second_pod("running")), signal.SIGTERM)

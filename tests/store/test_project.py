@@ -6,8 +6,8 @@ import pytest
 from support.cli import write
 
 from paceline import errors
-from paceline.backends.kubernetes.launcher_job import shipped
 from paceline.backends.kubernetes.settings import Settings
+from paceline.backends.kubernetes.sizing import with_layout
 from paceline.client.code import code_files
 from paceline.common.python_code import project_root
 from paceline.frontends.compose import compose
@@ -98,8 +98,8 @@ def test_the_project_is_marked_or_else_the_working_folder_and_never_home(monkeyp
 
 
 def sent(script, **options):
-    job = compose(Path(write("scripts/train.py", script)), None, Options(**options)).job
-    job = shipped(job, Settings())
+    submission = compose(Path(write("scripts/train.py", script)), None, Options(**options))
+    job = with_layout(submission, Settings()).job
     return job.plan.shipped, sorted(code_files(job, Store()))
 
 
@@ -121,4 +121,4 @@ def test_what_a_cluster_job_needs_and_would_lack_is_refused():
     for script, args in (("load('data/big.npy')", []), ("", ["--data", "data/big.npy"])):
         with pytest.raises(errors.UsageError, match=r"big\.npy, which is too large"):
             sent(script, args=args)
-    assert "data/big.npy" in sent("load('data/big.npy')", includes=["data/big.npy"])[1]
+    assert "data/big.npy" in sent("load('data/big.npy')", include=["data/big.npy"])[1]

@@ -136,7 +136,7 @@ def starts_of(name="exp"):
 
 
 def ended_trials(name="exp"):
-    files = paceline.get_run(name)._files.search
+    files = paceline.get_run(name).files.search
     return {files.result(place).read().name for place in files.finished_places()}
 
 

@@ -48,9 +48,9 @@ def train_through_faults(cli, site, flags):
         """By rank, once that attempt has made a step."""
 
         def look():
-            status, history = run.status(), run._files.attempts.history()
+            status, history = run.status(), run.files.attempts.history()
             assert status.state.is_active, status
-            pods = run._files.presences.read(launch=1).values()
+            pods = run.files.presences.read(launch=1).values()
             busy = [p for p in pods if p.attempt == len(history) and p.vitals and p.vitals.step]
             is_due = len(history) >= attempt and history[-1].end is None and len(busy) == 2
             return is_due and sorted(busy, key=lambda presence: presence.member.index)
@@ -74,7 +74,7 @@ def train_through_faults(cli, site, flags):
     first, second = training_pods(4)
     outcomes = ["preempted", "failed", "failed"]
     if os.environ.get("TEST_THROWAWAY"):
-        node, own = node_of(second), f"paceline/id={run._files.read_job()['cluster']['id']}"
+        node, own = node_of(second), f"paceline/id={run.files.read_job()['cluster']['id']}"
         try:
             site.kubectl("drain", node, "--delete-emptydir-data", "--pod-selector", own)
             assert node not in map(node_of, training_pods(5))

@@ -108,7 +108,7 @@ def far_run():
 
 
 def test_a_silent_cluster_holds_up_nothing(far_run, ui, monkeypatch):
-    monkeypatch.setattr(api, "_SECONDS_BEFORE_A_WORD", 0)
+    monkeypatch.setattr(api, "_SLOW_SECONDS", 0)
     made_run("near")
     add_model("net")
     assert states(ui) == {"far": "Running", "near": "Succeeded"}
@@ -116,7 +116,7 @@ def test_a_silent_cluster_holds_up_nothing(far_run, ui, monkeypatch):
     assert ui.get("run", name="near")["is_brief"] is False
     models = ui.get("models")
     assert (len(models["models"]), models["waiting"]) == (1, ["claim://runs in far/team"])
-    monkeypatch.setattr(api, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(api, "TIMEOUT_SECONDS", 0.05)
     far = ui.get("run", name="far")
     assert (far["step"], far["is_pending"]) == (7, True)
     assert ui.request(f"/api/logs?name=far&token={ui.token}").status == 202

@@ -17,7 +17,7 @@ def peaks(ranks: int, flags: list[str]) -> list[float]:
     run = paceline.submit(EXAMPLE, nproc=ranks, args=["--steps", "3", *flags], detach=False)
     seen: dict[int, float] = {}
     while run.status().state.is_active and not os.listdir(f"{run.path}/output"):  # noqa: PTH208
-        for pod in run._files.presences.read(1).values():
+        for pod in run.files.presences.read(1).values():
             for rank, pid in (pod.rank_pids or {}).items():
                 with contextlib.suppress(OSError, TypeError):
                     status = Path(f"/proc/{pid}/status").read_text()

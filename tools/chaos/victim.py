@@ -14,7 +14,8 @@ import psutil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from paceline import Run
-from paceline.backends.host.backend import LocalBackend
+from paceline.backends.base import Handle
+from paceline.backends.table import backend_at
 from paceline.store.attempts import PodState, Presence
 from paceline.store.runs import Store
 
@@ -34,7 +35,7 @@ class RunEnded(Exception):
 class Victim:
     def __init__(self, home: Path, name: str, nodes: int, subject: str) -> None:
         self.files = Store(home).run(name)
-        self.run = Run(LocalBackend(self.files))
+        self.run = Run(backend_at(None, Store(home)), Handle(self.files, self.files))
         self._home, self._mark = home, uuid.uuid4().hex
         self.log = home / f"{name}.log"
         size = ["--nodes", str(nodes), "--nproc", str(3 // nodes)]

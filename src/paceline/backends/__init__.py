@@ -1,1 +1,1 @@
-"""Where jobs run. A backend carries out what `reconcile` decides."""
+"""Where jobs run. `base.py` has the interface, and `table.py` finds a backend by its name."""

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from paceline.backends import strays
 from paceline.errors import InvalidCall, InvalidValue, UsageError
 from paceline.job.names import names_for, with_suffixes
 from paceline.job.status import RunStatus
@@ -131,8 +132,6 @@ def check_at_rest(status: RunStatus, remedy: str) -> None:
 
 @contextlib.contextmanager
 def at_rest(run: RunFolder, status: RunStatus, remedy: str) -> Iterator[int]:
-    from paceline.backends import strays
-
     check_at_rest(status, remedy)
     if (held := acquire(run, _LOCK_PATIENCE)) is None:
         raise InvalidCall(f"{run.name} is still active. {remedy}.")

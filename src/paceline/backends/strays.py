@@ -1,11 +1,9 @@
-"""Find a pod's processes by a variable that they inherit, wherever they have moved."""
+"""Find and kill a node's processes, wherever they have moved, by a variable that they inherit."""
 
 import contextlib
 import hashlib
 import os
 import time
-
-import psutil
 
 from paceline.store.runs import RunFolder
 
@@ -15,7 +13,7 @@ _ROUNDS = 10  # a process may fork while it is being killed
 
 
 def run_mark(run: RunFolder) -> str:
-    """What the marks of all the run's pods start with."""
+    """Return the prefix of the marks of all the run's nodes."""
     return hashlib.sha256(os.fsencode(os.path.realpath(run.folder.path))).hexdigest()[:24]
 
 
@@ -24,28 +22,24 @@ def scratch_prefix(run: RunFolder) -> str:
 
 
 def kill_marked(mark: str) -> None:
+    import psutil  # not at the top, since listing runs does without it
+
+    def is_marked(process: psutil.Process) -> bool:
+        try:
+            return process.environ().get(MARK_VARIABLE, "").startswith(mark)
+        except (psutil.Error, OSError):
+            return False
+
     for _ in range(_ROUNDS):
-        marked = [process for process in psutil.process_iter() if _has_mark(process, mark)]
+        marked = [p for p in psutil.process_iter() if is_marked(p) and p.pid != os.getpid()]
         if not marked:
             return
         for process in marked:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        _wait_until_dead(marked)
-
-
-def _has_mark(process: psutil.Process, mark: str) -> bool:
-    try:
-        is_marked = process.environ().get(MARK_VARIABLE, "").startswith(mark)
-    except (psutil.Error, OSError):
-        return False
-    return is_marked and process.pid != os.getpid()
-
-
-def _wait_until_dead(processes: list[psutil.Process]) -> None:
-    """Not psutil.wait_procs, which would reap our children and wait on others' zombies."""
-    deadline = time.monotonic() + 1
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.002)
+        # Not psutil.wait_procs, which would reap our children and wait for others' zombies.
+        deadline = time.monotonic() + 1
+        for process in marked:
+            with contextlib.suppress(psutil.Error):
+                while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.002)

@@ -7,7 +7,6 @@ from typer import Argument
 
 from paceline.cli import parameters as p
 from paceline.cli import text
-from paceline.cli.cluster_options import with_store_options
 from paceline.common.console import byte_size, counted
 
 app = typer.Typer(
@@ -21,7 +20,7 @@ _Source = Annotated[
 
 
 @app.command()
-@with_store_options
+@p.with_flags(p.store_flags)
 def push(name: Annotated[str, Argument(metavar="NAME")], source: _Source, **where: Any) -> None:
     """Store files as the next version of NAME."""
     from paceline import data
@@ -31,11 +30,10 @@ def push(name: Annotated[str, Argument(metavar="NAME")], source: _Source, **wher
 
 
 @app.command()
-@with_store_options
+@p.with_flags(lambda: p.job_flags("env") | p.store_flags())
 def pull(
     source: _Source,
     folder: Annotated[str, Argument(metavar="DEST", help="A folder, or claim://NAME/FOLDER.")],
-    env: p.Variables = None,
     **where: Any,
 ) -> None:
     """Copy files, verified. A pull that was cut off goes on where it was.
@@ -44,11 +42,11 @@ def pull(
     """
     from paceline import data
 
-    data.pull(source, folder, **where, **({"env": p.parse_variables(env)} if env else {}))
+    data.pull(source, folder, **where)
 
 
 @app.command()
-@with_store_options
+@p.with_flags(p.store_flags)
 def ls(name: p.CatalogName = None, as_json: p.AsJson = False, **where: Any) -> None:
     """List the versions of the datasets."""
     from paceline import data
@@ -66,7 +64,7 @@ def ls(name: p.CatalogName = None, as_json: p.AsJson = False, **where: Any) -> N
 
 
 @app.command()
-@with_store_options
+@p.with_flags(p.store_flags)
 def rm(reference: p.Reference, every: p.Every = False, **where: Any) -> None:
     """Delete a version. Its number is never used again."""
     from paceline import data

@@ -92,7 +92,7 @@ def in_brief(status: RunStatus) -> str:
 
 
 def as_text(run: Run, status: RunStatus) -> str:
-    plan, facts = run._files.plan(), run_json(run, status)
+    plan, facts = run.files.plan(), run_json(run, status)
     checkpoint, goodput = facts["checkpoint"], status.goodput
     validations = [report for report in run.metrics() if report.group == "validation"]
     arguments = [] if plan.experiment else plan.program.args

@@ -8,7 +8,6 @@ from typer import Argument, Option
 
 from paceline.cli import lifecycle, reading
 from paceline.cli import parameters as p
-from paceline.cli.cluster_options import with_cluster_options
 from paceline.errors import InvalidCall
 
 if TYPE_CHECKING:
@@ -27,41 +26,25 @@ _Folder = Annotated[
 
 
 @experiment.command()
-@with_cluster_options
+@p.with_flags(lambda: p.start_flags(p.job_flags("config", "include", "paused", "env", "secrets")))
 def create(
     config_file: Annotated[str, Argument(metavar="CONFIG", help="An experiment config.")],
     context: p.Context = None,
     follow: _Follow = False,
-    config: p.Overrides = None,
-    include: p.Includes = None,
     test: Annotated[bool, Option("--test", "--test-mode", "-t", help="One batch only.")] = False,
     local: Annotated[bool, Option("--local", help="The same as --on local.")] = False,
-    paused: p.Paused = False,
-    env: p.Variables = None,
-    secret: p.Secrets = None,
-    on: p.On = None,
     store: p.StoreUrl = None,
-    **cluster: Any,
+    **options: Any,
 ) -> None:
     """Start an experiment, as `run --detach` does."""
     from paceline.cli.follow import Follower
     from paceline.client import submit
 
     with Follower(detach=False, only_watches=not test) as follower:
-        run = submit(
-            *(config_file, context),
-            config=config or (),
-            include=include or (),
-            test=test,
-            paused=paused,
-            env=p.parse_variables(env),
-            secrets=secret or (),
-            store=store,
-            on="local" if local else on,
-            **cluster,
-        )
-        print(f"Created experiment {run._number}", flush=True)
-        if (follow or test) and not paused:
+        options |= {"on": "local"} if local else {}
+        run = submit(config_file, context, test=test, store=store, **options)
+        print(f"Created experiment {run.number}", flush=True)
+        if (follow or test) and not options.get("paused"):
             raise typer.Exit(follower.follow(run, with_first_trial=True))
 
 
@@ -92,7 +75,7 @@ def config(name: _Id, as_json: p.AsJson = False, store: p.StoreUrl = None) -> No
     from paceline.common.yaml_file import as_yaml
 
     run = _get(name, store)
-    if (stored := run._files.plan().experiment) is None:
+    if (stored := run.files.plan().experiment) is None:
         raise InvalidCall(f"{run.name} was not made from an experiment config. Use `describe`.")
     print_json(stored.config) if as_json else print(as_yaml([stored.config]), end="")
 
@@ -129,19 +112,18 @@ def kill(name: _Id, store: p.StoreUrl = None) -> None:
 
 
 @experiment.command("continue")
-def continue_(
-    name: _Id, config: p.Overrides = None, follow: _Follow = False, store: p.StoreUrl = None
-) -> None:
+@p.with_flags(lambda: p.job_flags("config"))
+def continue_(name: _Id, follow: _Follow = False, store: p.StoreUrl = None, **options: Any) -> None:
     """The same as `resume --detach`."""
     from paceline.cli.follow import Follower
 
     run = _get(name, store)
     with Follower(not follow, after=run, only_watches=True) as follower:
-        raise typer.Exit(follower.follow(run.resume(config=config or ())))
+        raise typer.Exit(follower.follow(run.resume(**options)))
 
 
 @experiment.command("set", context_settings={"ignore_unknown_options": True})
-def set_(words: Annotated[list[str] | None, Argument()] = None) -> None:
+def set_(argv: Annotated[list[str] | None, Argument()] = None) -> None:
     """Not here: pause, and continue with --config."""
     raise InvalidCall(
         "a running experiment cannot be changed. Use `e pause ID`, then `e continue ID --config "
@@ -166,7 +148,7 @@ def download_of_trial(
     saved = [each for each in run.checkpoints() if uuid in (None, each.id)]
     if not (chosen := [*(best_first(saved) if best else ()), *saved[-1:]]):
         raise InvalidCall(f"{run.name} has no such checkpoint. See `checkpoints {run.name}`.")
-    _copy(run._files.checkpoints.folder / chosen[0].id, folder or Path("checkpoints", chosen[0].id))
+    _copy(run.files.checkpoints.folder / chosen[0].id, folder or Path("checkpoints", chosen[0].id))
 
 
 @checkpoint.command("download")
@@ -174,7 +156,7 @@ def download_checkpoint(
     uuid: Annotated[str, Argument(metavar="UUID")], folder: _Folder = None, store: p.StoreUrl = None
 ) -> None:
     """Copy a checkpoint of any run."""
-    from paceline.client.trials import find_checkpoint
+    from paceline.client.checkpoints import find_checkpoint
 
     _copy(find_checkpoint(uuid, store), folder or Path("checkpoints", uuid))
 
@@ -186,7 +168,7 @@ def _get(name: str, store: str | None) -> "Run":
 
 
 def _copy(source: "Folder", target: Path) -> None:
-    from paceline.client.trials import download_checkpoint
+    from paceline.client.checkpoints import download_checkpoint
 
     download_checkpoint(source, target)
     print(target)

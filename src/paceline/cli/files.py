@@ -1,15 +1,18 @@
 """Commands that work on files, and start nothing."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from paceline.backends.table import FORMS
 from paceline.cli import parameters as p
-from paceline.cli.cluster_options import with_cluster_options
-from paceline.common.yaml_file import as_yaml
+from paceline.cli.text import print_json
+from paceline.common.console import counted, tell
+from paceline.common.records import to_json
+
+_RENDERED = ("nproc", "nodes", "max_restarts", "config", "env")
 
 
 def check(
@@ -19,9 +22,6 @@ def check(
     as_json: p.AsJson = False,
 ) -> None:
     """Find what a cluster would refuse, or trip over. Exits 1 only for errors."""
-    from paceline.cli.text import print_json
-    from paceline.common.console import counted
-    from paceline.common.records import to_json
     from paceline.frontends.check import check_file
 
     findings = [finding for file in files for finding in check_file(Path(file))]
@@ -34,39 +34,26 @@ def check(
     raise typer.Exit(1 if errors else 0)
 
 
-@with_cluster_options
+@p.with_flags(lambda: p.job_flags(*_RENDERED) | p.backend_flags())
 def render(
     call: typer.Context,
     target: p.Target,
     context: p.Context = None,
-    to: Annotated[
-        str, Option(metavar="FORM", help="pytorchjob, job, trainjob or pods.")
-    ] = "pytorchjob",
-    nproc: p.Nproc = None,
-    nodes: p.Nodes = None,
+    to: Annotated[str, Option(metavar="FORM", help=f"{', '.join(FORMS)}.")] = next(iter(FORMS)),
     name: p.Name = None,
-    max_restarts: p.MaxRestarts = None,
-    config: p.Overrides = None,
-    env: p.Variables = None,
     store: p.StoreUrl = None,
     as_json: p.AsJson = False,
-    **cluster: Any,
+    **options: Any,
 ) -> None:
     """Print what would be submitted. What cannot carry over is said on standard error."""
-    from paceline.cli.text import print_json
-    from paceline.client import rendering
-    from paceline.job.options import Options
+    from paceline import client
+    from paceline.common.yaml_file import as_yaml
 
-    options = Options(
-        call.obj, None, nodes, max_restarts, config=config or (), env=p.parse_variables(env)
-    )
-    folder, profile = Path(context) if context else None, cluster.pop("profile", None)
-    rendered = rendering.render(
-        Path(target), folder, options, to, name, store, profile, cluster, nproc
+    objects, notes = client.render(
+        target, context, to=to, name=name, args=call.obj, store=store, **options
     )
     if as_json:
-        print_json({"apiVersion": "v1", "kind": "List", "items": rendered.objects})
+        print_json({"apiVersion": "v1", "kind": "List", "items": objects})
     else:
-        print(as_yaml(rendered.objects), end="")
-    for note in rendered.notes:
-        print(f"paceline: {note}", file=sys.stderr)
+        print(as_yaml(objects), end="")
+    tell(*notes)

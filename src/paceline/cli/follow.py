@@ -12,7 +12,6 @@ from typing import Any
 from paceline.cli.describe import closing_lines
 from paceline.client import Run
 from paceline.client.run import log_text
-from paceline.client.watching import watch
 from paceline.errors import ClusterError, PacelineError
 from paceline.job.status import RunStatus, State, describe_size
 from paceline.search.trials import trial_name
@@ -30,7 +29,7 @@ class Follower:
         self._signals: list[int] = []
         self._earlier: list[str] = []
         with contextlib.suppress(ClusterError):  # the resume may bring the image that reaches it
-            self._earlier += after._files.logs.names() if after and not detach else ()
+            self._earlier += after.files.logs.names() if after and not detach else ()
 
     def __enter__(self) -> "Follower":
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -42,7 +41,7 @@ class Follower:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def follow(self, run: Run, with_first_trial: bool = False, ranks: Collection[int] = ()) -> int:
-        """The command's exit status. `ranks` limits whose output is shown."""
+        """Follow the run and return the exit status. `ranks` limits whose output is shown."""
         if self._detach:
             _say(f"started {run.name}. Follow it with `paceline logs -f {run.name}`.")
             print(run.name)
@@ -50,15 +49,15 @@ class Follower:
         status, answered = run.status(), 0
         where = f" in {status.cluster}" if status.cluster else ""
         _say(f"running {run.name} on {describe_size(status)}{where}, in {run.path}")
-        first = [run._files.trial(trial_name(run.name, 1)).logs] * with_first_trial
+        first = [run.files.trial(trial_name(run.name, 1)).logs] * with_first_trial
         reader = LogReader(
-            run._files.logs,
+            run.files.logs,
             *first,
             skip=self._earlier,
             is_wanted=lambda header: not ranks or header["rank"] in (None, *ranks),
         )
         with _progress_bar(reader) as show:
-            for status, lines in watch(run._backend, reader):
+            for status, lines in run.watch(reader):
                 for line in lines:
                     _print(log_text(line, status.has_several_ranks), sys.stdout)
                 show(status)
@@ -140,7 +139,7 @@ def _progress_bar(reader: LogReader) -> Iterator[Callable[[RunStatus], None]]:
 
 
 def _is_debugger_at_the_terminal() -> bool:
-    """A rank that has reached a breakpoint holds a lock on it."""
+    """A rank that has reached a breakpoint holds a lock on the terminal."""
     try:
         fcntl.flock(1, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -8,12 +8,12 @@ import typer
 from typer import Argument, Option
 
 from paceline.cli import parameters as p
-from paceline.cli.cluster_options import with_cluster_options
+from paceline.client.locations import is_remote
 from paceline.common.determined import path_with_this_python, python_path_with_alias
 from paceline.errors import InvalidValue, did_you_mean
 
 
-@with_cluster_options
+@p.with_flags(lambda: p.start_flags(p.job_flags()))
 def run(
     call: typer.Context,
     target: Annotated[
@@ -24,41 +24,14 @@ def run(
     module: Annotated[
         str | None, Option("--module", "-m", metavar="MODULE", help="Run it as `python -m` does.")
     ] = None,
-    nproc: p.Nproc = None,
-    nodes: p.Nodes = None,
     name: p.Name = None,
-    max_restarts: p.MaxRestarts = None,
-    seed: Annotated[int | None, Option(metavar="N", help="[default: drawn and recorded]")] = None,
     detach: p.Detach = False,
-    test: Annotated[bool, Option("--test", help="Train and validate on one batch only.")] = False,
-    config: p.Overrides = None,
-    env: p.Variables = None,
-    secret: p.Secrets = None,
-    mount: p.Mounts = None,
-    entrypoint: p.Entrypoint = None,
-    hang_timeout: p.HangTimeout = None,
-    keep_checkpoints: Annotated[
-        int | None,
-        Option(metavar="N", help="Latest checkpoints kept beside the best. [default: 3]"),
-    ] = None,
-    spawn: Annotated[bool, Option("--spawn", help="Start each rank as a fresh Python.")] = False,
-    no_snapshots: Annotated[
-        bool, Option("--no-snapshots", help="Keep no copies in memory; restart from checkpoints.")
-    ] = False,
-    deterministic: Annotated[
-        bool, Option("--deterministic", help="Use GPU kernels that give the same bits each time.")
-    ] = False,
-    include: p.Includes = None,
-    data: p.Data = None,
-    paused: p.Paused = False,
-    on: p.On = None,
     store: p.StoreUrl = None,
-    **cluster: Any,
+    **options: Any,
 ) -> None:
     """Start a run and follow it. After -- come a script's arguments or, alone, a command."""
     from paceline.cli.follow import Follower
     from paceline.client import submit
-    from paceline.client.lookup import is_remote
     from paceline.common.console import tell
 
     _refuse_strays(call, [target or "", context or "", *call.args])
@@ -71,42 +44,22 @@ def run(
             args=(call.obj or ()) if module or target else (),
             module=bool(module),
             name=name,
-            nproc=nproc,
-            nodes=nodes,
-            max_restarts=max_restarts,
-            seed=seed,
-            test=test,
-            config=config or (),
-            env=p.parse_variables(env),
-            secrets=secret or (),
-            mounts=mount or (),
-            entrypoint=entrypoint,
-            hang_timeout=hang_timeout,
-            keep_checkpoints=keep_checkpoints,
-            spawn=spawn,
-            snapshots=not no_snapshots,
-            deterministic=deterministic,
-            include=include or (),
-            data=data or (),
-            paused=paused,
-            on=on,
             store=store,
             detach=detach,
-            **cluster,
+            **options,
         )
         if store and not is_remote(store):
             tell(f"other commands find this run with --store {store}.")
-        if paused and not detach:
+        if options.get("paused") and not detach:
             tell(f"{started.name} is Suspended. Start it with `paceline resume {started.name}`.")
             return
         raise typer.Exit(follower.follow(started))
 
 
-def _refuse_strays(call: typer.Context, words: list[str]) -> None:
-    """The parser's own message would not think of the script."""
-    if stray := next((word for word in words if word.startswith("-")), None) or "".join(
-        call.args[:1]
-    ):
+def _refuse_strays(call: typer.Context, argv: list[str]) -> None:
+    """The parser's own error would not say that a script's arguments go after --."""
+    if strays := [*(arg for arg in argv if arg.startswith("-")), *call.args]:
+        stray = strays[0]
         flags = [flag for parameter in call.command.params for flag in parameter.opts]
         guess = did_you_mean(stray, flags)
         raise InvalidValue(
@@ -114,24 +67,13 @@ def _refuse_strays(call: typer.Context, words: list[str]) -> None:
         )
 
 
-@with_cluster_options
+@p.with_flags(lambda: p.start_flags(p.job_flags(on_resume=True)))
 def resume(
     call: typer.Context,
     name: p.RunName,
-    nproc: p.Nproc = None,
-    nodes: p.Nodes = None,
-    max_restarts: p.MaxRestarts = None,
     detach: p.Detach = False,
-    config: p.Overrides = None,
-    env: p.Variables = None,
-    secret: p.Secrets = None,
-    mount: p.Mounts = None,
-    entrypoint: p.Entrypoint = None,
-    hang_timeout: p.HangTimeout = None,
-    data: p.Data = None,
-    on: p.On = None,
     store: p.StoreUrl = None,
-    **cluster: Any,
+    **options: Any,
 ) -> None:
     """Continue a suspended, failed or finished run.
 
@@ -143,23 +85,7 @@ def resume(
 
     found, destination = get_run_to_move(name, store)
     with Follower(detach, after=found) as follower:
-        found.resume(
-            args=call.obj,
-            nproc=nproc,
-            nodes=nodes,
-            max_restarts=max_restarts,
-            config=config or (),
-            env=p.parse_variables(env),
-            secrets=secret or (),
-            mounts=mount or (),
-            entrypoint=entrypoint,
-            hang_timeout=hang_timeout,
-            data=data or (),
-            on=on,
-            store=destination,
-            detach=detach,
-            **cluster,
-        )
+        found.resume(args=call.obj, store=destination, detach=detach, **options)
         raise typer.Exit(follower.follow(found))
 
 
@@ -219,7 +145,7 @@ def shell(
     """Open a shell where a run's ranks work, or run the command that follows --."""
     from paceline.client import get_run
 
-    raise typer.Exit(get_run(name, store=store)._backend.shell(pod, call.obj or ()))
+    raise typer.Exit(get_run(name, store=store).exec(call.obj or (), pod=pod))
 
 
 def exec_(command: Annotated[list[str], Argument(metavar="-- COMMAND...")]) -> None:

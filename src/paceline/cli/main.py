@@ -9,6 +9,7 @@ import sys
 import typer
 
 import paceline
+from paceline.cli.parameters import Command, expanded
 from paceline.errors import PacelineError, UsageError, store_errors
 
 # In the order of the help: each command's module here, and its function or group there.
@@ -22,8 +23,8 @@ _COMMANDS = {
     "torchrun": "torchrun.torchrun",
     "check": "files.check",
     "render": "files.render",
-    "tensorboard": "tensorboard.tensorboard",
-    "ui": "ui.ui",
+    "tensorboard": "servers.tensorboard",
+    "ui": "servers.ui",
     "exec": "lifecycle.exec_",
     "e": "determined.experiment",
     "t": "determined.trial",
@@ -41,8 +42,8 @@ _PARSING = {
 }
 
 
-def _app_for(first_word: str) -> typer.Typer:
-    """With only the command that is asked for, since building all takes longer than most run."""
+def _app_for(first_arg: str) -> typer.Typer:
+    """Build only the command that is asked for, since building all takes longer than most run."""
     app = typer.Typer(
         help="Run a PyTorch training job, and resume it exactly after any crash.",
         callback=_options,
@@ -52,15 +53,29 @@ def _app_for(first_word: str) -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    is_known = first_word in _COMMANDS or first_word in _ALIASES
-    for name in [first_word] if is_known else _COMMANDS:
+    is_known = first_arg in _COMMANDS or first_arg in _ALIASES
+    for name in [first_arg] if is_known else _COMMANDS:
         module, attribute = _COMMANDS[_ALIASES.get(name, name)].split(".")
         command = getattr(importlib.import_module(f"paceline.cli.{module}"), attribute)
-        if isinstance(command, typer.Typer):
-            app.add_typer(command if is_known else typer.Typer(help=command.info.help), name=name)
+        if not isinstance(command, typer.Typer):
+            callback = expanded(command) if is_known else _named_only(command)
+            app.command(name, context_settings=_PARSING.get(name))(callback)
+        elif is_known:
+            for each in command.registered_commands:
+                each.callback = each.callback and expanded(each.callback)
+            app.add_typer(command, name=name)
         else:
-            app.command(name, context_settings=_PARSING.get(name))(command)
+            app.add_typer(typer.Typer(help=command.info.help), name=name)
     return app
+
+
+def _named_only(command: Command) -> Command:
+    """Return a stand-in without parameters, for the list of commands in --help."""
+
+    def listed() -> None: ...
+
+    listed.__doc__ = command.__doc__
+    return listed
 
 
 def _show_version(asked: bool) -> None:
@@ -82,18 +97,15 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    words, script_args = sys.argv[1:], None
-    takes_words = words[:1] in (["run"], ["resume"], ["render"], ["shell"])
-    if words[:1] == ["torchrun"]:  # it has torchrun's own parser
-        words, script_args = words[:1], words[1:]
-    elif takes_words and "--" in words:  # the parser would forget where it was
-        words, script_args = words[: words.index("--")], words[words.index("--") + 1 :]
+    argv, script_args = sys.argv[1:], None
+    takes_argv = argv[:1] in (["run"], ["resume"], ["render"], ["shell"])
+    if argv[:1] == ["torchrun"]:  # it has torchrun's own parser
+        argv, script_args = argv[:1], argv[1:]
+    elif takes_argv and "--" in argv:  # the parser would forget where it was
+        argv, script_args = argv[: argv.index("--")], argv[argv.index("--") + 1 :]
     try:
         with store_errors():
-            if words == ["ls"]:  # typer takes longer to parse that than a thousand runs to list
-                importlib.import_module("paceline.cli.reading").ls()
-            else:
-                _app_for(words[0] if words else "")(words, prog_name="paceline", obj=script_args)
+            _app_for(argv[0] if argv else "")(argv, prog_name="paceline", obj=script_args)
     except PacelineError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

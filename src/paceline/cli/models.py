@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 from paceline.cli import parameters as p
 from paceline.cli import text
-from paceline.cli.cluster_options import with_store_options
 from paceline.common.console import byte_size
 from paceline.common.records import to_json
 from paceline.errors import InvalidValue
@@ -19,7 +18,7 @@ app = typer.Typer(help="The model registry.", no_args_is_help=True)
 
 
 @app.command()
-@with_store_options
+@p.with_flags(p.store_flags)
 def register(
     name: Annotated[str, Argument(metavar="NAME")],
     source: Annotated[
@@ -47,37 +46,34 @@ def register(
 
 
 @app.command()
-@with_store_options
+@p.with_flags(p.store_flags)
 def ls(name: p.CatalogName = None, as_json: p.AsJson = False, **where: Any) -> None:
     """List the versions of the models."""
+    from paceline.client.views import models_json
+    from paceline.data import store_at
     from paceline.store.metrics import describe as in_words
-    from paceline.whereabouts import store_at
 
-    models = store_at(where).models
-    versions = models.versions(name and models.find(name).name)
-    aliases = {each: models.aliases(each) for each in {version.name for version in versions}}
-    named = [[a for a, n in aliases[v.name].items() if n == v.number] for v in versions]
+    listed = models_json(store_at(where), name)
     if as_json:
-        text.print_json(
-            [{**to_json(v), "aliases": a} for v, a in zip(versions, named, strict=True)]
-        )
+        text.print_json(listed)
         return
     rows = [
         (
-            *(v.name, v.number, ",".join(own) or None, v.about.get("run"), byte_size(v.size)),
-            *(text.age(v.time), in_words(v.about.get("metrics", {})) or None),
+            *(v["name"], v["number"], ",".join(v["aliases"]) or None, v["about"].get("run")),
+            *(byte_size(v["size"]), text.age(v["time"])),
+            in_words(v["about"].get("metrics", {})) or None,
         )
-        for v, own in zip(versions, named, strict=True)
+        for v in listed
     ]
     print(text.table([("NAME", "VERSION", "ALIASES", "RUN", "SIZE", "AGE", "METRICS"), *rows]))
 
 
 @app.command()
-@with_store_options
+@p.with_flags(p.store_flags)
 def describe(reference: p.Reference, as_json: p.AsJson = False, **where: Any) -> None:
     """Show a version's metrics, hyperparameters, code, data and files."""
+    from paceline.data import store_at
     from paceline.store.metrics import describe as in_words
-    from paceline.whereabouts import store_at
 
     version = (models := store_at(where).models).find(reference)
     facts, about = _facts(models, version), version.about
@@ -100,7 +96,7 @@ def describe(reference: p.Reference, as_json: p.AsJson = False, **where: Any) ->
 
 
 @app.command()
-@with_store_options
+@p.with_flags(p.store_flags)
 def alias(
     reference: p.Reference,
     name: Annotated[str, Argument(metavar="ALIAS", help="Such as production.")],
@@ -115,7 +111,7 @@ def alias(
 
 
 @app.command()
-@with_store_options
+@p.with_flags(p.store_flags)
 def pull(
     reference: p.Reference, folder: Annotated[str, Argument(metavar="DIR")], **where: Any
 ) -> None:
@@ -126,7 +122,7 @@ def pull(
 
 
 @app.command()
-@with_store_options
+@p.with_flags(p.store_flags)
 def rm(reference: p.Reference, every: p.Every = False, **where: Any) -> None:
     """Delete a version, with its aliases. Its number is never used again."""
     from paceline import models
@@ -136,7 +132,7 @@ def rm(reference: p.Reference, every: p.Every = False, **where: Any) -> None:
 
 
 @app.command()
-@with_store_options
+@p.with_flags(p.store_flags)
 def export(
     reference: p.Reference,
     to: Annotated[str | None, Option(metavar="URL", help="[default: $MLFLOW_TRACKING_URI]")] = None,

@@ -1,14 +1,13 @@
 """`paceline notebook`."""
 
 import contextlib
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 from typer import Argument, Option
 
 from paceline.cli import parameters as p
 from paceline.cli import text
-from paceline.cli.cluster_options import with_cluster_options, with_namespace_options
 from paceline.errors import InvalidValue
 
 if TYPE_CHECKING:
@@ -23,14 +22,12 @@ _Name = Annotated[
 
 
 @app.command()
-@with_cluster_options
-def start(
-    name: _Name = None, secret: p.Secrets = None, store: p.StoreUrl = None, **cluster: Any
-) -> None:
+@p.with_flags(lambda: p.job_flags("secrets") | p.backend_flags())
+def start(name: _Name = None, store: p.StoreUrl = None, **cluster: Any) -> None:
     """Start a notebook, and wait until it answers."""
     from paceline.workspace import notebooks
 
-    place, settings = _place({**cluster, "secrets": secret}, store)
+    place, settings = cluster_and_settings({**cluster, "store": store})
     notebooks.start(place, name := _checked(name), settings)
     print(
         f"the notebook {name} is ready in {place.namespace}. Next: paceline notebook connect {name}"
@@ -38,7 +35,7 @@ def start(
 
 
 @app.command()
-@with_namespace_options
+@p.with_flags(p.namespace_flags)
 def connect(
     name: _Name = None,
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="[default: any]")] = 0,
@@ -50,7 +47,7 @@ def connect(
     from paceline.kubeflow.api_objects import name_of
     from paceline.workspace import notebooks
 
-    place, own = _place(cluster)[0], _checked(name)
+    place, own = cluster_and_settings(cluster)[0], _checked(name)
     with (
         contextlib.suppress(KeyboardInterrupt),
         Forwarder(
@@ -63,23 +60,23 @@ def connect(
 
 
 @app.command()
-@with_namespace_options
+@p.with_flags(p.namespace_flags)
 def stop(name: _Name = None, **cluster: Any) -> None:
     """Delete a notebook's pod. Its files, and the jobs that it has sent, stay."""
     from paceline.workspace import notebooks
 
-    notebooks.stop(_place(cluster)[0], name := _checked(name))
+    notebooks.stop(cluster_and_settings(cluster)[0], name := _checked(name))
     print(f"stopped {name}")
 
 
 @app.command()
-@with_namespace_options
+@p.with_flags(p.namespace_flags)
 def ls(as_json: p.AsJson = False, **cluster: Any) -> None:
     """List the notebooks of a namespace."""
     from paceline.common.records import to_json
     from paceline.workspace import notebooks
 
-    found = notebooks.listed(_place(cluster)[0])
+    found = notebooks.listed(cluster_and_settings(cluster)[0])
     if as_json:
         text.print_json([to_json(each) for each in found])
         return
@@ -96,12 +93,12 @@ def ls(as_json: p.AsJson = False, **cluster: Any) -> None:
     print(text.table([("NAME", "READY", "AGE", "IMAGE", "OWNER"), *rows]))
 
 
-def _place(given: dict[str, Any], store: str | None = None) -> "tuple[Cluster, Settings]":
-    from paceline.client.placing import settings_for
+def cluster_and_settings(given: dict[str, Any]) -> "tuple[Cluster, Settings]":
+    """Return the Kubernetes cluster that the flags and the profile choose, and their settings."""
+    from paceline.client.configure import settings_for
     from paceline.kube.api import Cluster
 
-    own = {key: value for key, value in given.items() if key != "profile"}
-    settings = settings_for("k8s", store, given.get("profile"), own)
+    settings = cast("Settings", settings_for({**given, "on": "k8s"}))
     return Cluster(settings.context, settings.namespace), settings
 
 

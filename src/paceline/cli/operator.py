@@ -84,9 +84,10 @@ def run(
 
 
 def _home(namespace: str | None, watch: str | None, **more: str | None) -> str:
-    from paceline.client.profile import checked
+    from paceline.backends.kubernetes.settings import Settings
+    from paceline.client.configure import checked
     from paceline.operator.installation import DEFAULT_NAMESPACE
 
-    checked({"namespace": watch}, namespace="--watch")
-    checked({"namespace": namespace, **more})
+    checked(Settings, {"namespace": watch}, namespace="--watch")
+    checked(Settings, {"namespace": namespace, **more})
     return namespace or watch or DEFAULT_NAMESPACE

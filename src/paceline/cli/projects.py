@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from paceline.cli import parameters as p
 from paceline.cli import text
+from paceline.cli.notebooks import cluster_and_settings
 from paceline.common.console import tell
 from paceline.errors import InvalidValue
 
@@ -48,7 +49,8 @@ def create(
     context: p.KubeContext = None,
 ) -> None:
     """Make a project, or change what is given of one."""
-    from paceline.client.profile import checked
+    from paceline.backends.kubernetes.settings import Settings
+    from paceline.client.configure import checked
     from paceline.workspace import projects
     from paceline.workspace.project_objects import Project, namespace_of
 
@@ -56,7 +58,7 @@ def create(
     quota = {key: amount for key, amount in amounts.items() if amount is not None}
     wanted = Project(name, workspace, quota, pod_security, registry_login)
     of_store = {"storage_size": store_size, "storage_class": storage_class}
-    store = checked(of_store, storage_size="--store-size")
+    store = checked(Settings, of_store, storage_size="--store-size")
     if obstacle := projects.create(_cluster(context), wanted, store):
         tell(f"it has no store claim, since {obstacle}. Give --storage-class, or use a bucket.")
     print(f"the project {name} is the namespace {namespace_of(name)}")
@@ -159,8 +161,4 @@ def rm(
 
 
 def _cluster(context: str | None) -> "Cluster":
-    from paceline.client.profile import settings_from
-    from paceline.kube.api import Cluster
-
-    settings = settings_from({"context": context}, None, None)
-    return Cluster(settings.context, settings.namespace)
+    return cluster_and_settings({"kube_context": context})[0]

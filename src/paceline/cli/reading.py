@@ -68,7 +68,7 @@ def logs(
 
     run = get_run(name, store=store)
     status = run.status()
-    attempts = [] if status.is_waiting_for_pods else run._files.attempts.history()
+    attempts = [] if status.is_waiting_for_pods else run.files.attempts.history()
     sizes = [status.nodes * status.nproc, *(attempt.start.world_size for attempt in attempts)]
     if rank is not None and (status.is_manifest or rank >= max(sizes)):
         raise InvalidValue(f"{run.name} has no rank {rank}. Leave out --rank, or use --pod.")

@@ -7,7 +7,6 @@ import typer
 from typer import Argument, Option
 
 from paceline.cli import parameters as p
-from paceline.cli.cluster_options import with_store_options
 from paceline.common.console import tell
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ def ui(
         server.serve_forever()
 
 
-@with_store_options
+@p.with_flags(p.store_flags)
 def tensorboard(
     names: Annotated[
         list[str],
@@ -52,12 +51,12 @@ def tensorboard(
 
 
 def _folder(url: str, where: dict[str, Any]) -> "Folder":
-    from paceline.client.stores import claim_folder
+    from paceline.client.stores import folder_at
     from paceline.client.tensorboard import events_in
     from paceline.job.plan import CLAIM_SCHEME
     from paceline.store.folder import Folder
 
-    folder = claim_folder(url, where) if url.startswith(CLAIM_SCHEME) else Folder.at(url)
+    folder = folder_at(url, where) if url.startswith(CLAIM_SCHEME) else Folder.at(url)
     if not events_in(folder):
         tell(f"{folder} has no events yet. If none are to come, check its spelling.")
     return folder

@@ -1,14 +1,14 @@
 """Tables, durations and JSON for the terminal."""
 
-import json
-import math
 import time
 from collections.abc import Sequence
 from typing import Any
 
+from paceline.common.records import strict_json
+
 
 def print_json(value: Any, indent: int | None = 2) -> None:
-    print(json.dumps(_finite(value), indent=indent), flush=True)
+    print(strict_json(value, indent), flush=True)
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -31,12 +31,3 @@ def age(since: float) -> str:
 
 def moment(when: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

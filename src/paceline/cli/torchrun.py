@@ -54,13 +54,14 @@ def torchrun(call: typer.Context) -> None:
             nproc=given.nproc_per_node or 1,
             max_restarts=given.max_restarts and _number("--max-restarts", given.max_restarts),
             env={name: value for name, value in variables.items() if value},
+            nodes=1,
             on="local",
             detach=False,
         )
         raise typer.Exit(follower.follow(run, ranks=shown))
 
 
-def _parse(words: list[str]) -> argparse.Namespace:
+def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="paceline torchrun", description=torchrun.__doc__)
     for name in (*_USED, *_NEEDLESS, *_WITHOUT_EFFECT, *_SWITCHES):
         spellings = (_SHORT.get(name), f"--{name}", f"--{name.replace('-', '_')}")
@@ -72,7 +73,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
             parser.add_argument(*flags, default=variable or None, metavar="VALUE")
     parser.add_argument("training_script")
     parser.add_argument("training_script_args", nargs=argparse.REMAINDER)
-    return parser.parse_args(words)
+    return parser.parse_args(argv)
 
 
 def _check_it_is_one_node(given: argparse.Namespace) -> None:

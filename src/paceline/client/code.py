@@ -6,12 +6,11 @@ import os
 import re
 from pathlib import Path
 
-from paceline.backends.kubernetes.launcher_job import script_of
 from paceline.common.console import listed, tell
 from paceline.common.python_code import imported_modules
 from paceline.common.redaction import looks_secret
 from paceline.errors import InvalidValue
-from paceline.job.spec import Job, Submission
+from paceline.job.spec import Job, Origin, Submission
 from paceline.store import code_archive, project
 from paceline.store.copying import copy_folder
 from paceline.store.runs import RunFolder, Store
@@ -22,7 +21,7 @@ _OF_THE_SHELL = re.compile(r"_|(OLD)?PWD|SHLVL|TERM|COLUMNS|LINES|(SSH|PACELINE|
 
 
 def code_files(job: Job, local: Store) -> dict[str, Path]:
-    """By their names in the archive."""
+    """Select the files of the job's code, by their names in the archive."""
     if not job.source.code:
         return {}
     root, includes = Path(job.source.code), [Path(path) for path in job.source.includes]
@@ -43,8 +42,8 @@ def code_files(job: Job, local: Store) -> dict[str, Path]:
     return named
 
 
-def first_snapshot(job: Job, local: Store) -> bytes | None:
-    return code_archive.pack(code_files(job, local)) if job.source.code else None
+def pack_code(job: Job, files: dict[str, Path]) -> bytes | None:
+    return code_archive.pack(files) if job.source.code else None
 
 
 def save_code(run: RunFolder, submission: Submission, code: bytes | None) -> None:
@@ -56,8 +55,8 @@ def save_code(run: RunFolder, submission: Submission, code: bytes | None) -> Non
         copy_folder(submission.warm_start, run.warm_start / submission.warm_start.name)
 
 
-def snapshot_if_changed(run: RunFolder, job: Job, files: dict[str, Path]) -> list[str]:
-    """For a resume. Returns a note for the user if anything has."""
+def save_code_if_changed(run: RunFolder, job: Job, files: dict[str, Path]) -> list[str]:
+    """Store the code again for a resume if it has changed, and return a note that says so."""
     if not job.source.code:
         return []
     archive = code_archive.code_archive(run.code)
@@ -68,8 +67,8 @@ def snapshot_if_changed(run: RunFolder, job: Job, files: dict[str, Path]) -> lis
     return [f"the code has changed since the last launch: {listed(changed)}."] if changed else []
 
 
-def with_inherited(job: Job, files: dict[str, Path]) -> Job:
-    """Note the variables that the code names or torch reads. Of a secret, only that it is set."""
+def with_inherited(job: Job, files: dict[str, Path]) -> Origin:
+    """Record the variables that the code names or torch reads. Of a secret, only that it is set."""
     named = set(_NAMED_VARIABLE.findall(_text_of(job, files)))
     inherited = {
         name: "" if looks_secret(name, value) else _digest(f"{job.plan.seed} {name} {value}")
@@ -77,7 +76,7 @@ def with_inherited(job: Job, files: dict[str, Path]) -> Job:
         if name in named or _BEARS_ON_TRAINING.fullmatch(name)
         if not _OF_THE_SHELL.fullmatch(name)
     }
-    return dataclasses.replace(job, source=dataclasses.replace(job.source, inherited=inherited))
+    return dataclasses.replace(job.source, inherited=inherited)
 
 
 def changed_variables(before: Job, now: Job) -> list[str]:
@@ -89,13 +88,12 @@ def changed_variables(before: Job, now: Job) -> list[str]:
         for name in sorted({*old, *new} - {*now.source.env, *now.source.secrets})
         if old.get(name) != new.get(name)
     ]
-    return [f"the environment has changed since the last launch: {listed(changes, 10)}."] * bool(
-        changes
-    )
+    note = f"the environment has changed since the last launch: {listed(changes, 10)}."
+    return [note] if changes else []
 
 
 def _digest(text: str) -> str:
-    """Short, so that it tells a change and does not give the value away."""
+    """The digest is short, so that it shows a change and does not give the value away."""
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:4]
 
 
@@ -112,7 +110,7 @@ def _included(path: Path, leave_out: list[Path]) -> list[Path]:
 def _check_nothing_is_lacking(job: Job, files: dict[str, Path], bulk: list[Path]) -> None:
     """A pod has only what is sent, so what the code is seen to need must be among that."""
     root, sent = Path(job.source.code or ""), set(files.values())
-    if (script := script_of(job)) and script not in sent:
+    if (script := job.script) and script not in sent:
         raise InvalidValue(
             f"{script} would not be sent: an ignore file lists it, or it holds a credential. "
             "Take that out."
@@ -136,7 +134,7 @@ def _check_nothing_is_lacking(job: Job, files: dict[str, Path], bulk: list[Path]
 
 
 def _text_of(job: Job, files: dict[str, Path]) -> str:
-    """The code, the settings and the arguments."""
+    """Join the code, the settings files and the arguments, to search them for names."""
     code = (path for path in files.values() if code_archive.is_code(path.name))
     texts = [path.read_text(errors="replace") for path in code if path.exists()]
     return "\0".join(["", *job.plan.program.args, *texts, ""])

@@ -1,15 +1,15 @@
 """Find runs by their names, wherever they are."""
 
 import contextlib
-import os
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
-from paceline.backends.base import Backend
-from paceline.backends.host.backend import LocalBackend, stored_status
+from paceline.backends.base import Backend, Handle
 from paceline.backends.lock import run_named
-from paceline.backends.trial import TrialBackend
+from paceline.backends.status import stored_status
+from paceline.backends.table import backend_of
+from paceline.client.locations import PathLike, is_remote, local_store
 from paceline.client.run import Run
 from paceline.errors import (
     InvalidCall,
@@ -23,28 +23,27 @@ from paceline.job.names import dns_safe
 from paceline.job.status import RunStatus
 from paceline.store.runs import RunFolder, Store
 
-if TYPE_CHECKING:
-    from paceline.backends.kubernetes.pvc import Home
-
-PathLike = str | os.PathLike[str]
+_Opened = tuple[Backend[Any], Handle]
 
 
 def get_run(name: str | int, *, store: PathLike | None = None) -> Run:
-    """By its name or its number. `NAME.3` is a trial of a search.
+    """Find a run by its name or its number. `NAME.3` is a trial of a search.
 
     A prefix that fits only one finds a run too, but that can then only be read.
     """
-    name = str(name)
     if not is_remote(store):
-        return _located(local_store(store), name, _backend_of)
-
+        return _located(local_store(store), str(name), _open_entry)
     with store_errors():
-        home = _home_at(str(store))
-        return _located(home.store, name, lambda files: _backend_in(home, files))
+        backend = _backend_at_url(str(store))
+        found = backend.shared_store(to_write=False)
+        return _located(found, str(name), lambda files: _open_stored(backend, files))
 
 
 def get_run_to_move(name: str, store: str | None) -> tuple[Run, str | None]:
-    """For `resume`, whose URL says where a run of this machine should go, or else where one is."""
+    """Return a run to resume, and the store that it should move to.
+
+    A URL says where a run of this machine should go, or else where to find the run.
+    """
     if not is_remote(store):
         return get_run(name, store=store), None
     try:
@@ -56,21 +55,22 @@ def get_run_to_move(name: str, store: str | None) -> tuple[Run, str | None]:
 def list_runs(
     store: PathLike | None = None, on_error: Callable[[PacelineError], None] = lambda _: None
 ) -> list[RunStatus]:
-    """Oldest first. One run that cannot be read does not hide the others."""
+    """Return the runs' statuses, oldest first. A run that cannot be read goes to `on_error`."""
     statuses: list[RunStatus] = []
     if is_remote(store):
         with store_errors():
-            home = _home_at(str(store))
-            for files in (run for run in home.store.runs() if not run.pointer.read()):
+            backend = _backend_at_url(str(store))
+            runs = backend.shared_store(to_write=False).runs()
+            for files in (run for run in runs if not run.pointer.read()):
                 try:
-                    statuses.append(Run(_backend_in(home, files)).status())
+                    statuses.append(Run(*_open_stored(backend, files)).status())
                 except PacelineError as error:
                     on_error(error)
     else:
-        silent: set[str | None] = set()
-        for files in local_store(store).runs():
+        unreachable: set[str | None] = set()
+        for entry in local_store(store).runs():
             try:
-                statuses.append(_status_for_a_list(files, silent, on_error))
+                statuses.append(_status_for_a_list(entry, unreachable, on_error))
             except UsageError as error:
                 on_error(error)
     return sorted(statuses, key=lambda status: status.created)
@@ -87,24 +87,11 @@ def forget(name: str, *, store: PathLike | None = None) -> str:
     return entry.name
 
 
-def remote_store(url: str) -> Store:
-    return _home_at(url).store
+def store_at_url(url: str) -> Store:
+    return _backend_at_url(url).shared_store(to_write=False)
 
 
-def is_remote(location: object) -> bool:
-    return "://" in str(location) and not str(location).startswith("file://")
-
-
-def local_store(location: PathLike | None) -> Store:
-    if is_remote(url := Store.location(location)):
-        raise InvalidValue(
-            f"the store {url} is no folder on this machine, which a local run needs. For a "
-            "cluster, give it by --store together with --on k8s."
-        )
-    return Store(url)
-
-
-def _located(store: Store, name: str, backend_of: Callable[[RunFolder], Backend]) -> Run:
+def _located(store: Store, name: str, open_run: Callable[[RunFolder], _Opened]) -> Run:
     place, is_exact, named = "", True, run_named(store, name)
     if re.fullmatch(r"[0-9]{1,12}", name) and (numbered := _by_number(store, int(name))):
         files, place = numbered
@@ -121,19 +108,19 @@ def _located(store: Store, name: str, backend_of: Callable[[RunFolder], Backend]
             (files, is_exact), place = _find(store, trial[1]), trial[2]
     else:
         files, is_exact = _find(store, name)
-    backend, guessed_from = backend_of(files), None if is_exact else name
+    run = Run(*open_run(files), guessed_from=None if is_exact else name)
     if not place:
-        return Run(backend, guessed_from)
-    with store_errors():  # of the draws in one place, the last is the trial
-        wanted, exact = f"{files.name}.{place}.", backend.files.trial(f"{files.name}.{place}")
-        own = [run for run in backend.files.trials() if f"{run.name}.".startswith(wanted)]
-    if not own:
+        return run
+    with store_errors():  # a rejected trial is drawn again, and the last draw is the one meant
+        wanted = f"{files.name}.{place}."
+        draws = [each.name for each in run.files.trials() if f"{each.name}.".startswith(wanted)]
+    if not draws:
         raise UsageError(f"{files.name} has started no trial {place}. `describe` lists its trials.")
-    return Run(TrialBackend(backend, own[-1] if name.isdigit() else exact), guessed_from)
+    return run.trial(draws[-1] if name.isdigit() else f"{files.name}.{place}")
 
 
 def _by_number(store: Store, number: int) -> tuple[RunFolder, str] | None:
-    """The run, and the place of the trial if the number is that of one."""
+    """Return the run, and the trial's index in it if the number is a trial's."""
     fitting = []
     for run in store.runs():
         with contextlib.suppress(UsageError):
@@ -148,7 +135,7 @@ def _by_number(store: Store, number: int) -> tuple[RunFolder, str] | None:
 
 
 def _find(store: Store, name: str) -> tuple[RunFolder, bool]:
-    """The run, and whether that is exactly its name."""
+    """Return the run, and True if that is exactly its name."""
     if named := run_named(store, name):
         return named, True
     alike = store.run(dns_safe(name))
@@ -156,55 +143,43 @@ def _find(store: Store, name: str) -> tuple[RunFolder, bool]:
     return alike if is_alike else store.find(name), False
 
 
-def _backend_of(entry: RunFolder) -> Backend:
-    if (pointer := entry.pointer.read()) is None:
-        return LocalBackend(entry)
-    from paceline.backends.kubernetes.backend import ClusterBackend
-    from paceline.backends.kubernetes.pvc import Home
-
-    return ClusterBackend(entry.name, Home(pointer), entry)
-
-
 def _status_for_a_list(
-    entry: RunFolder, silent: set[str | None], on_error: Callable[[PacelineError], None]
+    entry: RunFolder, unreachable: set[str | None], on_error: Callable[[PacelineError], None]
 ) -> RunStatus:
     """A cluster is asked only about runs that were last seen active, until it fails to answer."""
-    if entry.pointer.read() is None:
-        return LocalBackend(entry).status()
     last = stored_status(entry)
-    if last.state.is_active and last.cluster not in silent:
-        try:
-            return Run(_backend_of(entry)).status()
-        except PacelineError as error:
-            silent |= {last.cluster} if isinstance(error, Unreachable) else set()
-            on_error(PacelineError(f"{entry.name} is shown as last seen: {error}"))
-    return last
+    if not last.state.is_active or last.cluster in unreachable:
+        return last
+    try:
+        return Run(*_open_entry(entry)).status()
+    except PacelineError as error:
+        if last.cluster is None:
+            raise
+        if isinstance(error, Unreachable):
+            unreachable.add(last.cluster)
+        on_error(PacelineError(f"{entry.name} is shown as last seen: {error}"))
+        return last
 
 
-def _home_at(url: str) -> "Home":
-    """A claim is looked for where the profile, or else the kubeconfig, points."""
-    from paceline.backends.kubernetes.pvc import Home
-    from paceline.client.profile import settings_from
-    from paceline.store.runs import Pointer
+def _backend_at_url(url: str) -> Backend[Any]:
+    from paceline.client.configure import backend_for  # needs pydantic
 
-    return Home(Pointer(url, settings_from({"store": url}, None, None).given()))
+    return backend_for({"store": url})
 
 
-def _backend_in(home: "Home", files: RunFolder) -> Backend:
-    from paceline.backends.kubernetes.backend import ClusterBackend
-    from paceline.backends.kubernetes.pvc import Home
-    from paceline.store.runs import Pointer
+def _open_entry(entry: RunFolder) -> _Opened:
+    backend = backend_of(entry)
+    return backend, backend.handle(entry)
 
+
+def _open_stored(backend: Backend[Any], files: RunFolder) -> _Opened:
+    """Open a run that was found in a backend's store. This machine may have an entry for it."""
     placement = files.read_job().get("cluster")
     if (moved := files.pointer.read()) or not placement:
         raise UsageError(f"{files.name} has moved to {moved.store if moved else 'another store'}.")
-    entry = local_store(None).run(files.name)
-    if (
-        entry.pointer.read()
-        and (entry.read_job().get("cluster") or {}).get("id") == placement["id"]
-    ):
-        return _backend_of(entry)
-    # Whoever sent it may have another name for the context.
-    here = home.settings.given() if home.settings.claim else {"context": home.settings.context}
-    pointer = Pointer(home.pointer.store, {**placement["settings"], "context": None, **here})
-    return ClusterBackend(files.name, Home(pointer), None)
+    entry = backend.local.run(files.name)
+    known = entry.read_job().get("cluster") if entry.pointer.read() else None
+    if known and known["id"] == placement["id"]:
+        return _open_entry(entry)
+    own = backend.for_stored_run(placement["settings"])
+    return own, Handle(own.shared_store(to_write=False).run(files.name), None)

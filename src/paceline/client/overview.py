@@ -3,25 +3,25 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
 
-from paceline.backends.host.backend import LocalBackend, stored_status
-from paceline.client.lookup import local_store
-from paceline.common.records import to_json
+from paceline.backends.base import Handle
+from paceline.backends.status import stored_status
+from paceline.backends.table import backend_at
+from paceline.client.locations import local_store
 from paceline.errors import PacelineError
 from paceline.job.status import RunStatus
 from paceline.store.runs import RunFolder, Store
 
 
 class LastSeen:
-    """For asking again and again: a run at rest is read again only when its status is written."""
+    """A list of runs for polling. A run at rest is read again only when its status changes."""
 
     def __init__(self, location: str | None) -> None:
         self.store = local_store(location)
         self._resting: dict[str, tuple[object, RunStatus]] = {}
 
     def statuses(self, on_error: Callable[[str], None]) -> list[RunStatus]:
-        """One run that cannot be read does not hide the others."""
+        """Return every run's status. One that cannot be read goes to `on_error`."""
         statuses, resting = [], {}
         runs = self.store.folder / "runs"
         for name in runs.names():
@@ -41,15 +41,17 @@ class LastSeen:
     def status(self, name: str) -> RunStatus | None:
         if not (entry := self._entry(name)):
             return None
-        return stored_status(entry) if entry.pointer.read() else LocalBackend(entry).status()
+        if entry.pointer.read():
+            return stored_status(entry)
+        return backend_at(None, self.store).observe(Handle(entry, entry))
 
     def identity(self, name: str) -> object:
-        """It changes when the run moves, and when another takes its name."""
+        """Return a value that changes when the run moves, or another takes its name."""
         entry = self._entry(name)
         return entry and (entry.pointer.read(), stored_status(entry).created)
 
-    def far_stores(self) -> dict[str, Callable[[], Store]]:
-        """Those that the runs on clusters point to, by their labels. None is contacted yet."""
+    def remote_stores(self) -> dict[str, Callable[[], Store]]:
+        """Return the stores of runs on clusters, by their labels. None is contacted yet."""
         found: dict[str, Callable[[], Store]] = {}
         for entry in self.store.runs():
             try:
@@ -57,25 +59,13 @@ class LastSeen:
             except PacelineError:
                 continue  # the list of runs tells of it
             if pointer and pointer.store and pointer.settings:
-                from paceline.backends.kubernetes.pvc import Home
-
-                home = Home(pointer)
-                label = f"{pointer.store} in {home.label}" if home.settings.claim else pointer.store
-                found[label] = functools.partial(getattr, home, "store")
+                backend = backend_at(pointer, self.store)
+                found[backend.store_label] = functools.partial(backend.shared_store, to_write=False)
         return found
 
     def _entry(self, name: str) -> RunFolder | None:
         is_plain = name and "/" not in name and not name.startswith(".")
         return entry if is_plain and (entry := self.store.run(name)).exists() else None
-
-
-def models_json(store: Store) -> list[dict[str, Any]]:
-    versions = store.models.versions()
-    aliases = {name: store.models.aliases(name) for name in {each.name for each in versions}}
-    return [
-        {**to_json(v), "aliases": [a for a, n in aliases[v.name].items() if n == v.number]}
-        for v in versions
-    ]
 
 
 def _stamp(folder: str) -> object:

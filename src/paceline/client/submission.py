@@ -1,22 +1,32 @@
-"""`submit`: from a target and options to a run that has started."""
+"""`submit` and `render`: from a target and options to a run, or to what would be sent for one."""
 
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-from paceline.backends.host.backend import LocalBackend
-from paceline.client.lookup import PathLike, is_remote, local_store
+from paceline.backends.table import FORMS
+from paceline.calls.call import pack
+from paceline.client.checkpoints import with_warm_start
+from paceline.client.code import code_files, pack_code
+from paceline.client.configure import configure
+from paceline.client.locations import PathLike
 from paceline.client.run import Run
+from paceline.client.starting import start
+from paceline.common.records import Json
 from paceline.errors import InvalidValue, store_errors
+from paceline.frontends.compose import Module, compose, kind_of
 from paceline.job.names import dns_safe
-from paceline.job.options import Options
-
-if TYPE_CHECKING:
-    from paceline.job.spec import Submission
+from paceline.job.spec import Submission
 
 Target = PathLike | Sequence[str] | Callable[..., object]
+
+
+class Rendered(NamedTuple):
+    objects: list[Json]
+    notes: list[str]
+    """What does not carry over into the form."""
 
 
 def submit(
@@ -27,109 +37,64 @@ def submit(
     kwargs: Mapping[str, Any] | None = None,
     module: bool = False,
     name: str | None = None,
-    nproc: int | str | None = None,
-    nodes: int | str | None = None,
-    max_restarts: int | None = None,
-    seed: int | None = None,
-    test: bool = False,
-    config: Sequence[str] = (),
-    env: Mapping[str, str] | None = None,
-    secrets: Sequence[str] = (),
-    mounts: Sequence[str] = (),
-    entrypoint: str | None = None,
-    hang_timeout: float | None = None,
-    keep_checkpoints: int | None = None,
-    spawn: bool = False,
-    snapshots: bool = True,
-    deterministic: bool = False,
-    include: Sequence[PathLike] = (),
-    data: Sequence[str] = (),
-    paused: bool = False,
-    on: str | None = None,
-    store: PathLike | None = None,
-    profile: str | None = None,
     detach: bool = True,
-    **cluster: Any,
+    **options: Any,
 ) -> Run:
     """Start a script, a config, a manifest or a function, as `paceline run` does, and return.
 
-    A list of words is a command, and with `module` the target names a module, as after -m. A
-    function is called in every rank with `args` and `kwargs`. `cluster` takes the keys of a
-    profile, with `kube_context` for `context`. With `detach=False`, a local run is killed if this
-    process ends first.
+    A list of strings is a command, and with `module` the target names a module, as after -m. A
+    function is called in every rank with `args` and `kwargs`. With `detach=False`, a local run is
+    killed if this process ends first.
+
+    `options` are the flags of `paceline run` and the keys of a profile, such as `nproc=2`,
+    `env={"A": "1"}`, `on=`, `store=` and `profile=`. A profile's `context` is `kube_context` here.
     """
-    from paceline.client.placing import note_unused, ranks_on_a_node, settings_for
-    from paceline.client.trials import with_warm_start
-
-    settings = settings_for(on, store, profile, cluster)
-    if isinstance(args, str):
-        raise InvalidValue(f"args is one string. Give a list, such as args=[{args!r}].")
-    is_sent = settings.on == "k8s"
-    local = local_store(None if is_sent and is_remote(store) else store)
-    options = Options(
-        args=() if callable(target) else args,
-        nproc=ranks_on_a_node(nproc, settings),
-        nodes=nodes,
-        max_restarts=max_restarts,
-        seed=seed,
-        test=test,
-        hang_timeout=hang_timeout,
-        keep_checkpoints=keep_checkpoints,
-        spawn=spawn,
-        snapshots=snapshots,
-        deterministic=deterministic,
-        config=config,
-        env=env or {},
-        secrets=[*secrets, *settings.secrets],
-        mounts=mounts,
-        entrypoint=entrypoint,
-        includes=[os.fspath(path) for path in include],
-        data=data,
-        paused=paused,
-        has_gpus=bool(settings.gpus) if is_sent else None,
-    )
+    wanted, folder = _target(target, module), None if context is None else Path(context)
+    if kwargs and not callable(wanted):
+        raise InvalidValue("kwargs are for a function. Give a script its arguments by args.")
+    chosen, backend = configure({**options, "args": args}, kind_of(wanted, folder))
     with store_errors():
-        submission = with_warm_start(
-            composed_from(target, context, options, name, args, kwargs, module), local
-        )
-    if not is_sent:
-        note_unused(cluster)
-        run = Run(LocalBackend.create(local, submission, given=name, detach=detach))
-        if submission.job.plan.suspended:  # it counts as active until its controller has looked
-            run.wait()
-        return run
-    from paceline.backends.kubernetes import submission as sending
-    from paceline.client.placing import for_cluster
-    from paceline.common.process import interruptible
-
-    submission, settings = for_cluster(submission, options, settings, cluster)
-    with interruptible(), store_errors():
-        return Run(sending.create(local, submission, settings, name))
+        if callable(wanted):
+            call = pack(wanted, args, kwargs or {})
+            submission = compose(wanted, folder, dataclasses.replace(chosen, args=()))
+            submission = dataclasses.replace(submission, call=call)
+        else:
+            submission = with_warm_start(compose(wanted, folder, chosen), backend.local)
+        submission = dataclasses.replace(_named(submission, name), detach=detach)
+        return Run(backend, start(backend, submission, chosen, name))
 
 
-def composed_from(
-    target: Target,
-    context: PathLike | None,
-    options: Options,
-    name: str | None,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    is_module: bool = False,
-) -> "Submission":
-    from paceline.frontends.compose import Module, compose
+def render(
+    target: PathLike,
+    context: PathLike | None = None,
+    *,
+    to: str,
+    name: str | None = None,
+    **options: Any,
+) -> Rendered:
+    """Return the objects that would be sent, in the form `to`, and start nothing."""
+    if to not in FORMS:
+        raise InvalidValue(f"--to is '{to}'. Give one of {', '.join(FORMS)}.")
+    path, folder = Path(target), None if context is None else Path(context)
+    kind = kind_of(path, folder)
+    chosen, backend = configure({**options, "on": FORMS[to]}, kind)
+    if kind == "manifest":
+        return Rendered(*backend.render_manifest(path, chosen, name, to))
+    submission = backend.fit(_named(compose(path, folder, chosen), name), chosen)
+    code = pack_code(submission.job, code_files(submission.job, backend.local))
+    request = backend.render(submission, code, to)
+    return Rendered(request.objects, request.notes)
 
-    folder = None if context is None else Path(context)
-    if callable(target):
-        from paceline.calls.call import pack
 
-        call = pack(target, args, kwargs or {})
-        submission = dataclasses.replace(compose(target, folder, options), call=call)
-    elif not isinstance(target, str | os.PathLike | list | tuple):
+def _target(
+    target: Target, is_module: bool
+) -> Path | Module | Sequence[str] | Callable[..., object]:
+    if callable(target) or isinstance(target, list | tuple):
+        return target
+    if not isinstance(target, str | os.PathLike):
         raise InvalidValue(f"submit takes a function, a file's path or a command, not {target!r}.")
-    elif kwargs:
-        raise InvalidValue("kwargs are for a function. Give a script its words by args.")
-    elif isinstance(target, list | tuple):
-        submission = compose(target, folder, options)
-    else:
-        submission = compose(Module(str(target)) if is_module else Path(target), folder, options)
+    return Module(str(target)) if is_module else Path(target)
+
+
+def _named(submission: Submission, name: str | None) -> Submission:
     return submission if name is None else submission.with_job(name=dns_safe(name), given_name=name)

@@ -21,15 +21,15 @@ _REFRESH_SECONDS = 10.0
 
 
 def serve(runs: Sequence[Run | Folder], port: int | None) -> int:
-    """TensorBoard's exit status, or 0 after Ctrl-C."""
+    """Run TensorBoard until it ends. Return its exit status, or 0 after Ctrl-C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="paceline-") as folder:
-        gathered = _Gathered(Path(folder), runs)
-        gathered.refresh()
-        words = ["--logdir", folder, "--host", "127.0.0.1", "--load_fast", "false"]
-        words += [] if port is None else ["--port", str(port)]
+        logdir = _Logdir(Path(folder), runs)
+        logdir.refresh()
+        argv = ["--logdir", folder, "--host", "127.0.0.1", "--load_fast", "false"]
+        argv += [] if port is None else ["--port", str(port)]
         server = subprocess.Popen(
-            [sys.executable, "-m", "tensorboard.main", *words],
+            [sys.executable, "-m", "tensorboard.main", *argv],
             preexec_fn=lambda: signal_me_when_parent_dies(signal.SIGTERM),
         )
         try:
@@ -37,7 +37,7 @@ def serve(runs: Sequence[Run | Folder], port: int | None) -> int:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     return server.wait(_REFRESH_SECONDS)
                 try:
-                    gathered.refresh()
+                    logdir.refresh()
                 except PacelineError as error:
                     tell(str(error))
         except KeyboardInterrupt:
@@ -47,7 +47,7 @@ def serve(runs: Sequence[Run | Folder], port: int | None) -> int:
             server.wait()
 
 
-class _Gathered:
+class _Logdir:
     def __init__(self, root: Path, shown: Sequence[Run | Folder]) -> None:
         self._root, self._runs = root, [each for each in shown if isinstance(each, Run)]
         self._folders = [each for each in shown if isinstance(each, Folder)]
@@ -55,10 +55,9 @@ class _Gathered:
 
     def refresh(self) -> None:
         with store_errors():
-            for files in (
-                each for run in self._runs for each in (run._files, *run._files.trials())
-            ):
-                self._gather(files, self._root / files.name)
+            for run in self._runs:
+                for files in (run.files, *run.files.trials()):
+                    self._gather(files, self._root / files.name)
             for folder in self._folders:
                 _follow(folder, self._root / folder.path.strip("/"))
 
@@ -73,13 +72,13 @@ class _Gathered:
 
 
 def events_in(folder: Folder) -> dict[str, int]:
-    """With their sizes, and the profiler's traces."""
+    """Return the sizes of the event files and profiler traces in a folder, by name."""
     sizes = folder.tree()
     return {n: sizes[n] for n in sizes if ("tfevents" in n or ".trace." in n) and is_inside(n)}
 
 
 def _follow(folder: Folder, place: Path) -> None:
-    """Such files only grow, so only what is new is read."""
+    """Copy the event files to `place`. They only grow, so only what is new is read."""
     for name, size in events_in(folder).items():
         (copy := place / name).parent.mkdir(parents=True, exist_ok=True)
         with copy.open("ab") as file:

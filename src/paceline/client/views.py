@@ -1,9 +1,9 @@
-"""A run as JSON and as short phrases. The command line and the dashboard show these."""
+"""Runs and models as JSON. The command line and the dashboard show these."""
 
 from typing import Any
 
-from paceline.backends.trial import trial_status
 from paceline.client.run import Run
+from paceline.client.trials import trial_status
 from paceline.common.records import to_json
 from paceline.errors import InvalidCall
 from paceline.job.status import RunStatus
@@ -11,6 +11,7 @@ from paceline.search.halving import Rungs
 from paceline.search.ranking import Standing, ranking, standing_of
 from paceline.store.attempts import Attempt, PodState
 from paceline.store.checkpoints import best_first
+from paceline.store.runs import Store
 
 
 def status_json(status: RunStatus) -> dict[str, Any]:
@@ -18,7 +19,7 @@ def status_json(status: RunStatus) -> dict[str, Any]:
 
 
 def run_json(run: Run, status: RunStatus) -> dict[str, Any]:
-    files = run._files
+    files = run.files
     plan, checkpoints = files.plan(), checkpoints_json(run)
     presences = files.presences.read(plan.launch).values() if status.state.is_active else ()
     launchers = {
@@ -45,7 +46,7 @@ def run_json(run: Run, status: RunStatus) -> dict[str, Any]:
 
 
 def checkpoints_json(run: Run) -> list[dict[str, Any]]:
-    """Of a search, those of every trial, with only the best of all marked so."""
+    """List the checkpoints. A search has those of all its trials, of which one is the best."""
     if trials := run.trials():
         best = best_first([each for trial in trials for each in trial.checkpoints()])[:1]
         return [
@@ -69,15 +70,15 @@ def checkpoints_json(run: Run) -> list[dict[str, Any]]:
 
 
 def standings(run: Run) -> list[Standing]:
-    """Best first. A single experiment is its own one trial."""
-    plan = run._files.plan()
+    """Rank the trials, best first. A single experiment is its own one trial."""
+    plan = run.files.plan()
     if plan.experiment is None:
         raise InvalidCall(f"{run.name} was not made from an experiment config, and has no trials.")
-    return ranking(run._files) if plan.search else [standing_of(run._files)]
+    return ranking(run.files) if plan.search else [standing_of(run.files)]
 
 
 def trials_json(run: Run, status: RunStatus | None = None) -> list[dict[str, Any]]:
-    status, experiment = status or run.status(), run._files.plan().experiment
+    status, experiment = status or run.status(), run.files.plan().experiment
     listed = []
     for each in standings(run):
         plan, saved = each.run.plan(), each.checkpoint
@@ -101,8 +102,8 @@ def trials_json(run: Run, status: RunStatus | None = None) -> list[dict[str, Any
 
 
 def ranks_json(run: Run, status: RunStatus) -> list[dict[str, Any]]:
-    """Those of the latest attempt: where each runs, or how it has ended."""
-    files, listed = run._files, []
+    """List the ranks of the latest attempt: where each runs, or how it has ended."""
+    files, listed = run.files, []
     for attempt in files.attempts.history()[-1:]:
         start, is_open = attempt.start, attempt.end is None and status.state.is_active
         presences = files.presences.read(start.launch) if is_open else {}
@@ -124,6 +125,15 @@ def ranks_json(run: Run, status: RunStatus) -> list[dict[str, Any]]:
                 for rank in start.ranks_of(member)
             ]
     return listed
+
+
+def models_json(store: Store, name: str | None = None) -> list[dict[str, Any]]:
+    versions = store.models.versions(name and store.models.find(name).name)
+    aliases = {each: store.models.aliases(each) for each in {v.name for v in versions}}
+    return [
+        {**to_json(v), "aliases": [a for a, n in aliases[v.name].items() if n == v.number]}
+        for v in versions
+    ]
 
 
 def _chosen(checkpoints: list[dict[str, Any]], mark: str) -> dict[str, Any] | None:

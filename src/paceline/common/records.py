@@ -24,6 +24,14 @@ def dump_json(value: Any, **options: Any) -> str:
         return json.dumps(_tagged(value), allow_nan=False, **options)
 
 
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """Format JSON for other programs. It has no NaN or Infinity, so those become strings."""
+    try:
+        return json.dumps(value, indent=indent, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=str), indent=indent)
+
+
 def load_json(text: bytes) -> Any:
     return json.loads(text, object_hook=_untagged if FLOAT_TAG.encode() in text else None)
 

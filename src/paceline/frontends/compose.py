@@ -20,27 +20,25 @@ from paceline.frontends.script import (
 )
 from paceline.job.options import Options
 from paceline.job.plan import DataMount
-from paceline.job.spec import Job, Submission
+from paceline.job.spec import Job, Submission, TargetKind
 from paceline.kubeflow.documents import is_manifest
 
-_WISH = re.compile(r"(?P<source>.+):(?P<path>(?:/(?!/)|\./)[^:]*)")
+_DATA = re.compile(r"(?P<source>.+):(?P<path>(?:/(?!/)|\./)[^:]*)")
 _SIGNED = re.compile(
     r"[?&][-\w]*(sig|signature|token|key|credential|password|auth)=", re.IGNORECASE
 )
 _TAKEN = ("/", "/bin", "/dev", "/etc", "/lib", "/opt", "/paceline", "/tmp", "/usr")
 
 
-def data_wishes(texts: Sequence[str], launch: int) -> list[DataMount]:
-    if isinstance(texts, str):
-        raise InvalidValue("data is one string. Give a list, such as data=['NAME:/data'].")
-    wishes: list[DataMount] = []
+def data_mounts(texts: Sequence[str], launch: int) -> list[DataMount]:
+    mounts: list[DataMount] = []
     for index, text in enumerate(texts):
         if looks_secret("", text) or _SIGNED.search(text):
             raise InvalidValue(
                 "a URL of --data holds a password or a signature, which would be stored with the "
                 "run. Store its files by `paceline data push NAME URL`, and give NAME."
             )
-        if not (parts := _WISH.fullmatch(text)):
+        if not (parts := _DATA.fullmatch(text)):
             raise InvalidValue(
                 f"--data {text} does not say where the files go. Write SOURCE:/PATH, or "
                 "SOURCE:./PATH for a place in the working folder."
@@ -48,15 +46,15 @@ def data_wishes(texts: Sequence[str], launch: int) -> list[DataMount]:
         path = os.path.normpath(parts["path"])
         if path in (*_TAKEN, ".") or path.startswith(("..", "/paceline/")):
             raise InvalidValue(f"--data cannot go to {parts['path']}. Give a folder of its own.")
-        if other := next((each for each in wishes if _overlap(each.path, path)), None):
+        if other := next((each for each in mounts if _overlap(each.path, path)), None):
             raise InvalidValue(
                 f"two --data go to {min(other.path, path)}. Give each its own folder."
             )
         source = parts["source"].removeprefix("file://")
         is_path = "://" not in source and ("/" in source or source.startswith((".", "~")))
         source = str(Path(source).expanduser().absolute()) if is_path else source
-        wishes.append(DataMount(source, path, launch, index))
-    return wishes
+        mounts.append(DataMount(source, path, launch, index))
+    return mounts
 
 
 def _overlap(one: str, other: str) -> bool:
@@ -97,7 +95,7 @@ def compose(
 
 
 def revise(job: Job, options: Options) -> Submission:
-    """The next launch of a stored job."""
+    """Return the next launch of a stored job, with the options applied."""
     if not Path(job.plan.workdir).is_dir():
         raise UsageError(
             f"{job.plan.workdir}, where {job.name} runs, is gone. Restore that folder."
@@ -105,12 +103,19 @@ def revise(job: Job, options: Options) -> Submission:
     plan = dataclasses.replace(
         job.plan, launch=job.plan.launch + 1, suspended=False, interrupted=False, shipped=None
     )
-    door = revise_manifest if job.manifest else revise_config if plan.experiment else revise_script
-    return _finished(door(dataclasses.replace(job, plan=plan, cluster=None), options), options)
+    frontend = (
+        revise_manifest if job.manifest else revise_config if plan.experiment else revise_script
+    )
+    return _finished(frontend(dataclasses.replace(job, plan=plan), options), options)
+
+
+def kind_of(target: object, context: Path | None) -> TargetKind:
+    documents = documents_of(target, context) if isinstance(target, Path) else []
+    return "manifest" if is_manifest(documents) else "config" if documents else "script"
 
 
 def documents_of(target: Path, context: Path | None) -> list[Document]:
-    """A script has none."""
+    """Return the YAML documents of a config or a manifest. A script has none."""
     _check_paths(target, context)
     if target.suffix.lower() not in (".yaml", ".yml", ".json"):
         return []
@@ -130,12 +135,12 @@ def _finished(submission: Submission, options: Options) -> Submission:
             "data pull URI claim://NAME/FOLDER`, or give the files by --mount."
         )
     if options.data:
-        wishes = data_wishes(options.data, job.plan.launch)
-        job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, data=wishes))
+        mounts = data_mounts(options.data, job.plan.launch)
+        job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, data=mounts))
     job, in_arguments = _without_secret_arguments(job)
     given = {
         **job.source.env,
-        **{name: str(value) for name, value in options.env.items()},
+        **{name: str(value) for name, value in (options.env or {}).items()},
         **in_arguments,
     }
     for name in (*given, *options.secrets):
@@ -161,9 +166,9 @@ def _finished(submission: Submission, options: Options) -> Submission:
             f"Run `export {missing[0]}=...` first."
         )
     env = {name: value for name, value in given.items() if name not in names}
-    if absent := next((path for path in options.includes if not Path(path).exists()), None):
+    if absent := next((path for path in options.include if not Path(path).exists()), None):
         raise InvalidValue(f"there is no {absent} to include. Check the path.")
-    includes = [*job.source.includes, *(os.path.abspath(path) for path in options.includes)]  # noqa: PTH100 - a link keeps its name
+    includes = [*job.source.includes, *(os.path.abspath(path) for path in options.include)]  # noqa: PTH100 - a link keeps its name
     source = dataclasses.replace(job.source, env=env, secrets=names, includes=includes)
     job = dataclasses.replace(job.suspended() if options.paused else job, source=source)
     secret_variables = {name: value or "" for name, value in values.items()}
@@ -171,7 +176,7 @@ def _finished(submission: Submission, options: Options) -> Submission:
 
 
 def _without_secret_arguments(job: Job) -> tuple[Job, dict[str, str]]:
-    """With the variables that carry them instead."""
+    """Take secrets out of the arguments. Return the environment variables that carry them."""
     args, variables = split_off_secrets(job.plan.program.args)
     count = sum(word.count(REDACTED) for word in args)
     needed = {f"{ARGUMENT_VARIABLE}{number + 1}" for number in range(count)}

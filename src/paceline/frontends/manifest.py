@@ -10,10 +10,11 @@ from pathlib import Path
 from paceline.common.yaml_file import Document, read_documents
 from paceline.errors import InvalidValue
 from paceline.job.names import dns_safe
-from paceline.job.options import Options
+from paceline.job.options import OPTIONS, Options
 from paceline.job.plan import Plan, Program
 from paceline.job.spec import Job, Mount, Origin, Submission, UserManifest
 from paceline.kubeflow.manifest import ReadManifest, read_manifest, with_options
+from paceline.kubeflow.pods import stage_of
 
 _TAKEN_IN = ("ConfigMap", "Secret", "PersistentVolumeClaim", "Namespace")
 
@@ -88,7 +89,7 @@ def _with_stand_ins(job: Job, options: Options) -> Job:
         entrypoint=entrypoint,
         nproc=options.nproc or job.manifest.nproc,
     )
-    last = job.stages()[-1].resource
+    last = stage_of(manifest.jobs[-1], False).resource
     fewest, most = last.elastic_range or (last.pod_count, last.pod_count)
     plan = dataclasses.replace(job.plan, nodes=last.pod_count, min_nodes=fewest, max_nodes=most)
     return dataclasses.replace(job, plan=plan, manifest=manifest)
@@ -107,18 +108,7 @@ def _mount(text: str) -> Mount:
 
 
 def _refuse_launcher_options(options: Options) -> None:
-    flags = {
-        "arguments after --": options.args or None,
-        "--config": options.config or None,
-        "--seed": options.seed,
-        "--test": options.test or None,
-        "--hang-timeout": options.hang_timeout,
-        "--keep-checkpoints": options.keep_checkpoints,
-        "--spawn": options.spawn or None,
-        "--no-snapshots": options.snapshots is False or None,
-        "--deterministic": options.deterministic or None,
-    }
-    if given := [flag for flag, value in flags.items() if value is not None]:
-        raise InvalidValue(
-            f"a manifest runs its own command, and takes no {given[0]}. Edit the file."
-        )
+    if refused := [name for name in options.given() if not OPTIONS[name].for_manifests]:
+        flag = OPTIONS[refused[0]].flag
+        what = flag.name if flag else "arguments after --"
+        raise InvalidValue(f"a manifest runs its own command, and takes no {what}. Edit the file.")

@@ -112,7 +112,7 @@ def _command(words: list[str], options: Options) -> Program:
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     is_found = shutil.which(words[0], path=path) or ("/" in words[0] and Path(words[0]).is_file())
     if (
-        not is_found and options.has_gpus is None and "PATH" not in options.env
+        not is_found and options.has_gpus is None and "PATH" not in (options.env or {})
     ):  # an image has others
         raise InvalidValue(
             f"there is no command '{words[0]}'. A script goes before --, and its arguments after."

@@ -203,6 +203,16 @@ class Plan:
     def most_pods(self) -> int:
         return max(self.pod_count, self.max_nodes)
 
+    @property
+    def node_failure_limit(self) -> int:
+        """A backend's limit for crashed launchers. The restart budget should end a job first."""
+        return self.most_pods * (self.max_restarts + 5)
+
+    @property
+    def node_grace_seconds(self) -> int:
+        """The time from SIGTERM to SIGKILL for a launcher, which has to outlive its ranks."""
+        return self.grace_seconds + 10
+
     def as_run_here(self) -> "Plan":
         """With the paths of the pod in place of those of the machine that sent it."""
         if self.shipped is None:

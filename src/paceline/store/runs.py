@@ -21,6 +21,7 @@ from paceline.store.trainings import Trainings
 from paceline.store.used_data import UsedDatasets
 
 HOME_VARIABLE = "PACELINE_HOME"
+CONTROLLER_LOG = "controller.log"
 JOB_FILE, _POINTER_FILE = "job.json", "pointer.json"
 
 
@@ -33,6 +34,7 @@ class Pointer:
     kubeconfig: str | None = None
     endpoint: str | None = None
     region: str | None = None
+    backend: str = "k8s"
 
 
 @dataclass(frozen=True)

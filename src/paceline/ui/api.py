@@ -1,4 +1,4 @@
-"""What the page asks for. Nothing here waits long for a cluster."""
+"""The JSON that the page asks for. Nothing here waits long for a cluster."""
 
 import collections
 import functools
@@ -6,21 +6,21 @@ import threading
 from collections.abc import Callable, Mapping
 
 from paceline.client import list_runs
-from paceline.client.lookup import is_remote
-from paceline.client.overview import LastSeen, models_json
+from paceline.client.locations import is_remote
+from paceline.client.overview import LastSeen
 from paceline.client.stores import chosen_store
-from paceline.client.views import status_json
+from paceline.client.views import models_json, status_json
 from paceline.common.records import Json
 from paceline.errors import ClusterError, InvalidValue, NotFound, PacelineError, Unreachable
 from paceline.job.status import RunStatus, describe_size
 from paceline.store.curves import Span
 from paceline.store.runs import Store
-from paceline.ui.errands import Errands, Latest, Pending
-from paceline.ui.opened import OpenRuns
+from paceline.ui.background import Latest, Pending, Tasks
+from paceline.ui.open_runs import OpenRuns
 
-PATIENCE_SECONDS = 1.5
+TIMEOUT_SECONDS = 1.5
 _STATUS_SECONDS, _LIST_SECONDS, _MODELS_SECONDS = 3.0, 10.0, 30.0
-_SECONDS_BEFORE_A_WORD = 5.0
+_SLOW_SECONDS = 5.0
 _IN_A_ROW = ("name", "number", "state", "step", "total_steps", "trials", "restarts", "created")
 
 
@@ -29,13 +29,13 @@ class Api:
         self._url = store
         self._local = None if is_remote(store) else LastSeen(store)
         self._label = str(self._local.store.folder) if self._local else str(store)
-        self._opened, self._errands = OpenRuns(store, self._identity), Errands()
+        self._opened, self._tasks = OpenRuns(store, self._identity), Tasks()
         self._listing = threading.Lock()
-        self._far_runs: Latest[tuple[list[RunStatus], list[str]]] = Latest(_LIST_SECONDS)
+        self._remote_runs: Latest[tuple[list[RunStatus], list[str]]] = Latest(_LIST_SECONDS)
         self._clusters: dict[str, Latest[list[str]]] = collections.defaultdict(
             lambda: Latest(_STATUS_SECONDS)
         )
-        self._far_models: dict[str, Latest[list[Json]]] = collections.defaultdict(
+        self._remote_models: dict[str, Latest[list[Json]]] = collections.defaultdict(
             lambda: Latest(_MODELS_SECONDS)
         )
 
@@ -67,10 +67,10 @@ class Api:
                 notices += self._renew_those_on_clusters(statuses)
             is_waiting = False
         else:
-            far = self._far_runs.look(self._list_far_runs)
-            statuses, errors = far.value or ([], [])
-            notices += [far.error] if far.error else errors
-            is_waiting = far.value is None and far.error is None
+            remote = self._remote_runs.look(self._list_remote_runs)
+            statuses, errors = remote.value or ([], [])
+            notices += [remote.error] if remote.error else errors
+            is_waiting = remote.value is None and remote.error is None
         rows = [_row(status) for status in statuses]
         return {"store": self._label, "runs": rows, "notices": notices, "is_waiting": is_waiting}
 
@@ -82,7 +82,7 @@ class Api:
                 active[status.cluster].append(status.name)
         for cluster, names in active.items():
             seen = self._clusters[cluster].look(functools.partial(self._ask_cluster, names))
-            if seen.error or seen.seconds_waited > _SECONDS_BEFORE_A_WORD:
+            if seen.error or seen.seconds_waited > _SLOW_SECONDS:
                 why = seen.error or "it is slow to answer. Check the network."
                 notices.append(f"The runs on {cluster} are shown as last seen: {why}")
             else:
@@ -100,7 +100,7 @@ class Api:
                 notices.append(f"{name} is shown as last seen: {error}")
         return notices
 
-    def _list_far_runs(self) -> tuple[list[RunStatus], list[str]]:
+    def _list_remote_runs(self) -> tuple[list[RunStatus], list[str]]:
         errors: list[str] = []
         return list_runs(self._url, lambda error: errors.append(str(error))), errors
 
@@ -128,16 +128,18 @@ class Api:
             self._label: lambda: chosen_store({"store": self._url}, to_write=False)
         }
         if self._local:
-            stores = self._local.far_stores()
+            stores = self._local.remote_stores()
             try:
                 models += [{**each, "store": None} for each in models_json(self._local.store)]
             except PacelineError as error:
                 notices.append(str(error))
         for label, store in stores.items():
-            far = self._far_models[label].look(functools.partial(_models_in, store))
-            models += [{**each, "store": label} for each in far.value or ()]
-            notices += [f"The models in {label} cannot be read: {far.error}"] * bool(far.error)
-            waiting += [label] * far.is_pending
+            remote = self._remote_models[label].look(functools.partial(_models_in, store))
+            models += [{**each, "store": label} for each in remote.value or ()]
+            notices += [f"The models in {label} cannot be read: {remote.error}"] * bool(
+                remote.error
+            )
+            waiting += [label] * remote.is_pending
         for model in models:
             run = str(model["about"].get("run") or "").partition(".")[0]
             status = self._last_seen(run)
@@ -145,13 +147,13 @@ class Api:
         return {"store": self._label, "models": models, "notices": notices, "waiting": waiting}
 
     def _ask(self, key: tuple[object, ...], work: Callable[[], Json]) -> Json:
-        answer: Json = self._errands.ask(key, work, PATIENCE_SECONDS)
+        answer: Json = self._tasks.ask(key, work, TIMEOUT_SECONDS)
         return answer
 
     def _last_seen(self, name: str) -> RunStatus | None:
         if self._local:
             return self._local.status(name)
-        statuses, _ = self._far_runs.look(self._list_far_runs).value or ([], [])
+        statuses, _ = self._remote_runs.look(self._list_remote_runs).value or ([], [])
         return next((status for status in statuses if status.name == name), None)
 
     def _identity(self, name: str) -> object:

@@ -2,8 +2,6 @@
 
 import contextlib
 import hmac
-import json
-import math
 import re
 import secrets
 import socketserver
@@ -15,9 +13,10 @@ from importlib import resources
 from typing import Any
 from urllib.parse import parse_qsl
 
+from paceline.common.records import strict_json
 from paceline.errors import ClusterError, InvalidValue, PacelineError, UsageError
 from paceline.ui.api import Api
-from paceline.ui.errands import Pending, explain
+from paceline.ui.background import Pending, explain
 
 DEFAULT_PORT = 8642
 
@@ -85,7 +84,7 @@ def listen(port: int | None, store: str | None) -> Dashboard:
 
 
 def _read_ahead(api: Api) -> None:
-    """While the user is still opening the browser, which will be told of any error."""
+    """List the runs while the user opens the browser. The page reports any error."""
     with contextlib.suppress(PacelineError, OSError):
         api.runs()
 
@@ -113,7 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(HTTPStatus.OK, *self.server.page)
         elif path.startswith("/api/"):
             status, answer = self._answer(path.removeprefix("/api/"), query)
-            self._send(status, "application/json", _encode(answer))
+            self._send(status, "application/json", strict_json(answer).encode())
         else:
             self._refuse(HTTPStatus.NOT_FOUND, "There is no such page. The dashboard is at /.")
 
@@ -123,7 +122,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = _only_get
 
     def _has_token(self, query: dict[str, str]) -> bool:
-        """Never in a cookie, which every other port of this machine would be sent too."""
+        """The token is never a cookie, since browsers send those to every port of a host."""
         given = query.get("token") or self.headers.get("Authorization", "").removeprefix("Bearer ")
         return hmac.compare_digest(given.encode(errors="replace"), self.server.token.encode())
 
@@ -153,7 +152,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Nothing, since a request's line may hold the token."""
+        """Log nothing, since a request line may hold the token."""
 
 
 def _status_for(error: Exception) -> HTTPStatus:
@@ -161,21 +160,5 @@ def _status_for(error: Exception) -> HTTPStatus:
         return HTTPStatus.BAD_REQUEST
     if isinstance(error, UsageError):
         return HTTPStatus.NOT_FOUND
-    is_far = isinstance(error, ClusterError)
-    return HTTPStatus.BAD_GATEWAY if is_far else HTTPStatus.INTERNAL_SERVER_ERROR
-
-
-def _encode(answer: dict[str, Any]) -> bytes:
-    try:
-        return json.dumps(answer, separators=(",", ":"), allow_nan=False).encode()
-    except ValueError:
-        return _encode(_spelled_out(answer))
-
-
-def _spelled_out(value: Any) -> Any:
-    """JSON has no NaN and no infinity, so they go as text."""
-    if isinstance(value, dict):
-        return {key: _spelled_out(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_spelled_out(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+    is_remote = isinstance(error, ClusterError)
+    return HTTPStatus.BAD_GATEWAY if is_remote else HTTPStatus.INTERNAL_SERVER_ERROR

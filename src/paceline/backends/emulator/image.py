@@ -17,9 +17,9 @@ from paceline.backends.host.sandbox import LOOPBACK, LOOPBACK_INTERFACE, Binding
 from paceline.common.determined import python_path_with_alias
 from paceline.common.redaction import SECRETS_VARIABLE
 from paceline.job.plan import OUTPUT_VARIABLE, RUN_FOLDER_VARIABLE
-from paceline.job.spec import Submission
+from paceline.job.spec import Job, Submission
 from paceline.kubeflow.model import Container
-from paceline.kubeflow.pods import Pod, Stage
+from paceline.kubeflow.pods import Pod, Stage, stage_of
 from paceline.store.runs import Store
 
 # Of the user's shell, these would mislead a pod, or lead its pip out of its own environment.
@@ -43,13 +43,19 @@ _ACTIVATION = re.compile(
 )
 
 
+def stages_of(job: Job) -> list[Stage]:
+    """Return the jobs of a manifest, in the order in which they run."""
+    assert job.manifest is not None
+    return [stage_of(each, job.plan.suspended) for each in job.manifest.jobs]
+
+
 class EmulatedImage:
     def __init__(self, submission: Submission, stage: Stage, store: Store, output: str) -> None:
         job, manifest = submission.job, submission.job.manifest
         assert manifest is not None
         self.label = stage.label
         self._stage, self._workdir, self._output = stage, job.plan.workdir, output
-        is_last = stage.label == job.stages()[-1].label
+        is_last = stage.label == stages_of(job)[-1].label
         self._entrypoint = manifest.entrypoint if is_last or stage.kind == "PyTorchJob" else []
         overrides = {**job.source.env, **submission.secret_variables}
         self.sources = Sources(manifest.config_maps, submission.secret_objects, overrides)
@@ -69,14 +75,14 @@ class EmulatedImage:
             pod, self.network.text(WORD_BREAK.join([*command, *container.args]))
         )
         text, replaced_tools = with_our_python(text, lambda path: bool(bindings.covering(path)))
-        words = [expand(word, variables) for word in text.split(WORD_BREAK)] if command else []
+        argv = [expand(word, variables) for word in text.split(WORD_BREAK)] if command else []
         cwd = str(Path("/", container.working_dir)) if container.working_dir else self._workdir
         if not bindings.covering(cwd) and not Path(cwd).is_dir():
             cwd = self._workdir
-        return Resolved(words, variables, bindings, cwd, replaced_tools)
+        return Resolved(argv, variables, bindings, cwd, replaced_tools)
 
     def has_program(self, resolved: Resolved) -> bool:
-        first = resolved.words[0]
+        first = resolved.argv[0]
         if "/" in first:
             path = str(Path(resolved.cwd, first))
             binding = resolved.bindings.covering(path)
@@ -93,7 +99,7 @@ class EmulatedImage:
         """A helper whose program only its image has."""
         is_init = container in pod.spec.init_containers and container.restart_policy != "Always"
         is_needed = is_init or container.name == pod.spec.main.name
-        return not resolved.words or not (is_needed or self.has_program(resolved))
+        return not resolved.argv or not (is_needed or self.has_program(resolved))
 
     def is_bound(self, binding: Binding) -> bool:
         """Whether scripts too find it at the pod's path."""
@@ -118,15 +124,15 @@ class EmulatedImage:
         if resolved.cwd != self._workdir or container.working_dir == self._workdir:
             host_cwd = resolved.bindings.on_host(resolved.cwd)
             host_cwd.mkdir(parents=True, exist_ok=True)
-        words = [rewrite_paths(word, links) for word in resolved.words]
+        argv = [rewrite_paths(word, links) for word in resolved.argv]
         declared = {name: rewrite_paths(text, links) for name, text in resolved.variables.items()}
         variables = self._variables(pod, declared, folder)
         if not sandbox.bubblewrap():
-            return Command(words, {**variables, "PWD": str(host_cwd)}, host_cwd)
+            return Command(argv, {**variables, "PWD": str(host_cwd)}, host_cwd)
         bound = [binding for binding in resolved.bindings.all if self.is_bound(binding)]
         cwd = rewrite_paths(resolved.cwd, links) if host_cwd != Path(resolved.cwd) else resolved.cwd
         wrapper = sandbox.wrapper(bound, pod.name, self.network.hosts, cwd, folder)
-        return Command([*wrapper, *words], variables, folder, is_wrapped=True)
+        return Command([*wrapper, *argv], variables, folder, is_wrapped=True)
 
     def _variables(self, pod: Pod, declared: dict[str, str], folder: Path) -> dict[str, str]:
         inherited = {k: v for k, v in os.environ.items() if not _NOT_INHERITED.fullmatch(k)}

@@ -6,10 +6,10 @@ import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from paceline.backends import strays
-from paceline.backends.host.process import Command, LocalContainer
+from paceline.backends.emulator.image import EmulatedImage
+from paceline.backends.host.process import ProcessGroup
 from paceline.common.process import as_status
 from paceline.job.status import PodStatus
 from paceline.kubeflow.model import Container
@@ -20,41 +20,29 @@ from paceline.store.logs import LogWriter
 from paceline.store.runs import RunFolder
 
 
-class Image(Protocol):
-    """What plays the image of a pod's containers."""
-
-    def command(self, pod: Pod, container: Container, uid: str, scratch: Path) -> Command | None:
-        """None for a container that is left out."""
-
-
 @dataclass(frozen=True)
 class Exit:
-    container: LocalContainer
+    container: ProcessGroup
     restart_in: float | None
 
 
 class LocalPod:
-    def __init__(
-        self, pod: Pod, run: RunFolder, image: Image, pump: LogPump, labelled: bool
-    ) -> None:
-        """`labelled` marks its lines of the log with the container's name."""
+    def __init__(self, pod: Pod, run: RunFolder, image: EmulatedImage, pump: LogPump) -> None:
         self.pod, self.phase = pod, PodPhase.PENDING
         self._uid, self._created_at = str(uuid.uuid4()), time.time()
         self.scratch = Path(tempfile.mkdtemp(prefix=strays.scratch_prefix(run)))
         self._terminate_at: float | None = None
         self._kill_at: float | None = None
         self._terminated: set[str] = set()
-        self._frozen_since: float | None = None
-        self.was_frozen = False
 
-        def containers(specs: list[Container]) -> list[LocalContainer]:
+        def containers(specs: list[Container]) -> list[ProcessGroup]:
             commands = ((s.name, image.command(pod, s, self._uid, self.scratch)) for s in specs)
             mark = f"{strays.run_mark(run)}.{self._uid}"
             return [
-                LocalContainer(
+                ProcessGroup(
                     name,
                     command,
-                    LogWriter(run.logs, pod.name, container=name if labelled else None),
+                    LogWriter(run.logs, pod.name, container=name),
                     pump,
                     mark,
                 )
@@ -124,23 +112,13 @@ class LocalPod:
     def was_terminated(self) -> bool:
         return self._kill_at is not None
 
-    def kill_if_frozen_for(self, seconds: float) -> None:
-        """A stopped launcher cannot watch for hangs, so this is its hang watch."""
-        if not seconds or not self._main or not self._main.is_frozen():
-            self._frozen_since = None
-            return
-        self._frozen_since = self._frozen_since or time.monotonic()
-        if time.monotonic() - self._frozen_since > seconds:
-            self.was_frozen = True
-            self._main.kill()
-
     @property
-    def _all(self) -> list[LocalContainer]:
+    def _all(self) -> list[ProcessGroup]:
         return [*self._init, *self._regular]
 
     @property
     def _is_over(self) -> bool:
-        def is_done(container: LocalContainer) -> bool:
+        def is_done(container: ProcessGroup) -> bool:
             return container.exit_code is not None and not self._restarts(container)
 
         has_failed_init = any(
@@ -148,7 +126,7 @@ class LocalPod:
         )
         return has_failed_init or all(map(is_done, self._regular))
 
-    def _restarts(self, container: LocalContainer) -> bool:
+    def _restarts(self, container: ProcessGroup) -> bool:
         policy = self.pod.spec.restart_policy
         if self.is_stopping or self.was_terminated:
             return False

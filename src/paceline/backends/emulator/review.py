@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from paceline.backends.emulator.image import EmulatedImage
+from paceline.backends.emulator.image import EmulatedImage, stages_of
 from paceline.backends.emulator.volumes import (
     FILLED_KINDS,
     SYSTEM_FOLDERS,
@@ -45,7 +45,7 @@ def review(submission: Submission, store: Store) -> str:
     keep_secret(submission.secret_texts())
     notes.rows["images"] = "this Python and your variables; what pip installs stays in the pod"
     errors = []
-    for index, stage in enumerate(stages := job.stages()):
+    for index, stage in enumerate(stages := stages_of(job)):
         image = EmulatedImage(submission, stage, store, f"{store.folder.path}/runs")
         is_needed = stage.kind == "PyTorchJob" or len(stages) == 1
         for problem in _review_pods(image, stage, notes, is_needed, follows_a_job=index > 0):
@@ -140,7 +140,7 @@ class ContainerReview:
 
     def _missing_program(self) -> Iterator[str]:
         resolved, wanted = self._resolved, self._container.working_dir
-        first, missing = resolved.words[0], missing_script(resolved, self._may_be_filled)
+        first, missing = resolved.argv[0], missing_script(resolved, self._may_be_filled)
         if not self._image.has_program(resolved):
             missing = PurePosixPath(resolved.cwd, first) if "/" in first else None
             if missing is None:
@@ -174,11 +174,11 @@ class ContainerReview:
         for flag in list(flags)[:_MOST_ABSENT_PATHS]:
             self._rows[flag.partition(":")[2]] = f"not on this machine: {flag} supplies it{fate}"
         for tool in sandbox.PACKAGE_MANAGERS:
-            if re.search(rf"(?<![-\w/.]){tool}\s+(?!run\b)", " ".join(resolved.words)):
+            if re.search(rf"(?<![-\w/.]){tool}\s+(?!run\b)", " ".join(resolved.argv)):
                 self._rows[tool] = "does nothing, since it would change this machine"
 
     def _note_processes(self) -> None:
-        here = TorchrunCommand(self._resolved.words)
+        here = TorchrunCommand(self._resolved.argv)
         if not here.uses_torchrun or self._stage.kind == "Job":
             return
         before = TorchrunCommand([*self._container.command, *self._container.args]).flag(

@@ -55,7 +55,7 @@ class Bindings:
 class Resolved:
     """A container as it will run, still with the pod's own paths."""
 
-    words: list[str]
+    argv: list[str]
     variables: dict[str, str]
     bindings: Bindings
     cwd: str
@@ -167,7 +167,7 @@ def _inside(path: str) -> str:
 
 def missing_script(resolved: Resolved, volumes_may_fill: bool) -> PurePosixPath | None:
     """The script that the command starts, if it is certain not to be there."""
-    text = " ".join(resolved.words).replace("\\\n", " ")
+    text = " ".join(resolved.argv).replace("\\\n", " ")
     script = _SCRIPT.search(text)
     if script is None:
         return None
@@ -183,7 +183,7 @@ def missing_script(resolved: Resolved, volumes_may_fill: bool) -> PurePosixPath 
 
 def absent_paths(resolved: Resolved) -> Iterator[str]:
     """Absolute paths in the command that no volume and nothing on this machine answers to."""
-    for path in _ABSOLUTE.findall(" ".join(resolved.words)):
+    for path in _ABSOLUTE.findall(" ".join(resolved.argv)):
         is_system = any(map(PurePosixPath(path).is_relative_to, (*SYSTEM_FOLDERS, "/tmp")))
         if not is_system and not resolved.bindings.covering(path) and not Path(path[:255]).exists():
             yield path

@@ -1,9 +1,10 @@
-"""The process that keeps one local run going: it looks at the pods, asks `reconcile`, and acts.
+"""The loop of the process that keeps one run going on this machine, and writes its status.
 
-Run as `python -m paceline.backends.local.controller RUN_FOLDER`, holding the run's lock. What must
-not be stored comes on standard input.
+It is started as `python -m MODULE RUN_FOLDER`, and inherits the run's lock. The submission comes on
+standard input, since its secrets must not be stored.
 """
 
+import abc
 import contextlib
 import dataclasses
 import json
@@ -13,18 +14,14 @@ import time
 from pathlib import Path
 
 from paceline.backends import lock
-from paceline.backends.emulator.controller import ManifestKeeper
-from paceline.backends.emulator.pod import LocalPod
 from paceline.backends.host.backend import KILL_REQUEST, KILL_SIGNAL
-from paceline.backends.local.launcher_keeper import LauncherKeeper
-from paceline.backends.status import as_lost
+from paceline.backends.status import History, Observation, derive_status, stored_status
 from paceline.common.process import when_parent_dies
 from paceline.common.records import from_json, to_json
 from paceline.common.redaction import keep_secret
 from paceline.errors import UsageError
 from paceline.job.spec import Job, Submission
-from paceline.job.status import Cause, RunStatus, State
-from paceline.kubeflow.reconcile import CreatePod, DeletePod, JobStatus, StopPod, reconcile
+from paceline.job.status import Cause, State
 from paceline.store.folder import DamagedFile, Folder
 from paceline.store.log_pump import LogPump
 from paceline.store.runs import RunFolder
@@ -34,23 +31,37 @@ _LOOK_SECONDS = 0.15
 _STATUS_SECONDS = 0.25
 
 
-class Controller:
+class HostController(abc.ABC):
+    """A subclass starts, replaces and stops the run's processes."""
+
     def __init__(self, run: RunFolder, submission: Submission) -> None:
-        self._run, self._job = run, submission.job
-        self._stored = self._job.to_json()
-        self._stages, self._stage_index = self._job.stages(), 0
-        self._keeper = (
-            ManifestKeeper(run, submission)
-            if self._job.manifest
-            else LauncherKeeper(run, self._job)
-        )
-        self._status = from_json(RunStatus, run.status.read())
-        self._job_status = JobStatus()
-        self._pods: dict[str, LocalPod] = {}
-        self._logs = LogPump()
-        self._began = time.monotonic() - self._status.wall_seconds
+        self.run, self.submission, self.job = run, submission, submission.job
+        self.status, self.logs = stored_status(run), LogPump()
+        self._stored = self.job.to_json()
+        self._began = time.monotonic() - self.status.wall_seconds
         self._published_at = self._looked_at = 0.0
         self._is_orphaned = self._must_suspend = self._must_kill = False
+
+    @classmethod
+    def main(cls) -> None:
+        submission = from_json(Submission, json.load(sys.stdin))
+        keep_secret(submission.secret_texts())
+        cls(RunFolder(Folder.at(sys.argv[1])), submission).serve()
+
+    @abc.abstractmethod
+    def poll(self) -> bool:
+        """Check on the processes. Return True if one has just ended."""
+
+    @abc.abstractmethod
+    def reconcile(self) -> None:
+        """Start and stop processes until they match `job`."""
+
+    @abc.abstractmethod
+    def kill(self) -> None:
+        """Kill every process, and let none be replaced."""
+
+    @abc.abstractmethod
+    def observe(self) -> Observation: ...
 
     def serve(self) -> None:
         when_parent_dies(lambda: setattr(self, "_is_orphaned", True))
@@ -58,104 +69,60 @@ class Controller:
             signal.signal(number, lambda *_: setattr(self, "_must_suspend", True))
         signal.signal(KILL_SIGNAL, lambda *_: setattr(self, "_must_kill", True))
         try:
-            while self._status.state.is_active and not self._is_orphaned:
-                self._logs.pump(_TICK_SECONDS)
-                if self._poll_pods() or time.monotonic() - self._looked_at > _LOOK_SECONDS:
+            while self.status.state.is_active and not self._is_orphaned:
+                self.logs.pump(_TICK_SECONDS)
+                if self.poll() or time.monotonic() - self._looked_at > _LOOK_SECONDS:
                     self._look()
         except (UsageError, OSError) as error:  # such as a volume that cannot be made
             cause = Cause("pod", f"the pods could not be kept going: {error}")
-            self._status = dataclasses.replace(self._status, state=State.FAILED, cause=cause)
+            self.status = dataclasses.replace(self.status, state=State.FAILED, cause=cause)
         finally:
-            for pod in self._pods.values():
-                pod.kill()
-            while any(pod.is_live for pod in self._pods.values()):
+            self.kill()
+            while self.observe().has_live_nodes:
                 time.sleep(_TICK_SECONDS)
-                self._poll_pods()
-            self._logs.drain()
-            if self._status.state.is_active:
-                self._status = as_lost(self._status, self._job.plan.suspended)
-            if self._run.exists():
+                self.poll()
+            self.logs.drain()
+            if self.status.state.is_active:
+                lost = Observation(is_lost=True)
+                self.status = derive_status(self.status, self.job.plan, lost, None)
+            if self.run.exists():
                 self._write_last_status()
 
+    def _look(self) -> None:
+        self._looked_at = time.monotonic()
+        # Checked before the job is read, since `stop --kill` changes the job first.
+        must_kill = self._must_kill or Path(self.run.folder.path, KILL_REQUEST).exists()
+        with contextlib.suppress(DamagedFile):
+            if (stored := self.run.read_job()) != self._stored:
+                self._stored, self.job = stored, Job.from_json(stored)
+        if (self._must_suspend or must_kill) and not self.job.plan.suspended:
+            self.job = self.job.suspended()
+            with contextlib.suppress(OSError), lock.editing_job(self.run):  # the disk may be full
+                self.run.job.write(self.job.to_json())
+        if must_kill:
+            self.kill()
+        self.reconcile()
+        self._publish()
+
+    def _publish(self) -> None:
+        before, plan, now = self.status, self.job.plan, time.monotonic()
+        status = derive_status(before, plan, self.observe(), History.read(self.run, plan))
+        self.status = dataclasses.replace(status, wall_seconds=now - self._began)
+        is_news = status.state is not before.state or now - self._published_at > _STATUS_SECONDS
+        if is_news and status.state.is_active:  # a final state waits for the last log lines
+            self._published_at = now
+            with contextlib.suppress(OSError):
+                self.run.status.write(to_json(self.status), durable=False)
+
     def _write_last_status(self) -> None:
-        status, trouble = self._status, self._run.reserve.trouble()
-        if trouble and status.state is State.FAILED and self._job.plan.suspended:
-            # The launchers could not be told why they had to go.
+        status, trouble = self.status, self.run.reserve.trouble()
+        if trouble and status.state is State.FAILED and self.job.plan.suspended:
+            # On a full disk, the launchers could not learn that they were being stopped.
             status = dataclasses.replace(status, state=State.SUSPENDED, cause=None, gave_up=None)
         elif trouble and status.state is State.FAILED:
             is_known = status.cause and status.cause.kind not in ("pod", "lost")
             known = f"{status.cause.message}\nAlso, " if status.cause and is_known else ""
             cause = dataclasses.replace(status.cause or Cause("pod", ""), message=known + trouble)
             status = dataclasses.replace(status, cause=cause)
-        self._run.reserve.spend_if_full(all_of_it=True)
-        self._run.status.write(to_json(status))
-
-    def _poll_pods(self) -> bool:
-        """Whether any container has ended."""
-        exits = [(pod, each) for pod in self._pods.values() for each in pod.poll()]
-        for pod, each in exits:
-            self._keeper.note_exit(pod, each, self._job_status)
-        return bool(exits)
-
-    def _look(self) -> None:
-        self._looked_at = time.monotonic()
-        # First, since the request follows the change of the job.
-        must_kill = self._must_kill or Path(self._run.folder.path, KILL_REQUEST).exists()
-        with contextlib.suppress(DamagedFile):
-            if (stored := self._run.read_job()) != self._stored:
-                self._stored, self._job = stored, Job.from_json(stored)
-                self._stages = self._job.stages()
-        if (self._must_suspend or must_kill) and not self._job.plan.suspended:
-            self._job = self._job.suspended()
-            self._stages = self._job.stages()
-            with contextlib.suppress(OSError), lock.editing_job(self._run):  # the disk may be full
-                self._run.job.write(self._job.to_json())
-        for pod in self._pods.values():
-            if must_kill:
-                pod.kill()
-            elif self._job.manifest is None:
-                pod.kill_if_frozen_for(self._job.plan.hang_timeout)
-        self._reconcile()
-        is_idle = not any(pod.is_live for pod in self._pods.values())
-        if self._job_status.has_succeeded and is_idle and self._stage_index + 1 < len(self._stages):
-            self._stage_index, self._job_status, self._pods = self._stage_index + 1, JobStatus(), {}
-            self._reconcile()
-        self._publish()
-
-    def _reconcile(self) -> None:
-        stage = self._stages[self._stage_index]
-        if not self._job_status.is_finished:  # the pods of a finished job stay on record
-            self._pods = {n: p for n, p in self._pods.items() if p.is_live or not p.is_stopping}
-        seen = [pod.seen() for pod in self._pods.values()]
-        decision = reconcile(stage.resource, self._job_status, seen, time.time(), stage.pods)
-        self._job_status = decision.status
-        for action in decision.actions:  # but never DeleteJob: a run stays until `rm`
-            if isinstance(action, CreatePod):
-                image, labelled = self._keeper.image(stage), self._job.manifest is not None
-                self._pods[action.pod.name] = LocalPod(
-                    action.pod, self._run, image, self._logs, labelled
-                )
-            elif isinstance(action, StopPod):
-                self._pods[action.name].stop(action.after)
-            elif isinstance(action, DeletePod):
-                self._pods[action.name].stop()
-
-    def _publish(self) -> None:
-        before, now = self._status, time.monotonic()
-        status = self._keeper.status(before, self._job, self._job_status, list(self._pods.values()))
-        self._status = dataclasses.replace(status, wall_seconds=now - self._began)
-        is_news = status.state is not before.state or now - self._published_at > _STATUS_SECONDS
-        if is_news and status.state.is_active:  # a final state waits for the last log lines
-            self._published_at = now
-            with contextlib.suppress(OSError):
-                self._run.status.write(to_json(self._status), durable=False)
-
-
-def main() -> None:
-    submission = from_json(Submission, json.load(sys.stdin))
-    keep_secret(submission.secret_texts())
-    Controller(RunFolder(Folder.at(sys.argv[1])), submission).serve()
-
-
-if __name__ == "__main__":
-    main()
+        self.run.reserve.spend_if_full(all_of_it=True)
+        self.run.status.write(to_json(status))

@@ -25,7 +25,7 @@ _LAST_LINES_KEPT = 40
 
 @dataclass(frozen=True)
 class Command:
-    words: list[str]
+    argv: list[str]
     variables: Mapping[str, str]
     folder: Path
     inherited: Sequence[int] = ()
@@ -34,7 +34,7 @@ class Command:
     """The first word is bubblewrap, whose child is the command."""
 
 
-class LocalContainer:
+class ProcessGroup:
     def __init__(
         self, name: str, command: Command, log: LogWriter, pump: LogPump, mark: str
     ) -> None:
@@ -68,7 +68,7 @@ class LocalContainer:
         output = self._pump.open(self)
         try:
             self._process = subprocess.Popen(
-                command.words,
+                command.argv,
                 env={**command.variables, strays.MARK_VARIABLE: self._mark},
                 cwd=command.folder,
                 stdin=subprocess.DEVNULL,

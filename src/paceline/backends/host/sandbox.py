@@ -78,13 +78,13 @@ def wrapper(
     )
     bindings = [Binding(PurePosixPath("/etc/hosts"), own_hosts), *bindings]
     targets = [Path(os.path.realpath(binding.pod_path)) for binding in bindings]
-    words = [bubblewrap() or "", "--die-with-parent", "--unshare-uts", "--hostname", hostname[:63]]
-    words += _mirror(Path("/"), [target for target in targets if not target.exists()])
+    argv = [bubblewrap() or "", "--die-with-parent", "--unshare-uts", "--hostname", hostname[:63]]
+    argv += _mirror(Path("/"), [target for target in targets if not target.exists()])
     for binding, target in zip(bindings, targets, strict=True):
-        words += ["--bind", str(binding.host_path), str(target)]
+        argv += ["--bind", str(binding.host_path), str(target)]
     for binding, target in zip(bindings, targets, strict=True):
-        words += ["--remount-ro", str(target)] if binding.read_only else []
-    return [*words, "--chdir", cwd, "--"]
+        argv += ["--remount-ro", str(target)] if binding.read_only else []
+    return [*argv, "--chdir", cwd, "--"]
 
 
 def _mirror(folder: Path, new_paths: Sequence[Path]) -> Iterator[str]:

@@ -1,1 +1,1 @@
-"""Pods on a real cluster, with nothing of ours installed in it."""
+"""Run a job as pods on a Kubernetes cluster, with nothing of ours installed in it."""

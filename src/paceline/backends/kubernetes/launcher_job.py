@@ -1,238 +1,209 @@
-"""The PyTorchJob of a script, a config or a function. Each of its pods runs the launcher."""
+"""The objects of a script, a config or a function: a PyTorchJob whose pods run the launcher."""
 
-import dataclasses
+import contextlib
+import ipaddress
 import os
-import sys
-from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePosixPath
-from typing import Any
+import posixpath
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from urllib.parse import urlsplit
 
+from paceline.backends.kubernetes.payload import payload
 from paceline.backends.kubernetes.request import (
     KEPT_SECONDS,
     Launch,
     as_stage,
     holder,
+    literal_entry,
     name_for_launch,
     queued,
     secret_entry,
 )
-from paceline.backends.kubernetes.settings import DEFAULT_IMAGE, Settings, with_settings
+from paceline.backends.kubernetes.settings import (
+    DEFAULT_IMAGE,
+    Settings,
+    pod_resources,
+    with_settings,
+)
 from paceline.common.records import Json
 from paceline.common.redaction import SECRETS_VARIABLE
-from paceline.errors import InvalidValue
-from paceline.frontends.determined.environment import pod_patches
-from paceline.frontends.determined.schema import stored_config
+from paceline.errors import InvalidValue, UsageError
 from paceline.job import plan as names
-from paceline.job.plan import (
-    POD_ADDRESS_VARIABLE,
-    POD_INDEX_VARIABLE,
-    POD_NAME_VARIABLE,
-    CodeLayout,
-    Plan,
-)
-from paceline.job.spec import Job
+from paceline.job.plan import Plan
+from paceline.job.spec import BindMount, Job, Requirements, Submission
 from paceline.kubeflow.names import ISTIO_OPT_OUT, MAIN_CONTAINER
 from paceline.kubeflow.patch import patched
 from paceline.kubeflow.pods import REPLICA_INDEX_LABEL
-from paceline.kubeflow.quantity import amount, gpus
+from paceline.kubeflow.quantity import amount
 from paceline.kubeflow.reconcile import FREE_PREEMPTION_ANNOTATION
+from paceline.store import s3
+from paceline.store.runs import Pointer
 
-# The launcher's budget should be what ends a job. This limit is for pods that never get that far.
-_POD_FAILURES_BEYOND_BUDGET = 5
-_SECONDS_FOR_THE_LAUNCHER_TO_LEAVE = 10
 _OWN_FIELDS = {
-    POD_NAME_VARIABLE: "metadata.name",
-    POD_INDEX_VARIABLE: f"metadata.labels['{REPLICA_INDEX_LABEL}']",
-    POD_ADDRESS_VARIABLE: "status.podIP",
+    names.POD_NAME_VARIABLE: "metadata.name",
+    names.POD_INDEX_VARIABLE: f"metadata.labels['{REPLICA_INDEX_LABEL}']",
+    names.POD_ADDRESS_VARIABLE: "status.podIP",
 }
 
 
-def launcher_job(
-    name: str, plan: Plan, env: Mapping[str, str], secrets: Sequence[str]
-) -> dict[str, Any]:
-    """Workers only, since Kubeflow would count the job a success once a Master exits."""
-    values = {**env, **({SECRETS_VARIABLE: ",".join(secrets)} if secrets else {})}
-    container = {
-        "name": MAIN_CONTAINER,
-        "image": DEFAULT_IMAGE,
-        "command": ["python", "-m", "paceline.launch"],
-        "env": [
-            # Kubernetes would expand $(NAME), and turn $$ into $.
-            *({"name": key, "value": value.replace("$", "$$")} for key, value in values.items()),
-            *(
-                {"name": key, "valueFrom": {"fieldRef": {"fieldPath": path}}}
-                for key, path in _OWN_FIELDS.items()
-            ),
-        ],
-        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
-    }
-    template = {
-        "metadata": {"labels": {ISTIO_OPT_OUT: "false"}, "annotations": {ISTIO_OPT_OUT: "false"}},
-        "spec": {
-            "containers": [container],
-            "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
-            "terminationGracePeriodSeconds": plan.grace_seconds
-            + _SECONDS_FOR_THE_LAUNCHER_TO_LEAVE,
-        },
-    }
-    worker = {"replicas": plan.pod_count, "restartPolicy": "ExitCode", "template": template}
-    limit = plan.most_pods * (plan.max_restarts + _POD_FAILURES_BEYOND_BUDGET)
-    return {
-        "apiVersion": "kubeflow.org/v1",
-        "kind": "PyTorchJob",
-        "metadata": {"name": name, "annotations": {FREE_PREEMPTION_ANNOTATION: "true"}},
-        "spec": {
-            "nprocPerNode": str(plan.nproc),
-            "pytorchReplicaSpecs": {"Worker": worker},
-            "runPolicy": {"backoffLimit": limit},
-        },
-    }
-
-
-def ranks_for_a_pod(settings: Settings, kind: str = "auto") -> int:
-    """One for each GPU or, without any, for each whole CPU that a pod may use."""
-    resources = _resources(settings)
-    if kind != "cpu" and (count := settings.gpus or gpus(resources)):
-        return count
-    if kind == "gpu":
-        raise InvalidValue("--nproc gpu needs pods that have GPUs. Add --gpus N.")
-    return int(amount(resources, "cpu")) or 1
-
-
-def sized(job: Job, settings: Settings) -> Job:
-    plan = dataclasses.replace(job.plan, nproc=ranks_for_a_pod(settings))
-    job = dataclasses.replace(job, plan=plan)
-    job.check_size()
-    return job
-
-
-def shipped(job: Job, settings: Settings) -> Job:
-    """The code and the working folder lie to each other as here, so relative paths still hold."""
-    program, workdir = job.plan.program, Path(job.plan.workdir).resolve()
-    code = Path(job.source.code or workdir)
-    top = Path(os.path.commonpath([code, workdir]))
-
-    def in_pod(path: Path) -> str:
-        return str(Path(names.WORK_FOLDER, "code", path.relative_to(top)))
-
-    target = program.target
-    if script := script_of(job):
-        if not script.is_relative_to(code):
-            raise InvalidValue(f"{script} is outside {code}, which is sent. Give it as CONTEXT.")
-        target = in_pod(script)
-    for entry in (
-        each for each in settings.pip if each.endswith((".txt", ".whl")) and ":" not in each
-    ):
-        path = (workdir / entry).resolve()
-        if not Path(entry).is_absolute() and not (path.is_file() and path.is_relative_to(code)):
-            raise InvalidValue(f"--pip {entry} is no file in {code}, which is sent. Put it there.")
-    # By PYTHONPATH, or an editable install.
-    importable = (
-        Path(entry).resolve() for entry in sys.path[1:] if not entry.startswith(sys.prefix)
-    )
-    python_path = [in_pod(path) for path in importable if path.is_relative_to(code)]
-    pip = [*settings.pip, *packages_for_data(job.plan)]
-    layout = CodeLayout(in_pod(code), in_pod(workdir), target, pip, python_path)
-    search = job.plan.search and dataclasses.replace(
-        job.plan.search, lanes=job.plan.search.most_at_once
-    )
-    return dataclasses.replace(
-        job, plan=dataclasses.replace(job.plan, shipped=layout, search=search)
-    )
-
-
-def script_of(job: Job) -> Path | None:
-    """The file that must be among the code. A config's entrypoint may name one in the image."""
-    path = Path(job.plan.workdir, job.plan.program.target)
-    is_command = job.plan.program.kind == "command" and job.plan.program.target != job.source.target
-    if job.plan.experiment or job.plan.program.kind == "module" or is_command:
-        return None
-    return path.parent.resolve() / path.name
-
-
-def launch_of_composed(
-    job: Job,
-    settings: Settings,
-    payload: dict[str, bytes],
-    variables: Mapping[str, str],
-    secrets: Mapping[str, str],
+def launcher_objects(
+    submission: Submission, pointer: Pointer, code: bytes | None, extra: dict[str, bytes]
 ) -> Launch:
-    """`variables` and `secrets` include what the pods need to reach the store."""
-    plan, claim = job.plan, settings.claim
-    store = str(Path(names.CLAIM_FOLDER, claim[1])) if claim else (settings.store or "").rstrip("/")
-    env = {**_threads(job, settings), **variables, **job.source.env}
-    env[names.RUN_FOLDER_VARIABLE] = f"{store}/runs/{job.name}"
-    resource = launcher_job(job.name, plan, env, sorted(secrets))
-    volumes: dict[str, Json] = {
-        names.PAYLOAD_FOLDER: {"configMap": {"name": name_for_launch(job)}},
-        names.WORK_FOLDER: {"emptyDir": {}},
-        **(
-            {names.CLAIM_FOLDER: {"persistentVolumeClaim": {"claimName": claim[0]}}}
-            if claim
-            else {}
-        ),
+    """Return the PyTorchJob with its ConfigMap and its Secret. `extra` goes in the ConfigMap."""
+    job, plan = submission.job, submission.job.plan
+    settings = Settings.model_validate(pointer.settings)
+    variables, secrets = _store_access(submission, settings, pointer)
+    template = _template(job, settings, variables, sorted(secrets))
+    if wanted := submission.requirements:
+        template = patched(template, _patch_for(wanted, plan.as_run_here().workdir))
+        template = patched(template, wanted.pod_patch)
+    if plan.search and not pod_resources(settings):  # so that the scheduler knows how many fit
+        asking = {"name": MAIN_CONTAINER, "resources": {"requests": {"cpu": str(plan.nproc)}}}
+        template = patched({"spec": {"containers": [asking]}}, template)
+    template = _with_room_for_data(with_settings(template, settings, MAIN_CONTAINER), plan)
+    # Workers only, since Kubeflow would count the job a success once a Master exits.
+    worker = {"replicas": plan.pod_count, "restartPolicy": "ExitCode", "template": template}
+    spec = {
+        "nprocPerNode": str(plan.nproc),
+        "pytorchReplicaSpecs": {"Worker": worker},
+        "runPolicy": {
+            "backoffLimit": plan.node_failure_limit,
+            "ttlSecondsAfterFinished": KEPT_SECONDS,
+        },
     }
-    named = {f"paceline-{Path(path).name}": path for path in volumes}
-    container = {
-        "command": ["python3", f"{names.PAYLOAD_FOLDER}/boot.py", names.WORK_FOLDER],
-        "env": [secret_entry(job, name) for name in secrets],
-        "volumeMounts": [{"name": name, "mountPath": path} for name, path in named.items()],
-    }
-    added = {
-        "containers": [container],
-        "volumes": [{"name": name, **volumes[path]} for name, path in named.items()],
-    }
-    spec, worker = resource["spec"], resource["spec"]["pytorchReplicaSpecs"]["Worker"]
-    template = patched(worker["template"], {"spec": added})
-    for patch in (
-        pod_patches(stored_config(plan), plan.as_run_here().workdir) if plan.experiment else ()
-    ):
-        template = patched(template, patch)
-    if plan.search and not _resources(settings):  # so that the scheduler knows how many lanes fit
-        template = patched({"spec": {"containers": [_asking_for(plan.nproc)]}}, template)
-    worker["template"] = with_room_for_data(with_settings(template, settings, MAIN_CONTAINER), plan)
-    spec["runPolicy"]["ttlSecondsAfterFinished"] = KEPT_SECONDS
     if plan.min_nodes < plan.max_nodes:  # a pod that was never scheduled must not hold up the end
         spec["elasticPolicy"] = {"minReplicas": plan.min_nodes, "maxReplicas": plan.max_nodes}
-    owned = [holder("ConfigMap", job, payload)]
+    resource = {
+        "apiVersion": "kubeflow.org/v1",
+        "kind": "PyTorchJob",
+        "metadata": {"name": job.name, "annotations": {FREE_PREEMPTION_ANNOTATION: "true"}},
+        "spec": spec,
+    }
+    owned = [holder("ConfigMap", job, payload(code, extra, for_determined=bool(plan.experiment)))]
     if secrets:
         owned.append(holder("Secret", job, {k: os.fsencode(v) for k, v in secrets.items()}))
     return Launch([as_stage(queued(resource, settings.queue), job, 0)], owned)
 
 
-def _asking_for(cpus: int) -> Json:
-    return {"name": MAIN_CONTAINER, "resources": {"requests": {"cpu": str(cpus)}}}
+def _template(
+    job: Job, settings: Settings, variables: Mapping[str, str], secrets: list[str]
+) -> Json:
+    claim, cpus = settings.claim, amount(pod_resources(settings), "cpu")
+    store = posixpath.join(names.CLAIM_FOLDER, claim[1]) if claim else settings.store or ""
+    env = {
+        # torch would count the host's cores, and be throttled.
+        **({"OMP_NUM_THREADS": str(max(int(cpus) // job.plan.nproc, 1))} if cpus else {}),
+        **variables,
+        **job.source.env,
+        names.RUN_FOLDER_VARIABLE: f"{store.rstrip('/')}/runs/{job.name}",
+        **({SECRETS_VARIABLE: ",".join(secrets)} if secrets else {}),
+    }
+    volumes: dict[str, tuple[str, Json]] = {
+        "shm": ("/dev/shm", {"emptyDir": {"medium": "Memory"}}),
+        "paceline-payload": (names.PAYLOAD_FOLDER, {"configMap": {"name": name_for_launch(job)}}),
+        "paceline-work": (names.WORK_FOLDER, {"emptyDir": {}}),
+    }
+    if claim:
+        source = {"persistentVolumeClaim": {"claimName": claim[0]}}
+        volumes["paceline-store"] = names.CLAIM_FOLDER, source
+    container = {
+        "name": MAIN_CONTAINER,
+        "image": DEFAULT_IMAGE,
+        "command": ["python3", f"{names.PAYLOAD_FOLDER}/boot.py", names.WORK_FOLDER],
+        "env": [
+            *(literal_entry(name, value) for name, value in env.items() if name not in secrets),
+            *(
+                {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+                for name, path in _OWN_FIELDS.items()
+            ),
+            *(secret_entry(job, name) for name in secrets),
+        ],
+        "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()],
+    }
+    return {
+        "metadata": {"labels": {ISTIO_OPT_OUT: "false"}, "annotations": {ISTIO_OPT_OUT: "false"}},
+        "spec": {
+            "containers": [container],
+            "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
+            "terminationGracePeriodSeconds": job.plan.node_grace_seconds,
+        },
+    }
 
 
-def _resources(settings: Settings) -> Json:
-    bare = {"spec": {"containers": [{"name": MAIN_CONTAINER}]}}
-    main = with_settings(bare, settings, MAIN_CONTAINER)["spec"]["containers"][0]
-    return dict(main.get("resources", {}))
+def _patch_for(wanted: Requirements, workdir: str) -> Json:
+    """Return what a config's requirements add to the pod template."""
+    folder = wanted.checkpoint_folder
+    volumes: list[Json] = []
+    container: Json = {"volumeMounts": []}
+    for index, bind in enumerate(
+        [*wanted.bind_mounts, *([BindMount(folder, folder)] if folder else [])]
+    ):
+        name, path = f"bind-{index}", posixpath.join(workdir, bind.path)
+        mount = {"name": name, "mountPath": path, "readOnly": bind.read_only}
+        if (bind.propagation or "").endswith(("slave", "shared")):
+            mount["mountPropagation"] = "HostToContainer"
+        volumes.append({"name": name, "hostPath": {"path": bind.host_path}})
+        container["volumeMounts"].append(mount)
+    if size := wanted.shm_bytes:
+        volumes.append({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": str(size)}})
+    if wanted.always_pull_image:
+        container["imagePullPolicy"] = "Always"
+    if wanted.capabilities:
+        container["securityContext"] = {"capabilities": wanted.capabilities}
+    return {"spec": {"containers": [container], "volumes": volumes}}
 
 
-def _threads(job: Job, settings: Settings) -> dict[str, str]:
-    """torch would count the host's cores, and be throttled."""
-    cpus = amount(_resources(settings), "cpu")
-    return {"OMP_NUM_THREADS": str(max(int(cpus) // job.plan.nproc, 1))} if cpus else {}
-
-
-def with_room_for_data(template: Json, plan: Plan) -> Json:
-    """A path that lies in no volume, such as a claim, gets an emptyDir."""
+def _with_room_for_data(template: Json, plan: Plan) -> Json:
+    """Give an emptyDir to each `--data` path that lies in no volume."""
     main = next(each for each in template["spec"]["containers"] if each["name"] == MAIN_CONTAINER)
     mounted = [mount["mountPath"] for mount in main["volumeMounts"]]
-    for wish in plan.data:
-        if wish.source.startswith("/"):
+    for data in plan.data:
+        if data.source.startswith("/"):
             raise InvalidValue(
-                f"pods cannot read {wish.source}, which is on this machine. Store it by `paceline "
-                f"data push NAME {wish.source}`, and write --data NAME:{wish.path}."
+                f"pods cannot read {data.source}, which is on this machine. Store it by `paceline "
+                f"data push NAME {data.source}`, and write --data NAME:{data.path}."
             )
-        path, name = PurePosixPath(wish.path), f"paceline-data-{wish.index}"
+        path, name = PurePosixPath(data.path), f"paceline-data-{data.index}"
         if path.is_absolute() and not any(map(path.is_relative_to, mounted)):
-            container = {"volumeMounts": [{"name": name, "mountPath": wish.path}]}
+            container = {"volumeMounts": [{"name": name, "mountPath": data.path}]}
             added = {"containers": [container], "volumes": [{"name": name, "emptyDir": {}}]}
             template = patched(template, {"spec": added})
     return template
 
 
-def packages_for_data(plan: Plan) -> list[str]:
-    return ["huggingface_hub"] if plan.reads_from("hf") else []
+def _store_access(
+    submission: Submission, settings: Settings, pointer: Pointer
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the plain and the secret variables by which pods reach the store and the data."""
+    variables, secrets = {}, dict(submission.secret_variables)
+    plan, is_bucket = submission.job.plan, (settings.store or "").startswith("s3://")
+    if plan.reads_from("hf"):
+        variables = {name: os.environ[name] for name in os.environ.keys() & {"HF_ENDPOINT"}}
+        if settings.forward_credentials and os.environ.get("HF_TOKEN"):
+            secrets.setdefault("HF_TOKEN", os.environ["HF_TOKEN"])
+    if is_bucket or plan.reads_from("s3"):
+        named = {
+            s3.ENDPOINT_VARIABLE: pointer.endpoint if is_bucket else s3.configured_endpoint(),
+            s3.REGION_VARIABLE: pointer.region if is_bucket else s3.configured_region(),
+        }
+        variables |= {name: value for name, value in named.items() if value}
+        _check_endpoint({**variables, **submission.job.source.env}.get(s3.ENDPOINT_VARIABLE))
+        if settings.forward_credentials and s3.KEY_VARIABLES[0] not in secrets:
+            with contextlib.suppress(*[] if is_bucket else [UsageError]):  # data may be public
+                found = s3.find_credentials()
+                keys = zip(s3.KEY_VARIABLES, (found.key_id, found.secret, found.token), strict=True)
+                secrets |= {name: value for name, value in keys if value}
+    return variables, secrets
+
+
+def _check_endpoint(endpoint: str | None) -> None:
+    host = urlsplit(endpoint or "").hostname or ""
+    try:
+        is_this_machine = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_this_machine = host == "localhost"
+    if is_this_machine:
+        raise InvalidValue(
+            f"pods cannot reach S3 at {endpoint}, which is this machine. Give its address "
+            f"in the cluster by --env {s3.ENDPOINT_VARIABLE}=URL."
+        )

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[2]
-_LEFT_BEHIND = (
-    *("backends", "cli", "client", "frontends", "kube", "kubeflow"),
-    *("operator", "ui", "workspace"),
+_POD_SIDE = (
+    *("__init__.py", "errors.py", "util.py", "data.py", "models.py", "common", "job", "store"),
+    *("artifacts", "search", "calls", "launch", "training", "pytorch", "core", "compat"),
 )
 # All are pure Python. The readers of YAML, which Determined brings along for its scripts, are
 # unpacked only where the image lacks them.
 _COMPANIONS = ("cloudpickle", "yaml")
-_LARGEST_CONFIG_MAP = 2**20 - 2**14
+MAX_CONFIG_MAP_BYTES = 2**20 - 2**14
 
 
 def payload(
@@ -27,12 +27,8 @@ def payload(
         "paceline.zip": _pod_side((*_COMPANIONS, *["ruamel.yaml"] * for_determined)),
         **(extra or {}),
     }
-    fits = code is not None and len(code) + sum(map(len, files.values())) <= _LARGEST_CONFIG_MAP
+    fits = code is not None and len(code) + sum(map(len, files.values())) <= MAX_CONFIG_MAP_BYTES
     return {**files, "code.zip": code} if code is not None and fits else files
-
-
-def could_fit(size: int) -> bool:
-    return size <= _LARGEST_CONFIG_MAP
 
 
 def zipped_modules(is_wanted: Callable[[str], bool], packages: Sequence[str] = ()) -> bytes:
@@ -53,4 +49,4 @@ def zipped_modules(is_wanted: Callable[[str], bool], packages: Sequence[str] = (
 
 @functools.cache
 def _pod_side(companions: tuple[str, ...]) -> bytes:
-    return zipped_modules(lambda name: name.partition("/")[0] not in _LEFT_BEHIND, companions)
+    return zipped_modules(lambda name: name.partition("/")[0] in _POD_SIDE, companions)

@@ -83,14 +83,10 @@ class Home:
         bucket = S3FileSystem(self.pointer.endpoint, self.pointer.region)
         return Store(Folder(bucket, url.removeprefix("s3://")))
 
-    def reached_as(self, settings: Settings) -> "Home":
-        """With their helper, since the image that the run had may be gone."""
+    def with_helper_of(self, settings: Settings) -> Pointer:
+        """Return the pointer, with the settings of another helper pod."""
         own = self.settings.updated(**settings.model_dump(include=set(HELPERS_SETTINGS)))
-        return Home(dataclasses.replace(self.pointer, settings=own.given()), self._cluster)
-
-    def has_store_of(self, other: "Home") -> bool:
-        is_reached_alike = not self.settings.claim or self.label == other.label
-        return is_reached_alike and self.pointer.store == other.pointer.store
+        return dataclasses.replace(self.pointer, settings=own.given())
 
 
 def with_store(cluster: Cluster, settings: Settings, job: Job) -> Settings:

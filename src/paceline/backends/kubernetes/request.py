@@ -4,12 +4,16 @@ import base64
 import copy
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from paceline.backends.kubernetes.settings import Settings, with_registry, with_settings
 from paceline.common.records import Json
-from paceline.job.spec import Job, Submission
+from paceline.common.yaml_file import read_documents
+from paceline.job.names import dns_safe
+from paceline.job.options import Options
+from paceline.job.spec import Job, Placement, Submission
 from paceline.kubeflow.convert import as_indexed_job, renamed, with_texts
-from paceline.kubeflow.manifest import INLINE_SECRETS
+from paceline.kubeflow.manifest import INLINE_SECRETS, as_submitted, read_manifest
 from paceline.kubeflow.model import PyTorchJob
 from paceline.kubeflow.names import main_container
 from paceline.kubeflow.patch import patched
@@ -17,7 +21,7 @@ from paceline.kubeflow.patch import patched
 RUN_LABEL, ID_LABEL = "paceline/run", "paceline/id"
 LAUNCH_LABEL, STAGE_LABEL = "paceline/launch", "paceline/stage"
 KEPT_SECONDS = 7 * 24 * 3600
-"""A finished job, with its code and its Secret."""
+"""How long a finished job stays in the cluster, with its code and its Secret."""
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
@@ -26,7 +30,7 @@ class Launch:
     jobs: list[Json]
     """In the order in which they run."""
     owned: list[Json]
-    """These go when the last job goes."""
+    """Objects that are deleted with the last job."""
     lasting: list[Json] = field(default_factory=list)
     """A manifest's own claims and other objects, which outlive the run."""
     notes: list[str] = field(default_factory=list)
@@ -36,7 +40,7 @@ class Launch:
         return [*self.lasting, *self.owned, *self.jobs]
 
     def without_operator(self) -> "Launch":
-        """With an Indexed Job and its service in place of each PyTorchJob."""
+        """Replace each PyTorchJob by an Indexed Job and its service."""
         jobs, owned, notes = [], list(self.owned), list(self.notes)
         for job in self.jobs:
             if job["kind"] == "PyTorchJob":
@@ -48,13 +52,18 @@ class Launch:
         return Launch(jobs, owned, self.lasting, notes)
 
 
-def labels_of(job: Job) -> dict[str, str]:
+def placement_of(job: Job) -> Placement:
     assert job.cluster is not None
-    return {RUN_LABEL: job.name, ID_LABEL: job.cluster.id, LAUNCH_LABEL: str(job.plan.launch)}
+    return job.cluster
+
+
+def labels_of(job: Job) -> dict[str, str]:
+    run_id = placement_of(job).id
+    return {RUN_LABEL: job.name, ID_LABEL: run_id, LAUNCH_LABEL: str(job.plan.launch)}
 
 
 def name_for_launch(job: Job) -> str:
-    """Of its ConfigMap and Secret. Those of the launch before may not be gone yet."""
+    """Name the ConfigMap and the Secret. Those of the launch before may not be gone yet."""
     return f"{job.name}-launch-{job.plan.launch}"
 
 
@@ -70,7 +79,7 @@ def templates_of(job: Json) -> list[Json]:
 
 
 def as_stage(resource: Json, job: Job, index: int) -> Json:
-    """Changes `resource`, which must be the caller's own copy."""
+    """Label a job as one stage of the launch. Its pod templates are changed in place."""
     labels = {**labels_of(job), STAGE_LABEL: str(index)}
     for template in templates_of(resource):
         template.update(labelled(template, labels))
@@ -87,7 +96,7 @@ def queued(resource: Json, queue: str | None) -> Json:
 
 
 def holder(kind: str, job: Job, contents: dict[str, bytes]) -> Json:
-    """The launch's ConfigMap or Secret."""
+    """Return the launch's ConfigMap or Secret."""
     encoded = {key: base64.b64encode(data).decode() for key, data in contents.items()}
     return {
         "apiVersion": "v1",
@@ -98,12 +107,18 @@ def holder(kind: str, job: Job, contents: dict[str, bytes]) -> Json:
     }
 
 
+def literal_entry(variable: str, value: str) -> Json:
+    """Escape the value, since Kubernetes would expand $(NAME), and turn $$ into $."""
+    return {"name": variable, "value": value.replace("$", "$$")}
+
+
 def secret_entry(job: Job, variable: str) -> Json:
     reference = {"name": name_for_launch(job), "key": variable}
     return {"name": variable, "valueFrom": {"secretKeyRef": reference}}
 
 
-def launch_of_manifest(submission: Submission, settings: Settings) -> Launch:
+def manifest_objects(submission: Submission, settings: Settings) -> Launch:
+    """Return a manifest's own objects, with the run's name, labels and settings."""
     job = submission.job
     assert job.manifest is not None
     resources, jobs, notes = job.manifest.jobs, [], []
@@ -117,7 +132,7 @@ def launch_of_manifest(submission: Submission, settings: Settings) -> Launch:
             notes = ["ttlSecondsAfterFinished is raised to a week, so that the outcome is seen."]
         for template in templates_of(resource):
             template.update(_with_variables(template, job))
-        resource = with_settings_applied(_without_namespace(resource), settings, is_last)
+        resource = _with_settings(_without_namespace(resource), settings, is_last)
         jobs.append(as_stage(resource, job, index))
     inline = submission.secret_objects.get(INLINE_SECRETS, {})
     secrets = {
@@ -128,8 +143,22 @@ def launch_of_manifest(submission: Submission, settings: Settings) -> Launch:
     return Launch(jobs, [holder("Secret", job, secrets)] if secrets else [], lasting, notes)
 
 
-def with_settings_applied(data: Json, settings: Settings, is_last: bool) -> Json:
-    """Any object of a manifest. Changes a job, which must be the caller's own copy."""
+def manifest_as_written(
+    path: Path, options: Options, name: str | None, settings: Settings
+) -> list[Json]:
+    """Return a manifest's objects in the file's order, with the settings and no run's labels."""
+    read, objects = read_manifest(read_documents(path), path), []
+    for each in (each for each in read.objects if each.data):
+        data = _with_settings(as_submitted(each, options), settings, each is read.jobs[-1])
+        if settings.namespace and each.kind != "Namespace":
+            data["metadata"]["namespace"] = settings.namespace
+        is_named = name is not None and each.kind == "PyTorchJob"
+        objects.append(renamed(data, dns_safe(name or "")) if is_named else data)
+    return objects
+
+
+def _with_settings(data: Json, settings: Settings, is_last: bool) -> Json:
+    """Apply the settings to any object of a manifest. A job is changed in place."""
     if (data["apiVersion"], data["kind"]) != ("batch/v1", "Job") and data["kind"] != "PyTorchJob":
         return _with_registry(data, settings)
     if not is_last:  # a step such as a download needs no GPUs, and may need its own image
@@ -139,16 +168,10 @@ def with_settings_applied(data: Json, settings: Settings, is_last: bool) -> Json
     return queued(data, settings.queue)
 
 
-def namespace_of(job: Job) -> str | None:
-    """The one that a manifest names."""
-    name = job.manifest.jobs[-1]["metadata"].get("namespace") if job.manifest else None
-    return str(name) if name else None
-
-
 def _with_variables(template: Json, job: Job) -> Json:
     main = main_container(template)
     env = [
-        *({"name": k, "value": v.replace("$", "$$")} for k, v in job.source.env.items()),
+        *(literal_entry(name, value) for name, value in job.source.env.items()),
         *(secret_entry(job, name) for name in job.source.secrets),
     ]
     if env:
@@ -164,7 +187,7 @@ def _without_namespace(data: Json) -> Json:
 
 
 def _with_registry(data: Json, settings: Settings) -> Json:
-    """For a Pod, and for what has a template of one, such as the Deployment of an etcd."""
+    """Prefix the images of a Pod, or of an object with a pod template, such as a Deployment."""
     spec = data.get("spec")
     if not isinstance(spec, dict):
         return data

@@ -3,14 +3,17 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from paceline.backends.settings import YAML_FILE, BackendSettings, as_list
 from paceline.common.records import Json
 from paceline.common.redaction import looks_secret
 from paceline.job.names import IMAGE_NAME
+from paceline.job.options import Flag
 from paceline.job.plan import (
     CLAIM_SCHEME,
 )
+from paceline.kubeflow.names import MAIN_CONTAINER
 from paceline.kubeflow.patch import check_patch, patched
 from paceline.kubeflow.quantity import parse_quantity
 
@@ -56,12 +59,8 @@ def _requirement(text: str) -> str:
     return text
 
 
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
 def _as_pairs(value: object) -> object:
-    entries = _as_list(value)
+    entries = as_list(value)
     if not isinstance(entries, list | tuple):
         return value
     if not all(isinstance(entry, str) and "=" in entry for entry in entries):
@@ -72,54 +71,94 @@ def _as_pairs(value: object) -> object:
 _Name = Annotated[str, _shaped(_NAME, "a name of small letters, digits and dashes")]
 _Image = Annotated[str, _shaped(IMAGE_NAME, "a name such as registry.example.com/team/app:1")]
 _Bytes = Annotated[str, _quantity("16Gi", 2**20)]
-_Many = BeforeValidator(_as_list)
+_Cores = Annotated[str, _quantity("4 or 500m", 0.001)]
+_Many = BeforeValidator(as_list)
 _Store = _shaped(
     rf"({CLAIM_SCHEME}{_NAME}|s3://[-\w.]+){_FOLDERS}", "claim://NAME or s3://BUCKET/FOLDER"
 )
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
-
-    on: Literal["local", "k8s"] = "local"
-    context: str | None = None
-    namespace: _Name | None = None
+class Settings(BackendSettings):
+    context: Annotated[
+        str | None, Flag(str, "--context", "C", "The kubeconfig's context. [default: its current]")
+    ] = None
+    namespace: Annotated[
+        _Name | None, Flag(str, "--namespace -n", "NAME", "[default: the context's]")
+    ] = None
     store: Annotated[str, _Store] | None = None
-    form: Literal["auto", "pytorchjob", "job"] = "auto"
-    image: _Image | None = None
-    registry: _Image | None = None
-    pull_secret: _Name | None = None
-    pip: Annotated[list[Annotated[str, AfterValidator(_requirement)]], _Many] = []
-    gpus: int | None = Field(default=None, ge=0, le=1024)
-    gpu_resource: Annotated[str, _shaped(_LABEL_KEY, "one like amd.com/gpu")] = "nvidia.com/gpu"
-    cpu: Annotated[str, _quantity("4 or 500m", 0.001)] | None = None
-    memory: _Bytes | None = None
-    claims: Annotated[list[Annotated[str, _shaped(CLAIM.pattern, "NAME:/PATH[:ro]")]], _Many] = []
-    secrets: Annotated[list[str], _Many] = []
-    cluster_secrets: Annotated[list[_Name], _Many] = []
-    node_selector: Annotated[dict[str, str], BeforeValidator(_as_pairs)] = {}
-    tolerations: Annotated[
-        list[Annotated[str, _shaped(TOLERATION.pattern, "KEY[=VALUE][:NoSchedule]")]], _Many
+    image: Annotated[
+        _Image | None,
+        Flag(str, "--image", "IMAGE", "Any with Python and torch. [default: PyTorch's own]"),
+    ] = None
+    registry: Annotated[
+        _Image | None,
+        Flag(str, "--registry", "PREFIX", "Put before every image, for an air-gapped site."),
+    ] = None
+    pull_secret: Annotated[
+        _Name | None, Flag(str, "--pull-secret", "SECRET", "For a private registry.")
+    ] = None
+    pip: Annotated[
+        list[Annotated[str, AfterValidator(_requirement)]],
+        _Many,
+        Flag(list, "--pip", "PACKAGE", "Install it, or a requirements.txt, in each pod."),
     ] = []
-    queue: _Name | None = None
-    service_account: _Name | None = None
-    user: int | None = Field(default=None, ge=0, lt=2**31)
-    pod_patch: Annotated[dict[str, Any], AfterValidator(check_patch)] = {}
+    gpus: Annotated[int | None, Field(ge=0, le=1024), Flag(int, "--gpus", "N", "For each pod.")] = (
+        None
+    )
+    gpu_resource: Annotated[str, _shaped(_LABEL_KEY, "one like amd.com/gpu")] = "nvidia.com/gpu"
+    cpu: Annotated[_Cores | None, Flag(str, "--cpu", "N", "For each pod.")] = None
+    memory: Annotated[
+        _Bytes | None, Flag(str, "--memory", "SIZE", "For each pod, such as 16Gi.")
+    ] = None
+    claims: Annotated[
+        list[Annotated[str, _shaped(CLAIM.pattern, "NAME:/PATH[:ro]")]],
+        _Many,
+        Flag(list, "--claim", "NAME:/PATH[:ro]", "Mount a persistent volume claim (PVC)."),
+    ] = []
+    cluster_secrets: Annotated[
+        list[_Name],
+        _Many,
+        Flag(list, "--cluster-secret", "SECRET", "Its keys become environment variables."),
+    ] = []
+    node_selector: Annotated[
+        dict[str, str],
+        BeforeValidator(_as_pairs),
+        Flag(list, "--node-selector", "K=V", "Only nodes with this label."),
+    ] = {}
+    tolerations: Annotated[
+        list[Annotated[str, _shaped(TOLERATION.pattern, "KEY[=VALUE][:NoSchedule]")]],
+        _Many,
+        Flag(list, "--toleration", "K[=V][:EFFECT]", "Also nodes with this taint."),
+    ] = []
+    queue: Annotated[_Name | None, Flag(str, "--queue", "NAME", "Wait in this queue of Kueue.")] = (
+        None
+    )
+    service_account: Annotated[
+        _Name | None, Flag(str, "--service-account", "NAME", "For the pods.")
+    ] = None
+    user: Annotated[
+        int | None,
+        Field(ge=0, lt=2**31),
+        Flag(int, "--user", "UID", "Run as this user. [default: the image's]"),
+    ] = None
+    pod_patch: Annotated[
+        dict[str, Any],
+        AfterValidator(check_patch),
+        YAML_FILE,
+        Flag(str, "--pod-patch", "FILE", "YAML to merge into the pod template."),
+    ] = {}
+    form: Annotated[
+        Literal["auto", "pytorchjob", "job"],
+        Flag(str, "--form", "FORM", "pytorchjob or job. [default: what the cluster serves]"),
+    ] = "auto"
     storage_class: _Name | None = None
     storage_size: _Bytes = "50Gi"
     helper_image: _Image | None = None
     forward_credentials: bool = True
 
-    def given(self) -> dict[str, Any]:
-        """Without the defaults, so that it can be stored, or laid over other settings."""
-        return self.model_dump(mode="json", exclude_unset=True)
-
-    def updated(self, **changes: Any) -> "Settings":
-        return Settings.model_validate({**self.given(), **changes})
-
     @property
     def claim(self) -> tuple[str, str] | None:
-        """The name of the store's claim and the folder in it, if the store is a claim."""
+        """The name of the store's PVC and the folder in it, if the store is on one."""
         if not (self.store or "").startswith(CLAIM_SCHEME):
             return None
         name, _, folder = (self.store or "").removeprefix(CLAIM_SCHEME).partition("/")
@@ -127,7 +166,7 @@ class Settings(BaseModel):
 
 
 def with_settings(template: Json, settings: Settings, main: str) -> Json:
-    """`main` names the container that trains."""
+    """Apply the settings to a pod template. `main` names the container that trains."""
     resources = {"cpu": settings.cpu, "memory": settings.memory}
     limits = {**resources, settings.gpu_resource: settings.gpus and str(settings.gpus)}
     amounts: Json = {name: value for name, value in limits.items() if value}
@@ -158,8 +197,15 @@ def with_settings(template: Json, settings: Settings, main: str) -> Json:
     return with_registry(patched(template, _aimed_at(settings.pod_patch, main)), settings.registry)
 
 
+def pod_resources(settings: Settings) -> Json:
+    """Return the `resources` that the settings give the main container."""
+    bare = {"spec": {"containers": [{"name": MAIN_CONTAINER}]}}
+    main = with_settings(bare, settings, MAIN_CONTAINER)["spec"]["containers"][0]
+    return dict(main.get("resources", {}))
+
+
 def with_placement(template: Json, settings: Settings) -> Json:
-    """What every pod of ours needs in order to be admitted and scheduled."""
+    """Add what every pod of ours needs in order to be admitted and scheduled."""
     spec = {
         "nodeSelector": settings.node_selector,
         "tolerations": [

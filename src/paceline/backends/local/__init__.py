@@ -1,1 +1,1 @@
-"""Pods as processes on this machine."""
+"""Run a script, a config or a function on this machine. Each node is a launcher process."""

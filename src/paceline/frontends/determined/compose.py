@@ -14,7 +14,8 @@ from paceline.frontends.determined.config import (
     parse_config,
     read_config,
 )
-from paceline.frontends.determined.environment import final_of
+from paceline.frontends.determined.environment import final_of, requirements_of
+from paceline.frontends.determined.schema import ExperimentConfig
 from paceline.frontends.determined.searcher import search_of
 from paceline.frontends.script import as_its_source_says
 from paceline.job.names import dns_safe
@@ -47,7 +48,7 @@ def compose_config(
         withheld=withheld,
     )
     name = read.config.name or code.resolve().name
-    return Submission(Job(dns_safe(name), plan, source, given_name=name), notes=notes)
+    return _submission(Job(dns_safe(name), plan, source, given_name=name), options, notes)
 
 
 def revise_config(job: Job, options: Options) -> Submission:
@@ -74,7 +75,15 @@ def revise_config(job: Job, options: Options) -> Submission:
     if changed := [name for name in after if name in before and after[name] != before[name]]:
         notes.append(f"the trial gets new values for {', '.join(changed)}.")
     plan = dataclasses.replace(plan, **changes, has_hook=Path(plan.workdir, HOOK_FILE).is_file())
-    return Submission(dataclasses.replace(job, plan=plan, source=source), notes=notes)
+    return _submission(dataclasses.replace(job, plan=plan, source=source), options, notes)
+
+
+def _submission(job: Job, options: Options, notes: list[str]) -> Submission:
+    assert job.plan.experiment is not None
+    config = ExperimentConfig.model_validate(job.plan.experiment.config)
+    return Submission(
+        job, notes=notes, requirements=requirements_of(config, bool(options.has_gpus))
+    )
 
 
 def _check_same_search(was: dict[str, Any], now: dict[str, Any]) -> None:

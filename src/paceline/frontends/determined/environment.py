@@ -1,4 +1,4 @@
-"""What an experiment config asks of its pods, and where its checkpoints should end up."""
+"""What an experiment config asks of its nodes, and where its checkpoints should end up."""
 
 import copy
 import posixpath
@@ -7,8 +7,10 @@ from typing import Any
 
 from paceline.common.records import Json
 from paceline.common.redaction import with_data_secrets
-from paceline.frontends.determined.schema import ExperimentConfig
+from paceline.frontends.determined.entrypoint import parse_entrypoint
+from paceline.frontends.determined.schema import CONTAINER_KEYS, ExperimentConfig
 from paceline.job.plan import STORAGE_KEY_VARIABLES, Final
+from paceline.job.spec import BindMount, Requirements
 from paceline.kubeflow.names import MAIN_CONTAINER
 
 _THEIR_CONTAINER = "determined-container"
@@ -28,54 +30,35 @@ def variables_of(config: ExperimentConfig, has_gpus: bool) -> dict[str, str]:
     }
 
 
-def image_of(config: ExperimentConfig, has_gpus: bool) -> str | None:
-    return _for_device(config.environment.image, has_gpus) or None
-
-
-def is_determineds(image: str) -> bool:
-    """Those all have a torch that is too old."""
-    return bool(re.search(r"(^|/)determinedai/", image))
-
-
-def pod_patches(config: ExperimentConfig, workdir: str) -> list[Json]:
-    """To merge into the pod template, in turn. Literal variables travel as `variables_of`."""
-    environment, theirs = config.environment, _pod_spec(config)
-    main = _main_of(theirs)
+def requirements_of(config: ExperimentConfig, has_gpus: bool) -> Requirements:
+    environment, storage, pod = config.environment, config.checkpoint_storage, _pod_spec(config)
+    main = _main_of(pod)  # its literal variables travel as `variables_of`
     main["env"] = [entry for entry in main.get("env") or () if "value" not in entry]
-    mounts = [
-        (
-            each.host_path,
-            posixpath.join(workdir, each.container_path),
-            each.read_only,
-            each.propagation,
-        )
-        for each in config.bind_mounts
-    ]
-    if config.checkpoint_storage.type == "shared_fs" and (
-        own := config.checkpoint_storage.host_path
-    ):
-        mounts.append((own, own, False, None))
-    volumes: list[Json] = [
-        {"name": f"bind-{i}", "hostPath": {"path": mount[0]}} for i, mount in enumerate(mounts)
-    ]
-    container: Json = {
-        "volumeMounts": [
-            {"name": f"bind-{i}", "mountPath": path, "readOnly": read_only, **_propagation(shared)}
-            for i, (_, path, read_only, shared) in enumerate(mounts)
-        ]
-    }
-    if size := config.resources.shm_size:
-        volumes.append({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": str(size)}})
-    if environment.force_pull_image:
-        container["imagePullPolicy"] = "Always"
-    changes = {"add": environment.add_capabilities, "drop": environment.drop_capabilities}
-    if capabilities := {key: names for key, names in changes.items() if names}:
-        container["securityContext"] = {"capabilities": capabilities}
-    return [{"spec": {"containers": [container], "volumes": volumes}}, theirs]
+    image = _for_device(environment.image, has_gpus) or None
+    capabilities = {"add": environment.add_capabilities, "drop": environment.drop_capabilities}
+    return Requirements(
+        slots=config.resources.slots_per_trial,
+        has_rank_per_slot=parse_entrypoint(config.entrypoint).per_slot,
+        is_single_node=bool(config.resources.is_single_node),
+        bind_mounts=[
+            BindMount(each.host_path, each.container_path, each.read_only, each.propagation)
+            for each in config.bind_mounts
+        ],
+        checkpoint_folder=storage.host_path if storage.type == "shared_fs" else None,
+        image=image,
+        # All of Determined's own images have a torch that is too old.
+        is_image_outdated=bool(image and re.search(r"(^|/)determinedai/", image)),
+        always_pull_image=environment.force_pull_image,
+        shm_bytes=config.resources.shm_size,
+        capabilities={key: names for key, names in capabilities.items() if names},
+        pod_patch=pod,
+        unused_keys=config.keys_without_effect(),
+        unused_keys_without_container=config.keys_without_effect(*CONTAINER_KEYS),
+    )
 
 
 def final_of(config: ExperimentConfig) -> Final | None:
-    """A single trial whose config says nothing of it keeps what any run keeps."""
+    """Return the retention for the end. None leaves a single trial the usual checkpoints."""
     storage = config.checkpoint_storage
     if config.searcher.name == "single" and not storage.model_fields_set:
         return None
@@ -111,12 +94,4 @@ def _pod_spec(config: ExperimentConfig) -> Json:
 def _main_of(pod: Json) -> Json:
     return next(
         (each for each in pod["spec"]["containers"] if each.get("name") == MAIN_CONTAINER), {}
-    )
-
-
-def _propagation(given: str | None) -> Json:
-    return (
-        {"mountPropagation": "HostToContainer"}
-        if (given or "").endswith(("slave", "shared"))
-        else {}
     )

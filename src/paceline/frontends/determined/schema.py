@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from paceline.common.determined import storage_escape
 from paceline.errors import did_you_mean
 from paceline.job.names import IMAGE_NAME
-from paceline.job.plan import DEFAULT_MAX_RESTARTS, Plan
+from paceline.job.plan import DEFAULT_MAX_RESTARTS
 from paceline.kubeflow.patch import check_shape
 
 
@@ -116,7 +116,7 @@ class Searcher(Section):
         return self
 
 
-class BindMount(Section):
+class BindMountSection(Section):
     host_path: _AbsolutePath
     container_path: str
     read_only: bool = False
@@ -227,7 +227,7 @@ class ExperimentConfig(Section):
     reproducibility: Reproducibility = Reproducibility()
     optimizations: Optimizations = Optimizations()
     records_per_epoch: Any = None
-    bind_mounts: list[BindMount] = Field(default_factory=list)
+    bind_mounts: list[BindMountSection] = Field(default_factory=list)
     profiling: Any = None
     log_policies: Any = None
     retention_policy: Any = None
@@ -274,21 +274,12 @@ _SEARCHERS_KEYS = {
     ),
 }
 _DESCRIPTIVE = ("labels", "workspace", "project", "debug")
-ON_A_CLUSTER_ONLY = (
-    *(
-        "resources.shm_size",
-        "resources.is_single_node",
-        "environment.image",
-        "environment.pod_spec",
-    ),
-    *(
-        "environment.force_pull_image",
-        "environment.add_capabilities",
-        "environment.drop_capabilities",
-    ),
+CONTAINER_KEYS = (
+    "resources.shm_size",
+    "resources.is_single_node",
+    "environment.image",
+    "environment.pod_spec",
+    "environment.force_pull_image",
+    "environment.add_capabilities",
+    "environment.drop_capabilities",
 )
-
-
-def stored_config(plan: Plan) -> ExperimentConfig:
-    assert plan.experiment is not None
-    return ExperimentConfig.model_validate(plan.experiment.config)

@@ -1,4 +1,4 @@
-"""Work that may hang on a cluster is done aside, so that no request waits long for it."""
+"""Run work that may hang on a cluster in the background, so that no request waits long."""
 
 import concurrent.futures
 import threading
@@ -17,19 +17,19 @@ class Pending(Exception):
     """The work goes on. Asking again joins it."""
 
 
-class Errand(Generic[T]):
-    """On a daemon thread, since a pool's would hold up Ctrl-C."""
+class Task(Generic[T]):
+    """One call on a daemon thread. A thread of a pool would hold up Ctrl-C."""
 
     def __init__(self, work: Callable[[], T]) -> None:
         self._future: concurrent.futures.Future[T] = concurrent.futures.Future()
         self._ended: float | None = None
-        threading.Thread(target=self._do, args=(work,), name="errand", daemon=True).start()
+        threading.Thread(target=self._do, args=(work,), name="task", daemon=True).start()
 
     def is_older_than(self, seconds: float) -> bool:
         return self._ended is not None and time.monotonic() - self._ended > seconds
 
-    def result(self, patience: float) -> T:
-        if not concurrent.futures.wait([self._future], patience).done:
+    def result(self, timeout: float) -> T:
+        if not concurrent.futures.wait([self._future], timeout).done:
             raise Pending
         return self._future.result()
 
@@ -42,39 +42,39 @@ class Errand(Generic[T]):
         self._ended = time.monotonic()
 
 
-class Errands:
-    """One at a time for each key, however often a page asks."""
+class Tasks:
+    """Runs one task at a time for each key, however often a page asks."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._open: dict[Hashable, Errand[Any]] = {}
+        self._open: dict[Hashable, Task[Any]] = {}
 
-    def ask(self, key: Hashable, work: Callable[[], Any], patience: float) -> Any:
+    def ask(self, key: Hashable, work: Callable[[], Any], timeout: float) -> Any:
         with self._lock:
             self._open = {
                 k: each
                 for k, each in self._open.items()
                 if not each.is_older_than(_SECONDS_TO_COLLECT)
             }
-            errand = self._open[key] = self._open.get(key) or Errand(work)
+            task = self._open[key] = self._open.get(key) or Task(work)
         is_pending = False
         try:
-            return errand.result(patience)
+            return task.result(timeout)
         except Pending:
             is_pending = True
             raise
         finally:
             with self._lock:
-                if not is_pending and self._open.get(key) is errand:
+                if not is_pending and self._open.get(key) is task:
                     del self._open[key]
 
 
 class Latest(Generic[T]):
-    """The last answer from afar. Looking never waits, and has an old answer renewed."""
+    """A cached answer from a cluster. `look` never waits, and refreshes a stale answer."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._lock = seconds, threading.Lock()
-        self._errand: Errand[T] | None = None
+        self._task: Task[T] | None = None
         self.value: T | None = None
         self.error: str | None = None
         self.is_pending = True
@@ -86,15 +86,15 @@ class Latest(Generic[T]):
 
     def look(self, work: Callable[[], T]) -> "Latest[T]":
         with self._lock:
-            if self._errand:
+            if self._task:
                 try:
-                    self.value, self.error, self.is_pending = self._errand.result(0), None, False
+                    self.value, self.error, self.is_pending = self._task.result(0), None, False
                 except Pending:
                     pass
                 except Exception as error:
                     self.error, self.is_pending = explain(error), False
-            if self._errand is None or self._errand.is_older_than(self._seconds):
-                self._errand, self._began, self.is_pending = Errand(work), time.monotonic(), True
+            if self._task is None or self._task.is_older_than(self._seconds):
+                self._task, self._began, self.is_pending = Task(work), time.monotonic(), True
         return self
 
 

@@ -1,0 +1,74 @@
+"""The table of backends. Each is imported when it is first used."""
+
+import functools
+import pkgutil
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from paceline.backends.base import Backend
+from paceline.store.runs import Pointer, RunFolder, Store
+
+if TYPE_CHECKING:  # it needs pydantic, which listing runs should not wait for
+    from paceline.backends.settings import BackendSettings
+
+
+@dataclass(frozen=True)
+class BackendEntry:
+    """Classes are named as `module:Class`, below this package."""
+
+    backend: str
+    settings: str = "settings:BackendSettings"
+    manifest_backend: str | None = None
+    """The backend that takes its place for a Kubernetes manifest."""
+    forms: tuple[str, ...] = ()
+    """What `render --to` can print for it."""
+    store_schemes: tuple[str, ...] = ()
+    """The URLs of stores whose runs it can reach."""
+
+
+DEFAULT_BACKEND = "local"
+BACKENDS = {
+    "local": BackendEntry(
+        "local.backend:LocalBackend", manifest_backend="emulator.backend:EmulatorBackend"
+    ),
+    "k8s": BackendEntry(
+        "kubernetes.backend:KubernetesBackend",
+        "kubernetes.settings:Settings",
+        forms=("pytorchjob", "job", "trainjob", "pods"),
+        store_schemes=("claim", "s3"),
+    ),
+}
+FORMS = {form: name for name, entry in BACKENDS.items() for form in entry.forms}
+
+
+def backend_class(name: str, *, for_manifest: bool = False) -> type[Backend[Any]]:
+    entry = BACKENDS[name]
+    found: type[Backend[Any]] = _load((for_manifest and entry.manifest_backend) or entry.backend)
+    return found
+
+
+def settings_class(name: str) -> "type[BackendSettings]":
+    found: type[BackendSettings] = _load(BACKENDS[name].settings)
+    return found
+
+
+def name_for_store(url: str) -> str:
+    """An unknown scheme goes to the first backend that has stores, which refuses it by name."""
+    names = [name for name, entry in BACKENDS.items() if entry.store_schemes]
+    scheme = url.partition(":")[0]
+    return next((name for name in names if scheme in BACKENDS[name].store_schemes), names[0])
+
+
+def backend_at(pointer: Pointer | None, local: Store) -> Backend[Any]:
+    """Return the backend that a pointer leads to. A run without one is on this machine."""
+    return backend_class(pointer.backend if pointer else DEFAULT_BACKEND)(local, pointer)
+
+
+def backend_of(entry: RunFolder) -> Backend[Any]:
+    """Return the backend of a run in this machine's store."""
+    return backend_at(entry.pointer.read(), Store.holding(entry))
+
+
+@functools.cache
+def _load(name: str) -> Any:
+    return pkgutil.resolve_name(f"{__package__}.{name}")
