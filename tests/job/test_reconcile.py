@@ -25,7 +25,7 @@ from paceline.kubeflow.reconcile import (
     StopPod,
     reconcile,
 )
-from paceline.operator.stored_status import read_status, written_status
+from paceline.operator.state import read_status, written_status
 
 
 class Cluster:

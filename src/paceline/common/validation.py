@@ -1,4 +1,4 @@
-"""Check a YAML document against a pydantic model, and word each fault with its line and fix."""
+"""Validate a YAML document against a pydantic model, reporting each error's line and fix."""
 
 import types
 import typing
@@ -24,11 +24,12 @@ _EXPECTED = {
 
 
 def validated(model: type[M], document: Document) -> M:
+    """Return the document as a `model`, or raise a UsageError that lists its errors."""
     try:
         return model.model_validate(document.root.plain())
     except ValidationError as error:
         faults = error.errors()
-    if any([_read_as_text(document, fault) for fault in faults]):  # noqa: C419 - all are mended
+    if any([_read_as_text(document, fault) for fault in faults]):  # noqa: C419 - all must run
         return validated(model, document)
     faults.sort(key=lambda fault: document.find(fault["loc"])[0].line)
     lines = list(dict.fromkeys(_describe(model, document, fault) for fault in faults))
@@ -38,7 +39,7 @@ def validated(model: type[M], document: Document) -> M:
 
 
 def _read_as_text(document: Document, fault: Any) -> bool:
-    """`name: 2024` and `tag: 1.10` mean the text that was written."""
+    """Read `name: 2024` or `tag: 1.10` as text where text is wanted. Return True if changed."""
     node, is_exact = document.find(fault["loc"])
     if fault["type"] != "string_type" or not is_exact or not node.text or node.value is None:
         return False
@@ -67,6 +68,7 @@ def _describe(model: type[BaseModel], document: Document, fault: Any) -> str:
 
 
 def _keys_at(annotation: Any, place: Place) -> list[str]:
+    """Return the keys that the model allows at `place`, to suggest one."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (types.UnionType, typing.Union, typing.Annotated):
         return _keys_at(arguments[0], place)

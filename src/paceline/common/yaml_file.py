@@ -1,4 +1,4 @@
-"""Read YAML as people write it, and remember the line of every value."""
+"""Read YAML as kubectl does, keeping the line of every value for error messages, and write it."""
 
 import dataclasses
 import io
@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from ruamel.yaml import YAML
 from yaml import events
 
 from paceline.errors import UsageError
@@ -17,11 +16,12 @@ from paceline.errors import UsageError
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
-"""After aliases are expanded."""
+"""Counted after aliases are expanded."""
 
 Place = tuple[Any, ...]
+"""The keys and list indexes that lead from a document's root to a value."""
 
-_WORDS: dict[str, Any] = {
+_KEYWORDS: dict[str, Any] = {
     **dict.fromkeys(("", "~", "null", "Null", "NULL")),
     **{w: True for word in ("true", "yes", "on") for w in (word, word.title(), word.upper())},
     **{w: False for word in ("false", "no", "off") for w in (word, word.title(), word.upper())},
@@ -39,19 +39,22 @@ _TEXT_TAGS = ("tag:yaml.org,2002:str", "!")
 
 @dataclass
 class Node:
+    """A YAML value, and where it was written."""
+
     value: Any
     """A scalar, a list of nodes or a dict of nodes."""
     line: int
     text: str | None = None
-    """A scalar as it was written."""
+    """The scalar as it was written. None for a list or a mapping."""
     size: int = 1
     depth: int = 1
     origin: str | None = None
-    """Where it came from, if not from the file."""
+    """Shown in errors instead of file:line, for a value that is not from the file."""
     is_plain: bool = False
-    """A scalar without quotes."""
+    """True for a scalar that was written without quotes."""
 
     def plain(self) -> Any:
+        """Return the value as ordinary dicts, lists and scalars."""
         if isinstance(self.value, dict):
             return {key: node.plain() for key, node in self.value.items()}
         return [node.plain() for node in self.value] if isinstance(self.value, list) else self.value
@@ -63,11 +66,13 @@ class Document:
     root: Node
 
     def find(self, place: Place) -> tuple[Node, bool]:
-        """The node at `place`, or the nearest above it, and whether it is the very one."""
+        """Return the node at `place` and True, or else its nearest ancestor and False."""
         node = self.root
         for key in place:
+            if not isinstance(node.value, dict | list):
+                return node, False
             try:
-                node = node.value[key] if isinstance(node.value, dict | list) else [][0]
+                node = node.value[key]
             except (KeyError, IndexError, TypeError):
                 return node, False
         return node, True
@@ -81,6 +86,7 @@ class Document:
 
 
 def dotted(place: Place) -> str:
+    """Format a place as `spec.containers[0].name`."""
     return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).lstrip(".")
 
 
@@ -106,8 +112,8 @@ def read_bytes(path: Path) -> bytes:
 
 
 def parse_documents(data: bytes, name: str) -> list[Document]:
-    """Without the empty ones. The parser is libyaml, of which kubectl's is a port."""
-    builder = _Builder(name)
+    """Return the documents that are not empty. kubectl's parser is a port of this one, libyaml."""
+    builder = _NodeBuilder(name)
     try:
         for event in yaml.parse(data, yaml.CSafeLoader):
             builder.take(event)
@@ -131,10 +137,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, data: bytes, name: str) -> UsageE
     elif "nesting" in problem:  # newer libyaml looks further ahead than the builder
         problem, fix = f"it nests deeper than {MAX_DEPTH} levels", "Flatten it."
     elif error.context_mark and re.search("quoted scalar|flow|simple key", error.context or ""):
-        mark, fix = (
-            error.context_mark,
-            "Close the quote or bracket that opens here, or add a colon.",
-        )
+        mark = error.context_mark
+        fix = "Close the quote or bracket that opens here, or add a colon."
     line = min(mark.line + 1, len(lines)) if mark else 1
     if any("\xa0" in near for near in lines[max(line - 2, 0) : line]):
         fix = "Replace the no-break spaces here, or on the line above, with plain ones."
@@ -144,20 +148,22 @@ def _syntax_error(error: yaml.MarkedYAMLError, data: bytes, name: str) -> UsageE
 
 
 @dataclass
-class _Open:
+class _OpenCollection:
+    """A list or a mapping whose end the parser has not reached yet."""
+
     node: Node
     anchor: str | None
     key: Node | None = None
     merged: list[Node] = field(default_factory=list)
 
 
-class _Builder:
-    """Works from the parser's events, so that limits hold before anything large is built."""
+class _NodeBuilder:
+    """Builds nodes from parser events, so that the limits apply before anything grows large."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self.roots: list[Node] = []
-        self._open: list[_Open] = []
+        self._open: list[_OpenCollection] = []
         self._anchors: dict[str, Node] = {}
         self._values = 0
 
@@ -181,7 +187,7 @@ class _Builder:
             self._add(_copy(anchored), None, anchored.size)
         elif isinstance(event, events.CollectionStartEvent):
             empty: Any = {} if isinstance(event, events.MappingStartEvent) else []
-            self._open.append(_Open(Node(empty, line), event.anchor))
+            self._open.append(_OpenCollection(Node(empty, line), event.anchor))
             self._check_depth(0, line)
         elif isinstance(event, events.CollectionEndEvent):
             closed = self._open.pop()
@@ -211,7 +217,7 @@ class _Builder:
             self._put(parent, parent.key, node)
             parent.key = None
 
-    def _put(self, parent: _Open, key: Node, node: Node) -> None:
+    def _put(self, parent: _OpenCollection, key: Node, node: Node) -> None:
         if key.text is None:
             raise self._error(key.line, "this looks like an unfilled {{ template }}. Fill it in.")
         if key.text == "<<":
@@ -245,9 +251,9 @@ def _copy(node: Node) -> Node:
 
 
 def _resolve(text: str) -> Any:
-    """As kubectl does: `1e-3` is a float, `0644` is octal, `no` is false, and a date is text."""
-    if text in _WORDS:
-        return _WORDS[text]
+    """Type a scalar as kubectl does: `1e-3` is a float, `0644` octal, `no` false, a date text."""
+    if text in _KEYWORDS:
+        return _KEYWORDS[text]
     if len(text) > 100:
         return text
     if _OCTAL.fullmatch(text):
@@ -258,16 +264,16 @@ def _resolve(text: str) -> Any:
 
 
 def as_yaml(objects: list[dict[str, Any]]) -> str:
+    """Write YAML 1.1, which kubectl reads, with one document for each object."""
+    from ruamel.yaml import YAML  # slow to import, and `check` does not need it
+
     writer, text = YAML(typ="safe", pure=True), io.StringIO()
-    writer.version, writer.default_flow_style, writer.width = (
-        (1, 1),
-        False,
-        10**6,
-    )  # as kubectl reads
+    writer.version = (1, 1)
+    writer.default_flow_style = False
+    writer.width = 10**6
     writer.representer.sort_base_mapping_type_on_output = False
     writer.representer.ignore_aliases = lambda _: True
     writer.dump_all(objects, text)
     lines = text.getvalue().splitlines(keepends=True)
-    return "".join(line for line in lines if line not in ("%YAML 1.1\n", "...\n")).removeprefix(
-        "---\n"
-    )
+    kept = "".join(line for line in lines if line not in ("%YAML 1.1\n", "...\n"))
+    return kept.removeprefix("---\n")

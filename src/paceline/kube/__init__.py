@@ -1,1 +1,1 @@
-"""The Kubernetes client."""
+"""A small Kubernetes client: JSON requests, watches, exec and port forwarding."""

@@ -1,4 +1,4 @@
-"""Small readings of Kubernetes's objects."""
+"""Read fields of Kubernetes objects, as the API server returns them in JSON."""
 
 import datetime
 import re
@@ -10,9 +10,9 @@ from paceline.job.status import Condition, State
 from paceline.kubeflow.names import main_container
 
 OBSTACLE = "ReplicaFailure"
-"""A condition that Kubeflow lacks: the API server refuses a pod, or the spec cannot be read."""
+"""A condition that only our operator sets, for a refused pod or an invalid spec."""
 
-# A log's stamps have nine decimals, and are in the node's time zone.
+# The timestamps in a pod's log have nine decimals, and are in the node's time zone.
 _STAMP = re.compile(r"([-\d]+T[:\d]+)(\.\d+)?([-+][:\d]+)?")
 
 
@@ -21,6 +21,7 @@ def name_of(data: Json) -> str:
 
 
 def seconds(stamp: str | None) -> float:
+    """Parse an RFC 3339 timestamp to Unix time. A missing one gives 0."""
     if not stamp:
         return 0.0
     whole, fraction, zone = _STAMP.findall(stamp)[0]
@@ -29,6 +30,7 @@ def seconds(stamp: str | None) -> float:
 
 
 def stamp(moment: float) -> str:
+    """Format Unix time as an RFC 3339 timestamp."""
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
 
 
@@ -59,15 +61,17 @@ def phase_of(pod: Json) -> str:
 
 
 def is_live(pod: Json) -> bool:
+    """Return True until the pod has succeeded or failed."""
     return phase_of(pod) not in ("Succeeded", "Failed")
 
 
 def is_leaving(data: Json) -> bool:
+    """Return True if the object is being deleted."""
     return "deletionTimestamp" in data["metadata"]
 
 
 def is_running(pod: Json) -> bool:
-    """Whether a command can be started in it."""
+    """Return True if the main container is running, so that exec can reach it."""
     return is_live(pod) and "running" in main_status(pod).get("state", {})
 
 
@@ -81,11 +85,12 @@ def main_status(pod: Json) -> Json:
 
 
 def ending_of(status: Json) -> Json:
-    """How a container's latest finished run has ended. Empty if none has."""
+    """Return a container's latest `terminated` state, or {} if it has never exited."""
     states = (status.get(key, {}).get("terminated") for key in ("state", "lastState"))
     return next((s for s in states if s and s.get("reason") != "ContainerStatusUnknown"), {})
 
 
 def claims_of(pod: Json) -> list[str]:
+    """Return the names of the PVCs that the pod mounts."""
     sources = (volume.get("persistentVolumeClaim") for volume in pod["spec"].get("volumes", ()))
     return [source["claimName"] for source in sources if source]

@@ -8,7 +8,6 @@ from typing import Any
 
 from paceline.common.records import Json
 from paceline.errors import InvalidValue
-from paceline.job.plan import EXIT_REPLACE_ME
 from paceline.kubeflow.model import RESTART_TOGETHER_ANNOTATION, PyTorchJob
 from paceline.kubeflow.names import MAIN_CONTAINER
 from paceline.kubeflow.pods import (
@@ -20,20 +19,20 @@ from paceline.kubeflow.pods import (
     pods,
     service_object,
 )
-from paceline.kubeflow.reconcile import FREE_PREEMPTION_ANNOTATION
+from paceline.kubeflow.reconcile import FIRST_RETRYABLE_EXIT_CODE, free_exit_codes
 from paceline.kubeflow.torchrun import TorchrunCommand
 
 _INDEX_FIELD = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
 _RANK_VARIABLES = ("RANK", "PET_NODE_RANK")
 _LARGEST_BACKOFF_LIMIT = 2**31 - 1
+_RUN_POLICY_IN_BATCH_JOB = ("activeDeadlineSeconds", "ttlSecondsAfterFinished", "suspend")
 
-_CARRIED = ("activeDeadlineSeconds", "ttlSecondsAfterFinished", "suspend")
-
-_API = "trainer.kubeflow.org/v1alpha1"
+_TRAINER_API = "trainer.kubeflow.org/v1alpha1"
 _NODE = "node"
 _MASTER_PORT = "29500"
 _SET_BY_TRAINER = (
-    *("PET_NNODES", "PET_NPROC_PER_NODE", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT"),
+    *("PET_NNODES", "PET_NPROC_PER_NODE", "PET_NODE_RANK"),
+    *("PET_MASTER_ADDR", "PET_MASTER_PORT"),
 )
 
 
@@ -41,30 +40,44 @@ _SET_BY_TRAINER = (
 class Rendered:
     objects: list[Json]
     notes: list[str]
-    """What could not carry over."""
+    """Sentences that tell the user what the conversion has lost."""
 
 
-def metadata(job: PyTorchJob, name: str | None = None, **more: Any) -> Json:
-    namespace = {k: v for k, v in job.metadata.to_json().items() if k == "namespace"}
-    return {"name": name or job.metadata.name, **namespace, **{k: v for k, v in more.items() if v}}
+def check_form(to: str) -> None:
+    if to not in TARGETS:
+        raise InvalidValue(f"--to is '{to}'. Give one of {', '.join(TARGETS)}.")
 
 
-def headless_service(job: PyTorchJob, name: str, selector: dict[str, str]) -> Json:
-    """It has no ports, which a headless service does without, and answers before a pod is ready."""
-    spec = {"clusterIP": "None", "selector": selector, "publishNotReadyAddresses": True}
-    return {"apiVersion": "v1", "kind": "Service", "metadata": metadata(job, name), "spec": spec}
+def converted(given: Rendered, to: str) -> Rendered:
+    """Convert each PyTorchJob to one of `TARGETS`, and leave out the Secrets."""
+    result = Rendered([], list(given.notes))
+    for data in given.objects:
+        metadata = data["metadata"]
+        if data["kind"] == "Secret":
+            name = metadata.get("name")
+            result.notes.append(
+                f"the Secret {name} is left out, so that its values stay unprinted."
+            )
+        elif data["kind"] == "PyTorchJob" and to in _CONVERSIONS:
+            metadata.setdefault("name", metadata.pop("generateName", "").rstrip("-"))
+            other = _CONVERSIONS[to](PyTorchJob.model_validate(data))
+            result.objects.extend(other.objects)
+            result.notes.extend(other.notes)
+        else:
+            result.objects.append(data)
+    return result
 
 
-def lost(job: PyTorchJob, *policies: str) -> list[str]:
-    """A note for each of these keys of `runPolicy` that is set, and for what needs an operator."""
-    written, elastic = job.spec.run_policy.to_json(), job.spec.elastic_policy
-    keys = [f"runPolicy.{key}" for key in policies if written.get(key) not in (None, "None", False)]
-    keys += ["elasticPolicy.metrics"] if elastic and elastic.others.get("metrics") else []
-    keys += [RESTART_TOGETHER_ANNOTATION] if job.restarts_together else []
-    return [f"{key} does not carry over." for key in keys]
+def renamed(job: Json, name: str) -> Json:
+    """Return the job under a new name, also renaming the pod hosts that its templates mention."""
+    old = job["metadata"].get("name", "")
+    spec = _with_hosts(job["spec"], old, lambda _, host: name + host[len(old) :])
+    metadata = {key: value for key, value in job["metadata"].items() if key != "generateName"}
+    return {**job, "metadata": {**metadata, "name": name}, "spec": spec}
 
 
 def with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of a JSON value with `change` applied to every string value."""
     if isinstance(value, dict):
         return {key: with_texts(item, change) for key, item in value.items()}
     if isinstance(value, list):
@@ -72,27 +85,143 @@ def with_texts(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def renamed(job: Json, name: str) -> Json:
-    """With the hosts that its templates spell out, which are named after it."""
-    old = job["metadata"].get("name", "")
-    spec = with_hosts(job["spec"], old, lambda _, host: name + host[len(old) :])
-    metadata = {key: value for key, value in job["metadata"].items() if key != "generateName"}
-    return {**job, "metadata": {**metadata, "name": name}, "spec": spec}
-
-
-def with_hosts(part: Json, job_name: str, rename: Callable[[str, str], str]) -> Json:
-    """`rename` is given each pod that is used as a host, alone and with its domain."""
-    pattern = re.compile(pod_host_pattern(job_name))
-    renamed: Json = with_texts(
-        part, lambda text: pattern.sub(lambda m: rename(m["pod"], m["host"]), text)
+def as_indexed_job(job: PyTorchJob) -> Rendered:
+    """Return a headless Service and an Indexed Job, which need no operator."""
+    name, notes = (
+        job.metadata.name,
+        _notes_on_losses(job, "cleanPodPolicy", "schedulingPolicy", "managedBy"),
     )
-    return renamed
+    template = _single_template(job, lambda index: f"{name}-{index}.{name}", (), notes)
+    template["spec"]["subdomain"] = name
+    spec: Json = {
+        "completionMode": "Indexed",
+        "completions": job.pod_count,
+        "parallelism": job.pod_count,
+        **_failure_rules(job, MAIN_CONTAINER),
+        **{
+            key: value
+            for key, value in job.spec.run_policy.to_json().items()
+            if key in _RUN_POLICY_IN_BATCH_JOB
+        },
+    }
+    if job.pod_count > 1 and ("Master" in job.replica_specs or job.spec.elastic_policy):
+        rule = {"succeededIndexes": "0"} if "Master" in job.replica_specs else {"succeededCount": 1}
+        spec["successPolicy"] = {"rules": [rule]}
+    notes.append(
+        f"of Kubeflow's labels only job-name stays, and the pods' hosts are {name}-N.{name}."
+    )
+    own_metadata = _metadata(job, labels=job.metadata.labels, annotations=job.metadata.annotations)
+    batch = {"apiVersion": "batch/v1", "kind": "Job", "metadata": own_metadata}
+    # A headless Service needs no ports. Names must resolve before the pods are ready.
+    selector = {"batch.kubernetes.io/job-name": name}
+    headless = {"clusterIP": "None", "selector": selector, "publishNotReadyAddresses": True}
+    service = {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(job), "spec": headless}
+    return Rendered([service, {**batch, "spec": {**spec, "template": template}}], notes)
 
 
-def one_template(
+def as_trainjob(job: PyTorchJob) -> Rendered:
+    """Return a TrainingRuntime and a TrainJob, for Kubeflow Trainer."""
+    name, policy = job.metadata.name, job.spec.run_policy
+    notes = _notes_on_losses(
+        job, "cleanPodPolicy", "ttlSecondsAfterFinished", "schedulingPolicy", "managedBy"
+    )
+    template = _single_template(
+        job, lambda index: f"{name}-{_NODE}-0-{index}.{name}", _SET_BY_TRAINER, notes
+    )
+    for container in template["spec"]["containers"]:
+        if container["name"] == MAIN_CONTAINER:
+            container["name"] = _NODE
+        for entry in container["env"]:
+            if entry["name"] == "MASTER_PORT" and "Master" in job.replica_specs:
+                entry["value"] = _MASTER_PORT
+    template = json.loads(
+        json.dumps(template).replace(
+            f'"containerName": "{MAIN_CONTAINER}"', f'"containerName": "{_NODE}"'
+        )
+    )
+    node = {
+        "metadata": {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}},
+        "spec": {**_failure_rules(job, _NODE), "template": template},
+    }
+    runtime = {
+        "mlPolicy": {"numNodes": 1, "torch": {}},
+        "template": {"spec": {"replicatedJobs": [{"name": _NODE, "template": node}]}},
+    }
+    train: Json = {
+        "runtimeRef": {"name": name, "kind": "TrainingRuntime"},
+        "trainer": {"numNodes": job.pod_count, **_processes(job, notes)},
+    }
+    if policy.suspend:
+        train["suspend"] = True
+    if policy.active_deadline_seconds is not None:
+        train["activeDeadlineSeconds"] = max(policy.active_deadline_seconds, 1)
+    if "Master" in job.replica_specs:
+        notes.append(f"MASTER_PORT becomes {_MASTER_PORT}; a port in a command stays as it is.")
+    if job.spec.elastic_policy:
+        notes.append(
+            f"elasticPolicy does not carry over: the job has a fixed {job.pod_count} nodes."
+        )
+    if job.pod_count > 1 and ("Master" in job.replica_specs or job.spec.elastic_policy):
+        notes.append("the success rule does not carry over: every pod must succeed, not just one.")
+    notes.append(
+        f"of Kubeflow's labels only job-name stays, the hosts are {name}-{_NODE}-0-N.{name}, "
+        f"and the container is named {_NODE}."
+    )
+    framework = {"trainer.kubeflow.org/framework": "torch"}
+    own_metadata = _metadata(job, labels=job.metadata.labels, annotations=job.metadata.annotations)
+    return Rendered(
+        [
+            {
+                "apiVersion": _TRAINER_API,
+                "kind": "TrainingRuntime",
+                "metadata": _metadata(job, labels=framework),
+                "spec": runtime,
+            },
+            {
+                "apiVersion": _TRAINER_API,
+                "kind": "TrainJob",
+                "metadata": own_metadata,
+                "spec": train,
+            },
+        ],
+        notes,
+    )
+
+
+def _processes(job: PyTorchJob, notes: list[str]) -> Json:
+    count = job.nproc_per_node
+    if count.isdecimal():
+        return {"numProcPerNode": int(count)}
+    main = next(iter(job.replica_specs.values())).template.spec.main
+    if count != "auto" or TorchrunCommand([*main.command, *main.args]).uses_torchrun:
+        notes.append(
+            f"nprocPerNode {count} does not carry over: Trainer counts the pod's GPUs or CPUs."
+        )
+    return {}
+
+
+def as_pods(job: PyTorchJob) -> Rendered:
+    objects = [
+        {**each, "metadata": {**_metadata(job), **each["metadata"]}}
+        for pod in pods(job)
+        for each in (pod_object(job, pod), service_object(pod))
+    ]
+    return Rendered(
+        objects, ["without an operator, nothing replaces these pods or applies runPolicy."]
+    )
+
+
+_CONVERSIONS = {"job": as_indexed_job, "trainjob": as_trainjob, "pods": as_pods}
+TARGETS = ("pytorchjob", *_CONVERSIONS)
+
+
+def _single_template(
     job: PyTorchJob, host_of: Callable[[int], str], without: Collection[str], notes: list[str]
 ) -> Json:
-    """`without` are variables that the target sets itself."""
+    """Return one pod template for all replicas, and append to `notes` what that loses.
+
+    `without` names the environment variables that the target sets itself.
+    """
     (kind, first), *rest = job.replica_specs.items()
     for _, worker in rest:
         ours, theirs = first.template.to_json(), worker.template.to_json()
@@ -127,7 +256,52 @@ def one_template(
     index_label = f"metadata.labels['{REPLICA_INDEX_LABEL}']"
     template = with_texts(template, lambda text: text.replace(index_label, _INDEX_FIELD))
     hosts = {pod.name: host_of(index) for index, pod in enumerate(pods(job))}
-    return with_hosts(template, job.metadata.name, lambda pod, host: hosts.get(pod, host))
+    return _with_hosts(template, job.metadata.name, lambda pod, host: hosts.get(pod, host))
+
+
+def _failure_rules(job: PyTorchJob, container: str) -> Json:
+    """Return the batch Job fields that make it fail, and retry, as `reconcile` would."""
+    policy = next(iter(job.replica_specs.values())).restart_policy
+    limit = job.spec.run_policy.backoff_limit
+    if policy == "Never":
+        return {"backoffLimit": 0}
+    if limit is None:
+        fields: Json = {"backoffLimit": _LARGEST_BACKOFF_LIMIT}
+    else:  # Kubernetes fails at the limit for restarts in place, and past it for failed pods
+        fields = {"backoffLimit": max(limit - (policy == "ExitCode"), 0)}
+    if policy == "ExitCode":
+        codes = {"FailJob": [*range(1, FIRST_RETRYABLE_EXIT_CODE)], "Ignore": free_exit_codes(job)}
+        match = {"containerName": container, "operator": "In"}
+        rules = [
+            {"action": action, "onExitCodes": {**match, "values": values}}
+            for action, values in codes.items()
+            if values
+        ]
+        fields["podFailurePolicy"] = {"rules": rules}
+    return fields
+
+
+def _metadata(job: PyTorchJob, **more: Any) -> Json:
+    namespace = {k: v for k, v in job.metadata.to_json().items() if k == "namespace"}
+    return {"name": job.metadata.name, **namespace, **{k: v for k, v in more.items() if v}}
+
+
+def _notes_on_losses(job: PyTorchJob, *policies: str) -> list[str]:
+    """Return notes on the given `runPolicy` keys, if set, and on what needs an operator."""
+    written, elastic = job.spec.run_policy.to_json(), job.spec.elastic_policy
+    keys = [f"runPolicy.{key}" for key in policies if written.get(key) not in (None, "None", False)]
+    keys += ["elasticPolicy.metrics"] if elastic and elastic.others.get("metrics") else []
+    keys += [RESTART_TOGETHER_ANNOTATION] if job.restarts_together else []
+    return [f"{key} does not carry over." for key in keys]
+
+
+def _with_hosts(part: Json, job_name: str, rename: Callable[[str, str], str]) -> Json:
+    """Replace each pod host by `rename(pod name, host as written with its domain)`."""
+    pattern = re.compile(pod_host_pattern(job_name))
+    renamed: Json = with_texts(
+        part, lambda text: pattern.sub(lambda m: rename(m["pod"], m["host"]), text)
+    )
+    return renamed
 
 
 def _label_notes(template: str, job: PyTorchJob) -> list[str]:
@@ -142,25 +316,8 @@ def _label_notes(template: str, job: PyTorchJob) -> list[str]:
     return notes
 
 
-def failure_rules(job: PyTorchJob, container: str) -> Json:
-    """The fields of a batch Job that stand for the restart policy and the back-off limit."""
-    policy, limit = (
-        next(iter(job.replica_specs.values())).restart_policy,
-        job.spec.run_policy.backoff_limit,
-    )
-    if policy == "Never":
-        return {"backoffLimit": 0}
-    if limit is None:
-        rules: Json = {"backoffLimit": _LARGEST_BACKOFF_LIMIT}
-    else:  # Kubernetes fails at the limit for restarts in place, and past it for failed pods
-        rules = {"backoffLimit": max(limit - (policy == "ExitCode"), 0)}
-    if policy == "ExitCode":
-        codes = {"containerName": container, "operator": "In", "values": list(range(1, 128))}
-        rules["podFailurePolicy"] = {"rules": [{"action": "FailJob", "onExitCodes": codes}]}
-    return rules
-
-
 def _differences(ours: object, theirs: object, path: str) -> list[str]:
+    """Return the paths at which two templates differ. Containers are matched by name."""
     if isinstance(ours, list) and isinstance(theirs, list) and path.endswith("ontainers"):
         ours, theirs = ({c["name"]: c for c in side} for side in (ours, theirs))
     if not (isinstance(ours, dict) and isinstance(theirs, dict)):
@@ -169,141 +326,3 @@ def _differences(ours: object, theirs: object, path: str) -> list[str]:
     return [
         d for key in keys for d in _differences(ours.get(key), theirs.get(key), f"{path}.{key}")
     ]
-
-
-def as_indexed_job(job: PyTorchJob) -> Rendered:
-    name, notes = job.metadata.name, lost(job, "cleanPodPolicy", "schedulingPolicy", "managedBy")
-    template = one_template(job, lambda index: f"{name}-{index}.{name}", (), notes)
-    template["spec"]["subdomain"] = name
-    spec: Json = {
-        "completionMode": "Indexed",
-        "completions": job.pod_count,
-        "parallelism": job.pod_count,
-        **failure_rules(job, MAIN_CONTAINER),
-        **{key: value for key, value in job.spec.run_policy.to_json().items() if key in _CARRIED},
-    }
-    if FREE_PREEMPTION_ANNOTATION in job.metadata.annotations and "podFailurePolicy" in spec:
-        codes = {"containerName": MAIN_CONTAINER, "operator": "In", "values": [EXIT_REPLACE_ME]}
-        spec["podFailurePolicy"]["rules"].append({"action": "Ignore", "onExitCodes": codes})
-    if job.pod_count > 1 and ("Master" in job.replica_specs or job.spec.elastic_policy):
-        rule = {"succeededIndexes": "0"} if "Master" in job.replica_specs else {"succeededCount": 1}
-        spec["successPolicy"] = {"rules": [rule]}
-    notes.append(
-        f"of Kubeflow's labels only job-name stays, and the pods' hosts are {name}-N.{name}."
-    )
-    described = metadata(job, labels=job.metadata.labels, annotations=job.metadata.annotations)
-    batch = {"apiVersion": "batch/v1", "kind": "Job", "metadata": described}
-    service = headless_service(job, name, {"batch.kubernetes.io/job-name": name})
-    return Rendered([service, {**batch, "spec": {**spec, "template": template}}], notes)
-
-
-def as_trainjob(job: PyTorchJob) -> Rendered:
-    name, policy = job.metadata.name, job.spec.run_policy
-    notes = lost(job, "cleanPodPolicy", "ttlSecondsAfterFinished", "schedulingPolicy", "managedBy")
-    template = one_template(
-        job, lambda index: f"{name}-{_NODE}-0-{index}.{name}", _SET_BY_TRAINER, notes
-    )
-    for container in template["spec"]["containers"]:
-        if container["name"] == MAIN_CONTAINER:
-            container["name"] = _NODE
-        for entry in container["env"]:
-            if entry["name"] == "MASTER_PORT" and "Master" in job.replica_specs:
-                entry["value"] = _MASTER_PORT
-    template = json.loads(
-        json.dumps(template).replace(
-            f'"containerName": "{MAIN_CONTAINER}"', f'"containerName": "{_NODE}"'
-        )
-    )
-    node = {
-        "metadata": {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}},
-        "spec": {**failure_rules(job, _NODE), "template": template},
-    }
-    runtime = {
-        "mlPolicy": {"numNodes": 1, "torch": {}},
-        "template": {"spec": {"replicatedJobs": [{"name": _NODE, "template": node}]}},
-    }
-    train: Json = {
-        "runtimeRef": {"name": name, "kind": "TrainingRuntime"},
-        "trainer": {"numNodes": job.pod_count, **_processes(job, notes)},
-    }
-    if policy.suspend:
-        train["suspend"] = True
-    if policy.active_deadline_seconds is not None:
-        train["activeDeadlineSeconds"] = max(policy.active_deadline_seconds, 1)
-    if "Master" in job.replica_specs:
-        notes.append(f"MASTER_PORT becomes {_MASTER_PORT}; a port in a command stays as it is.")
-    if job.spec.elastic_policy:
-        notes.append(
-            f"elasticPolicy does not carry over: the job has a fixed {job.pod_count} nodes."
-        )
-    if job.pod_count > 1 and ("Master" in job.replica_specs or job.spec.elastic_policy):
-        notes.append("the success rule does not carry over: every pod must succeed, not just one.")
-    notes.append(
-        f"of Kubeflow's labels only job-name stays, the hosts are {name}-{_NODE}-0-N.{name}, "
-        f"and the container is named {_NODE}."
-    )
-    framework = {"trainer.kubeflow.org/framework": "torch"}
-    described = metadata(job, labels=job.metadata.labels, annotations=job.metadata.annotations)
-    return Rendered(
-        [
-            {
-                "apiVersion": _API,
-                "kind": "TrainingRuntime",
-                "metadata": metadata(job, labels=framework),
-                "spec": runtime,
-            },
-            {"apiVersion": _API, "kind": "TrainJob", "metadata": described, "spec": train},
-        ],
-        notes,
-    )
-
-
-def _processes(job: PyTorchJob, notes: list[str]) -> Json:
-    count = job.nproc_per_node
-    if count.isdecimal():
-        return {"numProcPerNode": int(count)}
-    main = next(iter(job.replica_specs.values())).template.spec.main
-    if count != "auto" or TorchrunCommand([*main.command, *main.args]).uses_torchrun:
-        notes.append(
-            f"nprocPerNode {count} does not carry over: Trainer counts the pod's GPUs or CPUs."
-        )
-    return {}
-
-
-def as_pods(job: PyTorchJob) -> Rendered:
-    objects = [
-        {**each, "metadata": {**metadata(job), **each["metadata"]}}
-        for pod in pods(job)
-        for each in (pod_object(job, pod), service_object(pod))
-    ]
-    return Rendered(
-        objects, ["without an operator, nothing replaces these pods or applies runPolicy."]
-    )
-
-
-_CONVERSIONS = {"job": as_indexed_job, "trainjob": as_trainjob, "pods": as_pods}
-TARGETS = ("pytorchjob", *_CONVERSIONS)
-
-
-def check_form(to: str) -> None:
-    if to not in TARGETS:
-        raise InvalidValue(f"--to is '{to}'. Give one of {', '.join(TARGETS)}.")
-
-
-def converted(given: Rendered, to: str) -> Rendered:
-    result = Rendered([], list(given.notes))
-    for data in given.objects:
-        metadata = data["metadata"]
-        if data["kind"] == "Secret":
-            name = metadata.get("name")
-            result.notes.append(
-                f"the Secret {name} is left out, so that its values stay unprinted."
-            )
-        elif data["kind"] == "PyTorchJob" and to in _CONVERSIONS:
-            metadata.setdefault("name", metadata.pop("generateName", "").rstrip("-"))
-            other = _CONVERSIONS[to](PyTorchJob.model_validate(data))
-            result.objects.extend(other.objects)
-            result.notes.extend(other.notes)
-        else:
-            result.objects.append(data)
-    return result

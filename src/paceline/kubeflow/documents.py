@@ -1,4 +1,4 @@
-"""The Kubernetes objects in a file, and findings about them."""
+"""The Kubernetes objects of a YAML file, read so that a finding can name its line."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,6 +10,8 @@ from paceline.kubeflow.names import MAIN_CONTAINER
 
 @dataclass(frozen=True)
 class Finding:
+    """An error or a warning of `paceline check`."""
+
     file: str
     line: int
     severity: Literal["error", "warning"]
@@ -20,22 +22,25 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Part:
-    """A place in an object, with its value. What is absent or of the wrong type reads as empty."""
+class Field:
+    """A value in an object, such as `job.root["spec"]["runPolicy"]`.
+
+    Indexing and iterating never raise: what is absent or of the wrong type reads as empty.
+    """
 
     owner: "KubeObject"
     place: Place
     value: Any
 
-    def __getitem__(self, key: str) -> "Part":
+    def __getitem__(self, key: str) -> "Field":
         value = self.value.get(key) if isinstance(self.value, dict) else None
-        return Part(self.owner, (*self.place, key), value)
+        return Field(self.owner, (*self.place, key), value)
 
-    def __iter__(self) -> Iterator["Part"]:
+    def __iter__(self) -> Iterator["Field"]:
         for index, item in enumerate(self.value if isinstance(self.value, list) else ()):
-            yield Part(self.owner, (*self.place, index), item)
+            yield Field(self.owner, (*self.place, index), item)
 
-    def items(self) -> list[tuple[str, "Part"]]:
+    def items(self) -> list[tuple[str, "Field"]]:
         return [(key, self[key]) for key in self.value] if isinstance(self.value, dict) else []
 
     @property
@@ -44,7 +49,7 @@ class Part:
 
     @property
     def is_written(self) -> bool:
-        """Also if the schema refused the value, which then needs no second finding."""
+        """Return True if the file sets this field, even to a value that the schema rejected."""
         node, is_exact = self.owner.document.find(self.place)
         return is_exact and node.value is not None
 
@@ -57,9 +62,11 @@ class Part:
 
 @dataclass(eq=False)
 class KubeObject:
+    """One object of a manifest."""
+
     document: Document
     data: dict[str, Any] = field(default_factory=dict)
-    """What the schema has let through."""
+    """The fields that passed the schema. `check_objects` fills this in."""
 
     @property
     def kind(self) -> str:
@@ -74,14 +81,15 @@ class KubeObject:
         return self.root["metadata"]["name"].text or self.root["metadata"]["generateName"].text
 
     @property
-    def root(self) -> Part:
-        return Part(self, (), self.data)
+    def root(self) -> Field:
+        return Field(self, (), self.data)
 
     @property
     def is_batch_job(self) -> bool:
         return (self.api_version, self.kind) == ("batch/v1", "Job")
 
-    def templates(self) -> list[Part]:
+    def templates(self) -> list[Field]:
+        """Return the pod templates of a batch Job or a PyTorchJob."""
         if self.is_batch_job:
             return [self.root["spec"]["template"]]
         return [
@@ -102,7 +110,7 @@ def is_manifest(documents: list[Document]) -> bool:
 
 
 def objects_in(documents: list[Document]) -> list[KubeObject]:
-    """With the items of any `List` in its place."""
+    """Return the objects of a file, replacing each `List` by its items."""
     found = []
     for document in documents:
         whole, (items, has_items) = KubeObject(document), document.find(("items",))
@@ -113,14 +121,14 @@ def objects_in(documents: list[Document]) -> list[KubeObject]:
     return found
 
 
-def containers_of(template: Part) -> list[Part]:
+def containers_of(template: Field) -> list[Field]:
     return [*template["spec"]["initContainers"], *template["spec"]["containers"]]
 
 
-def main_container(template: Part) -> Part | None:
+def pytorch_container(template: Field) -> Field | None:
     named = (c for c in template["spec"]["containers"] if c["name"].text == MAIN_CONTAINER)
     return next(named, None)
 
 
-def words_of(container: Part) -> list[str]:
-    return [word.text for word in (*container["command"], *container["args"])]
+def argv_of(container: Field) -> list[Field]:
+    return [*container["command"], *container["args"]]

@@ -1,4 +1,4 @@
-"""The front door for manifests: what of a file is stored with a run, and what is kept from it."""
+"""Read a user's manifest for a run: validate it, split off its secrets, and apply the options."""
 
 import base64
 import copy
@@ -11,13 +11,13 @@ from paceline.common.redaction import looks_secret
 from paceline.common.yaml_file import Document
 from paceline.errors import InvalidValue, UsageError
 from paceline.job.options import MAX_RANKS, Options
+from paceline.kubeflow.check.admission import pod_problems
 from paceline.kubeflow.check.manifest import check_objects
-from paceline.kubeflow.check.pod_warnings import refusals
 from paceline.kubeflow.documents import Finding, KubeObject, containers_of, objects_in
 from paceline.kubeflow.names import LAST_APPLIED, RESTART_POLICIES
 
 Values = dict[str, dict[str, str]]
-"""By the name of a ConfigMap or Secret and by key, in base64."""
+"""Base64 values, by the name of their ConfigMap or Secret and then by key."""
 
 INLINE_SECRETS = "paceline-inline"
 _SET_BY_THE_SERVER = (
@@ -28,20 +28,24 @@ _SET_BY_THE_SERVER = (
 
 @dataclass(frozen=True)
 class ReadManifest:
+    """A manifest that has passed `check`."""
+
     objects: list[KubeObject]
     warnings: list[Finding]
 
     @property
     def jobs(self) -> list[KubeObject]:
-        """Batch Jobs first: they fetch what a PyTorchJob needs."""
+        """Return the jobs in running order. Batch Jobs go first, since they fetch the data."""
         batch = [each for each in self.objects if each.is_batch_job]
         return [*batch, *(each for each in self.objects if each.kind == "PyTorchJob")]
 
     def companions(self) -> list[dict[str, Any]]:
+        """Return the objects that are not jobs, such as PVCs and Services."""
         others = (each for each in self.objects if each not in self.jobs and each.data)
         return [as_submitted(each, Options()) for each in others]
 
     def values(self, kind: str) -> Values:
+        """Return the contents of every ConfigMap, or of every Secret."""
         encoded, plain = ("data", "stringData") if kind == "Secret" else ("binaryData", "data")
         return {
             each.name: {
@@ -53,7 +57,7 @@ class ReadManifest:
         }
 
     def jobs_and_secrets(self, options: Options) -> tuple[list[dict[str, Any]], Values]:
-        """The jobs, fit to store: a credential written into `env` becomes a reference."""
+        """Return the jobs, safe to store, and the Secrets. Credentials in `env` move to one."""
         jobs: list[dict[str, Any]] = []
         inline = {}
         for job in self.jobs:
@@ -72,7 +76,7 @@ class ReadManifest:
 
 
 def read_manifest(documents: list[Document], path: Path) -> ReadManifest:
-    """Refuses what a cluster would refuse, or could make no pod of."""
+    """Raise UsageError if a cluster would refuse the manifest, or could create no pod for it."""
     objects = objects_in(documents)
     findings = check_objects(objects)
     read = ReadManifest(objects, findings)
@@ -85,7 +89,7 @@ def read_manifest(documents: list[Document], path: Path) -> ReadManifest:
 
 
 def as_submitted(each: KubeObject, options: Options) -> dict[str, Any]:
-    """Without what `kubectl get -o yaml` adds, and with the options of the command."""
+    """Return a copy with the options applied, and without what `kubectl get -o yaml` adds."""
     data = copy.deepcopy({key: value for key, value in each.data.items() if key != "status"})
     metadata = data.setdefault("metadata", {})
     for key in _SET_BY_THE_SERVER:
@@ -95,6 +99,7 @@ def as_submitted(each: KubeObject, options: Options) -> dict[str, Any]:
 
 
 def with_options(job: dict[str, Any], options: Options) -> dict[str, Any]:
+    """Apply --nproc, --max-restarts and --nodes to a copy of a PyTorchJob."""
     if job.get("kind") != "PyTorchJob":
         return job
     job, changes = copy.deepcopy(job), options.plan_changes()
@@ -124,7 +129,9 @@ def with_options(job: dict[str, Any], options: Options) -> dict[str, Any]:
 
 
 def _reasons_for_no_pod(job: KubeObject) -> Sequence[Finding]:
-    errors = [part.error(problem) for pod in job.templates() for part, problem in refusals(pod)]
+    errors = [
+        field.error(problem) for pod in job.templates() for field, problem in pod_problems(pod)
+    ]
     spec = job.root["spec"]
     if not job.templates():
         errors.append(spec.error("there are no replicas. Add a Master or a Worker."))

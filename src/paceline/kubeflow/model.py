@@ -1,4 +1,4 @@
-"""The PyTorchJob resource. Fields that no rule of ours reads are kept as they come."""
+"""Pydantic models of a PyTorchJob and a batch Job. Undeclared fields pass through unchanged."""
 
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ ReplicaType = Literal["Master", "Worker"]
 RestartPolicy = Literal["Always", "OnFailure", "Never", "ExitCode"]
 
 
-class Model(BaseModel):
+class ApiModel(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, extra="allow", frozen=True)
 
     def to_json(self) -> dict[str, Any]:
@@ -21,28 +21,29 @@ class Model(BaseModel):
 
     @property
     def others(self) -> dict[str, Any]:
+        """Return the fields that this model does not declare."""
         return self.model_extra or {}
 
 
-class Metadata(Model):
+class Metadata(ApiModel):
     name: str = ""
     namespace: str = "default"
     labels: dict[str, str] = Field(default_factory=dict)
     annotations: dict[str, str] = Field(default_factory=dict)
 
 
-class EnvVar(Model):
+class EnvVar(ApiModel):
     name: str
     value: str = ""
     value_from: dict[str, Any] | None = None
 
 
-class Port(Model):
+class Port(ApiModel):
     name: str | None = None
     container_port: int
 
 
-class VolumeMount(Model):
+class VolumeMount(ApiModel):
     name: str
     mount_path: str
     sub_path: str = ""
@@ -50,7 +51,7 @@ class VolumeMount(Model):
     read_only: bool = False
 
 
-class Container(Model):
+class Container(ApiModel):
     name: str
     image: str = ""
     command: list[str] = Field(default_factory=list)
@@ -65,15 +66,16 @@ class Container(Model):
     """`Always` makes an init container a sidecar."""
 
 
-class Volume(Model):
+class Volume(ApiModel):
     name: str
 
     @property
     def source(self) -> tuple[str, dict[str, Any]]:
+        """Return the volume's type, such as `configMap`, and its settings."""
         return next(iter(self.others.items()), ("emptyDir", {}))
 
 
-class PodSpec(Model):
+class PodSpec(ApiModel):
     containers: list[Container]
     init_containers: list[Container] = Field(default_factory=list)
     volumes: list[Volume] = Field(default_factory=list)
@@ -85,18 +87,18 @@ class PodSpec(Model):
         return next((c for c in self.containers if c.name == MAIN_CONTAINER), self.containers[0])
 
 
-class PodTemplate(Model):
+class PodTemplate(ApiModel):
     metadata: Metadata = Metadata()
     spec: PodSpec
 
 
-class ReplicaSpec(Model):
+class ReplicaSpec(ApiModel):
     replicas: int = 1
     restart_policy: RestartPolicy = "OnFailure"
     template: PodTemplate
 
 
-class ElasticPolicy(Model):
+class ElasticPolicy(ApiModel):
     min_replicas: int | None = None
     max_replicas: int | None = None
     max_restarts: int | None = None
@@ -109,7 +111,7 @@ class ElasticPolicy(Model):
     standalone: bool = False
 
 
-class RunPolicy(Model):
+class RunPolicy(ApiModel):
     clean_pod_policy: str = "None"
     backoff_limit: int | None = None
     active_deadline_seconds: int | None = None
@@ -117,14 +119,14 @@ class RunPolicy(Model):
     suspend: bool = False
 
 
-class JobSpec(Model):
+class JobSpec(ApiModel):
     pytorch_replica_specs: dict[ReplicaType, ReplicaSpec]
     nproc_per_node: str | None = None
     elastic_policy: ElasticPolicy | None = None
     run_policy: RunPolicy = RunPolicy()
 
 
-class PyTorchJob(Model):
+class PyTorchJob(ApiModel):
     api_version: Literal["kubeflow.org/v1"]
     kind: Literal["PyTorchJob"]
     metadata: Metadata
@@ -132,7 +134,7 @@ class PyTorchJob(Model):
 
     @property
     def replica_specs(self) -> dict[ReplicaType, ReplicaSpec]:
-        """Master first."""
+        """Return the replica specs with the Master first."""
         return dict(sorted(self.spec.pytorch_replica_specs.items()))
 
     @property
@@ -145,18 +147,19 @@ class PyTorchJob(Model):
 
     @property
     def nproc_per_node(self) -> str:
-        older = self.spec.elastic_policy and self.spec.elastic_policy.n_proc_per_node
-        return self.spec.nproc_per_node or str(older or "auto")
+        deprecated = self.spec.elastic_policy and self.spec.elastic_policy.n_proc_per_node
+        return self.spec.nproc_per_node or str(deprecated or "auto")
 
     @property
     def elastic_range(self) -> tuple[int, int] | None:
+        """Return the fewest and the most Workers, or None if the job is not elastic."""
         if (policy := self.spec.elastic_policy) is None:
             return None
         fewest = policy.min_replicas or policy.max_replicas or self.replica_specs["Worker"].replicas
         return fewest, policy.max_replicas or fewest
 
 
-class BatchSpec(Model):
+class BatchSpec(ApiModel):
     template: PodTemplate
     completions: int | None = None
     parallelism: int = 1
@@ -165,6 +168,6 @@ class BatchSpec(Model):
     active_deadline_seconds: int | None = None
 
 
-class BatchJob(Model):
+class BatchJob(ApiModel):
     metadata: Metadata
     spec: BatchSpec

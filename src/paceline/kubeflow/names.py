@@ -1,4 +1,4 @@
-"""Names that Kubeflow and kubectl fix. Apart from the model, so that `check` starts quickly."""
+"""Names that Kubeflow and kubectl define. `check` imports these without loading pydantic."""
 
 from typing import Any
 
@@ -12,6 +12,6 @@ JOB_PORT_NAME, DEFAULT_JOB_PORT = "pytorchjob-port", 23456
 
 
 def main_container(pod: dict[str, Any]) -> str:
-    """Of a pod or its template. One that has none of Kubeflow's name goes by its first."""
+    """Return the name of a pod's or template's `pytorch` container, or else of its first."""
     names = [container["name"] for container in pod["spec"]["containers"]]
     return str(MAIN_CONTAINER if MAIN_CONTAINER in names else names[0])

@@ -1,4 +1,4 @@
-"""A patch for a pod template, merged as `kubectl patch` would."""
+"""Validate a patch for a pod template, and merge it as `kubectl patch` would."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _MERGE_KEYS = {
 
 
 def patched(original: Any, patch: Any, field: str = "") -> Any:
-    """Mappings merge, a null removes, and the lists that have a key merge by it."""
+    """Return a patched copy. Mappings merge, null removes, and lists merge by `_MERGE_KEYS`."""
     if isinstance(patch, dict):
         base = original if isinstance(original, dict) else {}
         merged = {**base, **{k: patched(base.get(k), v, k) for k, v in patch.items()}}
@@ -28,14 +28,17 @@ def patched(original: Any, patch: Any, field: str = "") -> Any:
     items = {item.get(key): item for item in original or ()}
     for item in patch:
         name = item.get(key, MAIN_CONTAINER if field == "containers" else None)
-        if field in ("env", "volumes"):  # each has one source, so no merge
+        if field in ("env", "volumes"):  # an entry has only one source, so replace it
             items.pop(name, None)
         items[name] = patched(items.get(name), item)
     return list(items.values())
 
 
 def check_shape(patch: dict[str, Any]) -> PodSpec:
-    """Raises ValueError with the rest of a sentence that starts with the setting's name."""
+    """Return the pod spec that the patch gives.
+
+    Raises ValueError with a message that is meant to follow the setting's name.
+    """
     if unknown := sorted(patch.keys() - {"metadata", "spec"}):
         raise ValueError(f"has '{unknown[0]}'. Give a pod template: only metadata and spec.")
     try:
@@ -52,6 +55,7 @@ def check_shape(patch: dict[str, Any]) -> PodSpec:
 
 
 def check_patch(patch: dict[str, Any]) -> dict[str, Any]:
+    """Check the shape, and refuse a secret, since the patch is stored with the run."""
     spec = check_shape(patch)
     for entry in (e for each in (*spec.init_containers, *spec.containers) for e in each.env):
         if entry.value and looks_secret(entry.name, entry.value):

@@ -11,14 +11,13 @@ from paceline.kubeflow.names import CONTROLLER_NAME, DEFAULT_JOB_PORT, JOB_PORT_
 LABEL_PREFIX = "training.kubeflow.org/"
 REPLICA_INDEX_LABEL = f"{LABEL_PREFIX}replica-index"
 
-
 WAIT_ANNOTATION = "paceline/wait-for-master"
-"""`false` on a job leaves out the init container, for an image without a shell."""
+"""Set to `false` on a job to leave out the init container, for an image without a shell."""
 
-_SELECTING = ("operator-name", "job-name", "replica-type", "replica-index")
-_PORT_SECONDS = 15
+_SELECTOR_LABELS = ("operator-name", "job-name", "replica-type", "replica-index")
+_PORT_TIMEOUT_SECONDS = 15
 # A name can resolve before its port listens. But some Masters never listen, or not before they
-# have heard from the Workers, so the wait for the port has an end.
+# have heard from the Workers, so the wait for the port has a timeout.
 _WAIT_FOR_MASTER = """\
 python=$(command -v python3 || command -v python)
 resolves() {
@@ -46,6 +45,8 @@ _WAIT_RESOURCES = {
 
 @dataclass(frozen=True)
 class Pod:
+    """A pod that a job should have."""
+
     name: str
     namespace: str
     replica_type: ReplicaType
@@ -73,15 +74,12 @@ def _pod(job: PyTorchJob, replica_type: ReplicaType, replica: ReplicaSpec, index
     }
     if index == 0 and replica_type == next(iter(job.replica_specs)):
         labels["job-role"] = "master"
-    added = [
-        EnvVar(name=k, value=v) for k, v in operator_variables(job, replica_type, index).items()
-    ]
-    containers = [c.model_copy(update={"env": [*c.env, *added]}) for c in template.spec.containers]
+    variables = operator_variables(job, replica_type, index)
     # A container that restarted in place would leave the other pods behind.
     replaced = ("ExitCode", "OnFailure") if job.restarts_together else ("ExitCode",)
     policy = "Never" if replica.restart_policy in replaced else replica.restart_policy
-    older = {**labels, "group-name": "kubeflow.org"}  # tutorials still select by these
-    del older["operator-name"]
+    legacy_labels = {**labels, "group-name": "kubeflow.org"}  # tutorials still select by these
+    del legacy_labels["operator-name"]
     return Pod(
         name=pod_name(job, replica_type, index),
         namespace=job.metadata.namespace,
@@ -89,16 +87,16 @@ def _pod(job: PyTorchJob, replica_type: ReplicaType, replica: ReplicaSpec, index
         index=index,
         labels={
             **template.metadata.labels,
-            **older,
+            **legacy_labels,
             **{LABEL_PREFIX + k: v for k, v in labels.items()},
         },
         annotations=template.metadata.annotations,
-        spec=template.spec.model_copy(update={"containers": containers, "restart_policy": policy}),
+        spec=_with_env(template.spec, variables).model_copy(update={"restart_policy": policy}),
     )
 
 
 def pod_host_pattern(job_name: str) -> str:
-    """A pod's name where it is used as a host: not in a path, and not compared in a shell test."""
+    """Return a regex for a pod's name used as a host, but not in a path or a shell comparison."""
     pod = rf"(?P<pod>{re.escape(job_name)}-(?:master|worker)-[0-9]+)"
     domain = r"(?:\.[-a-z0-9]+\.svc(?:\.cluster\.local)?|\.[-a-z0-9]+(?=:))?"
     return rf"(?:(?<![-\w./])|(?<=://))(?<!= )(?<!= [\"'])(?P<host>{pod}{domain})(?![-\w]|\.\w)"
@@ -109,7 +107,7 @@ def pod_name(job: PyTorchJob, replica_type: ReplicaType, index: int) -> str:
 
 
 def operator_variables(job: PyTorchJob, replica_type: ReplicaType, index: int) -> dict[str, str]:
-    """In Kubeflow's order. They come after the container's own, and so override those."""
+    """Return the environment variables that Kubeflow appends, overriding the container's own."""
     variables = {"PYTHONUNBUFFERED": "1"}
     if master := job.replica_specs.get("Master"):
         port, host = str(job_port(master)), pod_name(job, "Master", 0)
@@ -147,11 +145,12 @@ def job_port(replica: ReplicaSpec) -> int:
 
 
 def pod_object(job: PyTorchJob, pod: Pod) -> Json:
+    """Return the Pod to send to the API server."""
     spec = pod.spec.to_json()
     main = next(each for each in spec["containers"] if each["name"] == MAIN_CONTAINER)
     main["ports"] = _with_job_port(main.get("ports", []))
-    is_wished = job.metadata.annotations.get(WAIT_ANNOTATION) != "false"
-    if pod.replica_type == "Worker" and "Master" in job.replica_specs and is_wished:
+    should_wait = job.metadata.annotations.get(WAIT_ANNOTATION) != "false"
+    if pod.replica_type == "Worker" and "Master" in job.replica_specs and should_wait:
         spec["initContainers"] = [*spec.get("initContainers", ()), _wait_container(job, main)]
     finalizers = job.replica_specs[pod.replica_type].template.metadata.others.get("finalizers")
     parts = {"labels": pod.labels, "annotations": pod.annotations, "finalizers": finalizers}
@@ -160,18 +159,18 @@ def pod_object(job: PyTorchJob, pod: Pod) -> Json:
 
 
 def service_object(pod: Pod) -> Json:
-    """Each port once, and with a name, or the API server would refuse it."""
+    """Return the pod's headless Service. The API server needs its ports unique and named."""
     ports: dict[tuple[int, str], Json] = {}
     for port in _with_job_port([port.to_json() for port in pod.spec.main.ports]):
         number, protocol = port["containerPort"], port.get("protocol", "TCP")
         name = port.get("name") or f"{protocol.lower()}-{number}"
         ports.setdefault((number, protocol), {"name": name, "port": number, "protocol": protocol})
-    selector = {LABEL_PREFIX + key: pod.labels[LABEL_PREFIX + key] for key in _SELECTING}
-    older = {key: pod.labels[key] for key in _SELECTING if key in pod.labels}
+    selector = {LABEL_PREFIX + key: pod.labels[LABEL_PREFIX + key] for key in _SELECTOR_LABELS}
+    legacy_labels = {key: pod.labels[key] for key in _SELECTOR_LABELS if key in pod.labels}
     return {
         "apiVersion": "v1",
         "kind": "Service",
-        "metadata": {"name": pod.name, "labels": {**selector, **older}},
+        "metadata": {"name": pod.name, "labels": {**selector, **legacy_labels}},
         "spec": {"clusterIP": "None", "selector": selector, "ports": list(ports.values())},
     }
 
@@ -183,9 +182,11 @@ def _with_job_port(ports: list[Json]) -> list[Json]:
 
 
 def _wait_container(job: PyTorchJob, main: Json) -> Json:
-    """From the job's own image, so that nothing else has to be pulled."""
+    """Return the init container that waits for the Master. It reuses the job's own image."""
     host, port = pod_name(job, "Master", 0), job_port(job.replica_specs["Master"])
-    seconds = 0 if job.spec.elastic_policy else _PORT_SECONDS  # those meet at worker 0
+    seconds = (
+        0 if job.spec.elastic_policy else _PORT_TIMEOUT_SECONDS
+    )  # elastic pods meet at worker 0
     own: Json = {
         key: main[key] for key in ("image", "imagePullPolicy", "securityContext") if key in main
     }
@@ -199,6 +200,8 @@ def _wait_container(job: PyTorchJob, main: Json) -> Json:
 
 @dataclass(frozen=True)
 class Stage:
+    """One job of a manifest, in the form that `reconcile` takes, with its pods."""
+
     kind: str
     resource: PyTorchJob
     pods: list[Pod]
@@ -217,7 +220,7 @@ def stage_of(data: dict[str, Any], suspend: bool) -> Stage:
 
 
 def _batch_stage(job: BatchJob, suspend: bool) -> Stage:
-    """A batch Job ends as a PyTorchJob of Workers does, whose failed pods are replaced."""
+    """Model a batch Job as a PyTorchJob of Workers, which ends by the same rules."""
     spec, name = job.spec, job.metadata.name
     count = max(spec.completions or spec.parallelism, 1)
     worker = {"replicas": count, "template": spec.template.to_json()}
@@ -240,8 +243,7 @@ def _batch_stage(job: BatchJob, suspend: bool) -> Stage:
 def _batch_pod(job: BatchJob, name: str, index: int) -> Pod:
     template = job.spec.template
     is_indexed = job.spec.completion_mode == "Indexed"
-    added = [EnvVar(name="JOB_COMPLETION_INDEX", value=str(index))] if is_indexed else []
-    containers = [c.model_copy(update={"env": [*c.env, *added]}) for c in template.spec.containers]
+    variables = {"JOB_COMPLETION_INDEX": str(index)} if is_indexed else {}
     index_key = {"batch.kubernetes.io/job-completion-index": str(index)} if is_indexed else {}
     return Pod(
         name=name,
@@ -250,5 +252,11 @@ def _batch_pod(job: BatchJob, name: str, index: int) -> Pod:
         index=index,
         labels={**template.metadata.labels, "job-name": job.metadata.name, **index_key},
         annotations={**template.metadata.annotations, **index_key},
-        spec=template.spec.model_copy(update={"containers": containers}),
+        spec=_with_env(template.spec, variables),
     )
+
+
+def _with_env(spec: PodSpec, variables: dict[str, str]) -> PodSpec:
+    added = [EnvVar(name=name, value=value) for name, value in variables.items()]
+    containers = [c.model_copy(update={"env": [*c.env, *added]}) for c in spec.containers]
+    return spec.model_copy(update={"containers": containers})

@@ -1,4 +1,4 @@
-"""Kubernetes's quantities, such as 500m and 4Gi."""
+"""Parse Kubernetes resource quantities, such as 500m and 4Gi."""
 
 import math
 import re
@@ -26,7 +26,7 @@ def parse_quantity(value: object) -> float | None:
 
 
 def amount(resources: Mapping[str, Any] | None, name: str) -> float:
-    """A container's limit of a resource, else its request, else 0."""
+    """Return a container's limit for a resource, else its request, else 0."""
     sections = ((resources or {}).get(key) or {} for key in ("limits", "requests"))
     return next(filter(None, (parse_quantity(section.get(name)) for section in sections)), 0.0)
 

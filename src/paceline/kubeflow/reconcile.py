@@ -1,4 +1,4 @@
-"""From a job and the pods seen, its next status and what to do. No I/O, and no clock."""
+"""Decide a PyTorchJob's next status and actions from its pods, without I/O or a clock."""
 
 import dataclasses
 import enum
@@ -12,11 +12,14 @@ from paceline.kubeflow.model import PyTorchJob
 from paceline.kubeflow.pods import Pod, pods
 
 FREE_PREEMPTION_ANNOTATION = "paceline/preemption-is-free"
-"""On a job whose pods exit 143 only to be replaced: that exit then counts against no limit."""
+"""Marks a job whose pods exit with EXIT_REPLACE_ME only when they are preempted."""
+FIRST_RETRYABLE_EXIT_CODE = 128
+"""Under restartPolicy ExitCode, a lower code fails the job and any other replaces the pod."""
 
-_STEADY_SECONDS = 10.0
+_QUICK_FAILURE_SECONDS = 10.0
+"""A pod that fails younger than this is replaced after a growing delay."""
 _LINGER_SECONDS = 30.0
-"""For pods to finish by themselves once the job has succeeded."""
+"""How long the other pods get to finish by themselves once the job has succeeded."""
 
 _Wanted = dict[str, Pod]
 
@@ -30,15 +33,18 @@ class PodPhase(str, enum.Enum):
 
 @dataclass(frozen=True)
 class SeenPod:
+    """The observed state of a pod that exists."""
+
     name: str
     uid: str
     phase: PodPhase
     created_at: float
     exit_code: int | None = None
-    """Of the main container. 128 plus the number for a signal."""
+    """The main container's exit code. A signal gives 128 plus its number."""
     restarts: int = 0
-    """Of its containers, in place."""
+    """How often its containers have restarted in place."""
     stopping: bool = False
+    """True while the pod is being deleted."""
 
     @property
     def is_live(self) -> bool:
@@ -47,7 +53,7 @@ class SeenPod:
 
 @dataclass(frozen=True)
 class Replacement:
-    """The latest time that a failed pod was given up for a new one."""
+    """The back-off of a pod that has failed: its replacement waits until `not_before`."""
 
     pod: str
     quick_failures: int
@@ -64,17 +70,17 @@ class ReplicaCounts:
 
 @dataclass(frozen=True)
 class JobStatus:
-    """Record it before acting on its decision. Then nothing is lost or counted twice."""
+    """A job's whole state. Store it before acting, so no failure is lost or counted twice."""
 
     conditions: list[Condition] = field(default_factory=list)
     start_time: float | None = None
     completion_time: float | None = None
     replicas: list[ReplicaCounts] = field(default_factory=list)
     past_failures: int = 0
-    """Of pods that have been replaced. Kept here, since those pods are gone."""
+    """The failures of replaced pods, which can no longer be counted from the pods themselves."""
     replacements: list[Replacement] = field(default_factory=list)
     dismissed: list[str] = field(default_factory=list)
-    """The uids of pods that are accounted for, and only have to go."""
+    """The uids of pods that have been counted, and now only need deleting."""
 
     @property
     def is_finished(self) -> bool:
@@ -97,7 +103,7 @@ class DeletePod:
 
 @dataclass(frozen=True)
 class StopPod:
-    """End its work, and keep the pod with its logs."""
+    """Stop the pod's containers `after` some seconds, but keep the pod and its logs."""
 
     name: str
     after: float
@@ -116,7 +122,7 @@ class Decision:
     status: JobStatus
     actions: list[Action]
     wake_at: float | None = None
-    """When to call again, even if nothing changes."""
+    """The time at which to reconcile again, even if nothing changes."""
 
 
 _Present = dict[str, SeenPod]
@@ -127,16 +133,20 @@ def reconcile(
     status: JobStatus,
     seen: Sequence[SeenPod],
     now: float,
-    its_pods: Sequence[Pod] | None = None,
+    job_pods: Sequence[Pod] | None = None,
     is_admitted: bool = True,
 ) -> Decision:
-    """Until a gang scheduler has admitted a job, it gets no pods and its deadline does not run."""
+    """Return the job's next status, and the actions that lead there.
+
+    `job_pods` saves computing `pods(job)` again. Until a gang scheduler has admitted a job, it
+    gets no pods and its deadline does not run.
+    """
     name, seen = job.metadata.name, sorted(seen, key=lambda pod: pod.name)
     if status.is_finished:
         return _clean_up(job, status, seen, now)
     if not status.conditions:
         status = _enter(status, State.CREATED, f"PyTorchJob {name} is created.", now)
-    wanted = {pod.name: pod for pod in its_pods or pods(job)}
+    wanted = {pod.name: pod for pod in job_pods or pods(job)}
     status = _dismiss(status, seen, [pod for pod in seen if pod.name not in wanted])
     if job.spec.run_policy.suspend:
         status = _enter(status, State.SUSPENDED, f"PyTorchJob {name} is suspended.", now)
@@ -145,7 +155,7 @@ def reconcile(
     if not is_admitted and not seen:
         return Decision(status, [])
 
-    status = _judge(job, _started(status, name, now), wanted, seen, now)
+    status = _evaluate(job, _started(status, name, now), wanted, seen, now)
     counts = _count(job, wanted, seen, status.has_succeeded)
     status = dataclasses.replace(status, replicas=counts)
     if status.is_finished:
@@ -162,28 +172,44 @@ def fail(status: JobStatus, message: str, now: float) -> JobStatus:
     return _finish(status, State.FAILED, message, now)
 
 
-def _judge(
+def free_exit_codes(job: PyTorchJob) -> list[int]:
+    """Return the exit codes that replace a pod without counting against the back-off limit."""
+    return [EXIT_REPLACE_ME] if FREE_PREEMPTION_ANNOTATION in job.metadata.annotations else []
+
+
+def has_fatal_exit(job: PyTorchJob, pod: Pod, seen: SeenPod) -> bool:
+    """Return True if the pod has failed with a code that restartPolicy ExitCode does not retry."""
+    return (
+        job.replica_specs[pod.replica_type].restart_policy == "ExitCode"
+        and seen.phase is PodPhase.FAILED
+        and seen.exit_code is not None
+        and seen.exit_code < FIRST_RETRYABLE_EXIT_CODE
+    )
+
+
+def _evaluate(
     job: PyTorchJob, status: JobStatus, wanted: _Wanted, seen: Sequence[SeenPod], now: float
 ) -> JobStatus:
-    """In one fixed order, so that a job ends with exactly one final condition."""
+    """Check success, the deadline, failed pods and the back-off limit, always in that order."""
     name = job.metadata.name
     # A pod that is scaled away, or already accounted for, says nothing about the job.
     own = [pod for pod in seen if pod.uid not in status.dismissed]
     present = {pod.name: pod for pod in own if not pod.stopping}
     is_restarting = any(pod.name in wanted for pod in seen if pod.uid in status.dismissed)
-    if not is_restarting and (message := _running(job, wanted, present)):
+    if not is_restarting and (message := _running_message(job, wanted, present)):
         status = _enter(status, State.RUNNING, message, now)
-    if message := _success(job, wanted, present):
+    if message := _success_message(job, wanted, present):
         return _finish(status, State.SUCCEEDED, message, now)
     if (deadline := _deadline(job, status)) is not None and now >= deadline:
         message = f"Job {name} has failed because it was active longer than specified deadline"
         return fail(status, message, now)
     lost = [pod for pod in own if pod.stopping and pod.phase in (PodPhase.RUNNING, PodPhase.FAILED)]
     failed = [*lost, *(pod for pod in present.values() if pod.phase is PodPhase.FAILED)]
-    for pod in failed[:1] if job.restarts_together else failed:  # the rest are its consequences
+    # When pods restart together, the first failure is taken to have caused the others.
+    for pod in failed[:1] if job.restarts_together else failed:
         kind = wanted[pod.name].replica_type
-        alike = sum(wanted[other.name].replica_type == kind for other in failed)
-        status = _handle_failure(job, status, wanted[pod.name], pod, alike, now)
+        failed_count = sum(wanted[other.name].replica_type == kind for other in failed)
+        status = _handle_failure(job, status, wanted[pod.name], pod, failed_count, now)
     leaving = own if failed and job.restarts_together else failed
     failures = status.past_failures + sum(pod.restarts for pod in leaving)
     status = dataclasses.replace(_dismiss(status, seen, leaving), past_failures=failures)
@@ -194,6 +220,7 @@ def _judge(
 
 
 def _clean_up(job: PyTorchJob, status: JobStatus, seen: Sequence[SeenPod], now: float) -> Decision:
+    """Apply a finished job's cleanPodPolicy and TTL."""
     policy = job.spec.run_policy
     actions: list[Action] = []
     for pod in (pod for pod in seen if not pod.stopping):
@@ -203,14 +230,11 @@ def _clean_up(job: PyTorchJob, status: JobStatus, seen: Sequence[SeenPod], now: 
             actions.append(DeletePod(pod.name))
     if policy.ttl_seconds_after_finished is None or policy.suspend:
         return Decision(status, actions)
-    expiry = (
-        status.completion_time or status.conditions[-1].time
-    ) + policy.ttl_seconds_after_finished
-    return (
-        Decision(status, [*actions, DeleteJob()])
-        if now >= expiry
-        else Decision(status, actions, expiry)
-    )
+    finished_at = status.completion_time or status.conditions[-1].time
+    expiry = finished_at + policy.ttl_seconds_after_finished
+    if now < expiry:
+        return Decision(status, actions, expiry)
+    return Decision(status, [*actions, DeleteJob()])
 
 
 def _started(status: JobStatus, name: str, now: float) -> JobStatus:
@@ -227,16 +251,16 @@ def _deadline(job: PyTorchJob, status: JobStatus) -> float | None:
     return None if seconds is None else (status.start_time or 0.0) + seconds
 
 
-def _deciders(job: PyTorchJob, wanted: _Wanted, present: _Present) -> list[SeenPod | None]:
-    """The Master or, if there is none, the Workers."""
+def _deciding_pods(job: PyTorchJob, wanted: _Wanted, present: _Present) -> list[SeenPod | None]:
+    """Return the pods that decide the job's state: the Master, or else the Workers."""
     deciding = next(iter(job.replica_specs))
     return [present.get(pod.name) for pod in wanted.values() if pod.replica_type == deciding]
 
 
-def _success(job: PyTorchJob, wanted: _Wanted, present: _Present) -> str | None:
+def _success_message(job: PyTorchJob, wanted: _Wanted, present: _Present) -> str | None:
     enough = any if job.spec.elastic_policy else all
     if not enough(
-        pod and pod.phase is PodPhase.SUCCEEDED for pod in _deciders(job, wanted, present)
+        pod and pod.phase is PodPhase.SUCCEEDED for pod in _deciding_pods(job, wanted, present)
     ):
         return None
     if "Master" in job.replica_specs:
@@ -244,9 +268,9 @@ def _success(job: PyTorchJob, wanted: _Wanted, present: _Present) -> str | None:
     return f"PyTorchJob {job.metadata.namespace}/{job.metadata.name} successfully completed."
 
 
-def _running(job: PyTorchJob, wanted: _Wanted, present: _Present) -> str | None:
-    """Also for a pod that has run unseen, so that the conditions do not depend on timing."""
-    deciders = filter(None, _deciders(job, wanted, present))
+def _running_message(job: PyTorchJob, wanted: _Wanted, present: _Present) -> str | None:
+    """Count a pod that has already exited too, so that the conditions do not depend on timing."""
+    deciders = filter(None, _deciding_pods(job, wanted, present))
     if not any(pod.phase is PodPhase.RUNNING or pod.exit_code is not None for pod in deciders):
         return None
     prefix = "" if "Master" in job.replica_specs else f"{job.metadata.namespace}/"
@@ -254,22 +278,20 @@ def _running(job: PyTorchJob, wanted: _Wanted, present: _Present) -> str | None:
 
 
 def _handle_failure(
-    job: PyTorchJob, status: JobStatus, pod: Pod, seen: SeenPod, failed_alike: int, now: float
+    job: PyTorchJob, status: JobStatus, pod: Pod, seen: SeenPod, failed_count: int, now: float
 ) -> JobStatus:
     name, kind = job.metadata.name, pod.replica_type
-    policy, how_many = job.replica_specs[kind].restart_policy, f"{failed_alike} {kind} replica(s)"
+    policy, how_many = job.replica_specs[kind].restart_policy, f"{failed_count} {kind} replica(s)"
     if policy == "Never":
         return fail(status, f"PyTorchJob {name} is failed because {how_many} failed.", now)
     if seen.stopping:  # someone has deleted it, which is no fault of the job's
         message = f"PyTorchJob {name} is restarting because {how_many} failed."
         return _enter(status, State.RESTARTING, message, now)
-    if policy == "ExitCode" and seen.exit_code is not None and seen.exit_code < 128:
+    if has_fatal_exit(job, pod, seen):
         return fail(status, f'job "{name}" is failing because "{kind}" replica(s) failed.', now)
     previous = next((r for r in status.replacements if r.pod == pod.name), None)
-    is_free = (
-        seen.exit_code == EXIT_REPLACE_ME and FREE_PREEMPTION_ANNOTATION in job.metadata.annotations
-    )
-    is_quick = now - seen.created_at < _STEADY_SECONDS and not is_free
+    is_free = seen.exit_code in free_exit_codes(job)
+    is_quick = now - seen.created_at < _QUICK_FAILURE_SECONDS and not is_free
     streak = previous.quick_failures if previous and is_quick else 0
     replacement = Replacement(pod.name, streak + is_quick, now + delay_before_retry(streak))
     status = dataclasses.replace(
@@ -298,9 +320,9 @@ def _count(
             sum(p.phase is end for p in own) for end in (PodPhase.SUCCEEDED, PodPhase.FAILED)
         )
         failed += len(running) - active
-        return ReplicaCounts(
-            kind, *((0, done + active) if has_succeeded else (active, done)), failed
-        )
+        if has_succeeded:
+            return ReplicaCounts(kind, 0, done + active, failed)
+        return ReplicaCounts(kind, active, done, failed)
 
     return [count(kind) for kind in job.replica_specs]
 

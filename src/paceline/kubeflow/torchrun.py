@@ -1,4 +1,4 @@
-"""Read what a container's command says to torchrun."""
+"""Find torchrun and its flags in a container's command, which may be a shell script."""
 
 import re
 from collections.abc import Sequence
@@ -11,17 +11,18 @@ _PYTHON = re.compile(r"(^|[\s/])python[\d.]*\s")
 
 
 def flag_pattern(name: str) -> str:
-    """Matches up to the flag's value. torchrun takes dashes and underscores alike."""
+    """Return a regex for a flag up to its value. torchrun treats dashes and underscores alike."""
     return rf"--{name.replace('_', '[-_]')}(?:=|\s+)"
 
 
 class TorchrunCommand:
-    def __init__(self, words: Sequence[str]) -> None:
-        self.text = " ".join(words)
+    def __init__(self, argv: Sequence[str]) -> None:
+        self.text = " ".join(argv)
         self.uses_torchrun = bool(_TORCHRUN.search(self.text))
 
     @property
     def is_plain_python(self) -> bool:
+        """Return True if the command runs python with no launcher that could start more ranks."""
         is_launched = self.uses_torchrun or _OTHER_LAUNCHERS.search(self.text)
         return bool(_PYTHON.search(self.text)) and not is_launched and ".sh" not in self.text
 

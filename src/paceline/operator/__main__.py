@@ -1,4 +1,4 @@
-"""The Deployment's command. It needs no command-line library, so the image needs none."""
+"""The Deployment's command. It uses argparse, so that the image needs no CLI library."""
 
 import argparse
 import sys

@@ -1,5 +1,6 @@
-"""The leader's threads: they watch the cluster, and give each job a pass when it needs one."""
+"""The leader's threads: they watch the cluster, and run a pass for each job that needs one."""
 
+import heapq
 import logging
 import random
 import threading
@@ -12,13 +13,12 @@ from paceline.common.retry import delay_before_retry
 from paceline.errors import PacelineError
 from paceline.kube.api import Cluster, Refused, selector
 from paceline.kubeflow import api_objects
-from paceline.operator import facts
+from paceline.operator import state
 from paceline.operator.events import Events
-from paceline.operator.gang import Gang
 from paceline.operator.informer import Informer, Key
-from paceline.operator.job_pass import AUTOSCALER, POD_GROUP, JobPass, Surroundings
-from paceline.operator.reading import is_ours
-from paceline.operator.work_queue import WorkQueue
+from paceline.operator.job_pass import JobPass, Surroundings
+from paceline.operator.scheduling import AUTOSCALER, POD_GROUP, Gang
+from paceline.operator.state import is_ours
 
 T = TypeVar("T")
 
@@ -37,17 +37,17 @@ class Controller:
         self._failures: dict[Key, int] = {}
         self._threads: list[threading.Thread] = []
         self.passes = 0
-        scope, own = cluster.within(watched), selector(facts.OPERATOR_LABELS)
+        scope, own = cluster.within(watched), selector(state.OPERATOR_LABELS)
 
         def informer(kind: str, digest: Callable[[Json], T]) -> Informer[T]:
             labels, job_of = (
-                ("", api_objects.name_of) if kind == "PyTorchJob" else (own, facts.job_of)
+                ("", api_objects.name_of) if kind == "PyTorchJob" else (own, state.job_of)
             )
             return Informer(scope, scope.path(kind), labels, job_of, digest, self._queue.add)
 
         kinds = ("Service", AUTOSCALER, *([POD_GROUP] if gang else []))
-        others = {kind: informer(kind, facts.owned) for kind in kinds}
-        jobs, pods = informer("PyTorchJob", facts.trimmed), informer("Pod", facts.owned_pod)
+        others = {kind: informer(kind, state.owned) for kind in kinds}
+        jobs, pods = informer("PyTorchJob", state.trimmed), informer("Pod", state.owned_pod)
         self._around = Surroundings(cluster, Events(cluster), gang, jobs, pods, others)
         self._informers: list[Informer[Any]] = [jobs, pods, *others.values()]
 
@@ -85,3 +85,44 @@ class Controller:
             return max(delay_before_retry(failures), _SHORTEST_RETRY_SECONDS)
         resync = _RESYNC_SECONDS * random.uniform(0.5, 1.0)  # spread, so that none has to queue
         return resync if wake_at is None else min(resync, wake_at - time.time())
+
+
+class WorkQueue:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._due: dict[Key, None] = {}
+        self._busy: set[Key] = set()
+        self._alarms: dict[Key, float] = {}
+        self._timers: list[tuple[float, Key]] = []
+
+    def add(self, key: Key) -> None:
+        with self._changed:
+            self._due[key] = None
+            self._changed.notify()
+
+    def take(self) -> Key:
+        """Blocks. Hand it back by `done`."""
+        with self._changed:
+            while True:
+                now = time.monotonic()
+                while self._timers and self._timers[0][0] <= now:
+                    moment, key = heapq.heappop(self._timers)
+                    if self._alarms.get(key) == moment:
+                        del self._alarms[key]
+                        self._due[key] = None
+                if ready := next((key for key in self._due if key not in self._busy), None):
+                    del self._due[ready]
+                    self._busy.add(ready)
+                    self._changed.notify()  # another may have to mind the timers now
+                    return ready
+                self._changed.wait(self._timers[0][0] - now if self._timers else None)
+
+    def done(self, key: Key, again_in: float | None) -> None:
+        with self._changed:
+            self._busy.discard(key)
+            if again_in is None:
+                self._alarms.pop(key, None)
+            elif (moment := time.monotonic() + again_in) < self._alarms.get(key, float("inf")):
+                self._alarms[key] = moment
+                heapq.heappush(self._timers, (moment, key))
+            self._changed.notify()

@@ -8,9 +8,8 @@ from paceline.backends.kubernetes.payload import zipped_modules
 from paceline.common.records import Json
 from paceline.kubeflow.names import ISTIO_OPT_OUT
 from paceline.operator.crd import crd
-from paceline.operator.gang import Gang
-from paceline.operator.rivals import KUBEFLOWS_NAMES
-from paceline.operator.service import NAME
+from paceline.operator.scheduling import Gang
+from paceline.operator.service import KUBEFLOWS_NAMES, NAME
 
 DEFAULT_NAMESPACE = "paceline-system"
 LABELS = {"app.kubernetes.io/name": NAME}

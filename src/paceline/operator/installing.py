@@ -10,8 +10,8 @@ from paceline.kube.api import Cluster, selector
 from paceline.kubeflow import api_objects
 from paceline.kubeflow.api_objects import name_of
 from paceline.operator.crd import CRD_NAME
-from paceline.operator.gang import Gang
 from paceline.operator.installation import HOME_LABEL, LABELS, WATCH_LABEL, Installation
+from paceline.operator.scheduling import Gang
 from paceline.operator.service import NAME, check_can_serve
 
 _CRD = "CustomResourceDefinition"

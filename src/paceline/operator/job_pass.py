@@ -24,16 +24,11 @@ from paceline.kubeflow.reconcile import (
     fail,
     reconcile,
 )
-from paceline.operator import facts, stored_status
-from paceline.operator.announcements import announce
-from paceline.operator.autoscaler import autoscaler
-from paceline.operator.events import Events
-from paceline.operator.facts import Owned, OwnedPod
-from paceline.operator.gang import Gang
+from paceline.operator import state
+from paceline.operator.events import Events, announce
 from paceline.operator.informer import Informer
-from paceline.operator.reading import Malformed, read_job
-
-AUTOSCALER, POD_GROUP = "HorizontalPodAutoscaler", "PodGroup"
+from paceline.operator.scheduling import AUTOSCALER, POD_GROUP, Gang, autoscaler
+from paceline.operator.state import Malformed, Owned, OwnedPod, read_job
 
 
 @dataclass(frozen=True)
@@ -61,7 +56,7 @@ class JobPass:
 
     def run(self) -> float | None:
         """When the next pass is due. Raises ClusterError for what is worth another try."""
-        before, now = stored_status.read_status(self._stored), time.time()
+        before, now = state.read_status(self._stored), time.time()
         try:
             job = read_job(self._data)
         except Malformed as error:
@@ -84,7 +79,7 @@ class JobPass:
                 return None
             self._set_obstacle(error.reason, str(error), now)
             raise
-        self._write(stored_status.with_obstacle(self._stored, None))
+        self._write(state.with_obstacle(self._stored, None))
         return decision.wake_at
 
     @property
@@ -124,7 +119,7 @@ class JobPass:
         pod = self._pods[action.name]
         if pod.started_at is not None and not pod.is_stopped:
             seconds = max(math.ceil(self._cluster.now() - pod.started_at + action.after), 1)
-            marked = {"metadata": {"annotations": {facts.STOPPED_ANNOTATION: "true"}}}
+            marked = {"metadata": {"annotations": {state.STOPPED_ANNOTATION: "true"}}}
             try:
                 changes = {**marked, "spec": {"activeDeadlineSeconds": seconds}}
                 self._around.pods.note_written(self._cluster.patch("Pod", action.name, changes))
@@ -143,7 +138,7 @@ class JobPass:
             digest = hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
             annotations = {
                 **data["metadata"].get("annotations", {}),
-                facts.DIGEST_ANNOTATION: digest,
+                state.DIGEST_ANNOTATION: digest,
             }
             if name not in present:
                 self._create({**data, "metadata": {**data["metadata"], "annotations": annotations}})
@@ -159,8 +154,8 @@ class JobPass:
             **data["metadata"],
             "labels": {
                 **data["metadata"].get("labels", {}),
-                **facts.OPERATOR_LABELS,
-                facts.JOB_LABEL: self._name,
+                **state.OPERATOR_LABELS,
+                state.JOB_LABEL: self._name,
             },
             "ownerReferences": [
                 {**owner, "uid": uid, "controller": True, "blockOwnerDeletion": True}
@@ -184,7 +179,7 @@ class JobPass:
         other = self._cluster.get(kind, name)
         if other is None or api_objects.is_leaving(other):
             return True
-        return facts.job_of(other) == self._name and facts.owner_of(other) is not None
+        return state.job_of(other) == self._name and state.owner_of(other) is not None
 
     def _delete(self, kind: str, name: str, uid: str) -> None:
         try:
@@ -198,13 +193,13 @@ class JobPass:
     def _record(
         self, status: JobStatus, now: float, is_active: bool, is_held: bool = False
     ) -> None:
-        written = stored_status.written_status(status, self._name)
+        written = state.written_status(status, self._name)
         if is_held:
             written["lastReconcileTime"] = self._stored.get(
                 "lastReconcileTime", api_objects.stamp(now)
             )
         obstacle = api_objects.obstacle_in(self._stored) if is_active else None
-        self._write(stored_status.with_obstacle(written, obstacle))
+        self._write(state.with_obstacle(written, obstacle))
 
     def _report_malformed(self, status: JobStatus, problem: str, now: float) -> None:
         """One that has started keeps its pods, since the next edit may mend it."""
@@ -221,16 +216,16 @@ class JobPass:
 
     def _set_obstacle(self, reason: str, message: str, now: float) -> None:
         if (api_objects.obstacle_in(self._stored) or {}).get("message") != message:
-            obstacle = stored_status.condition(api_objects.OBSTACLE, reason, message, now)
-            self._write(stored_status.with_obstacle(self._stored, obstacle))
+            obstacle = state.condition(api_objects.OBSTACLE, reason, message, now)
+            self._write(state.with_obstacle(self._stored, obstacle))
 
     def _write(self, status: Json) -> None:
         """It is refused if the job has changed meanwhile, so no decision rests on an old one."""
         if status != self._stored:
             written = self._cluster.replace({**self._data, "status": status}, "status")
-            self._data = facts.trimmed(written)
+            self._data = state.trimmed(written)
             self._around.jobs.note_written(written)
-            if stored_status.OWN_KEY in status.keys() - self._stored.keys():
+            if state.OWN_KEY in status.keys() - self._stored.keys():
                 raise ClusterError(
                     "the CRD drops part of the status. Run `paceline operator install`."
                 )

@@ -84,7 +84,7 @@ PYTORCHJOB = _object(
 
 
 def resolve(schema: Schema) -> Schema:
-    """With `title` set to the name of the definition."""
+    """Follow a `$ref`, and set `title` to the name of the definition."""
     if "$ref" not in schema:
         return schema
     name = schema["$ref"].rpartition("/")[2]
@@ -93,7 +93,7 @@ def resolve(schema: Schema) -> Schema:
 
 @functools.cache
 def built_in_kinds() -> dict[str, dict[str, Schema]]:
-    """By kind, then by apiVersion."""
+    """Return the schemas of Kubernetes's own kinds, by kind and then by apiVersion."""
     kinds: dict[str, dict[str, Schema]] = {}
     for name, schema in _definitions().items():
         for entry in schema.get("x-kubernetes-group-version-kind", ()):
@@ -104,12 +104,11 @@ def built_in_kinds() -> dict[str, dict[str, Schema]]:
 
 @functools.cache
 def _definitions() -> dict[str, Schema]:
-    """The newest, so that no new field is taken for a slip. The package is too slow to import."""
-    package = importlib.util.find_spec("kubernetes_validate")
+    """Load the newest version's schemas, so that no recent field is reported as unknown."""
+    package = importlib.util.find_spec("kubernetes_validate")  # importing it would be slow
     assert package and package.origin
     folders = Path(package.origin).with_name("kubernetes-json-schema").glob("v1.*-local")
     newest = max(folders, key=lambda folder: int(folder.name.split(".")[1]))
-    definitions: dict[str, Schema] = json.loads((newest / "_definitions.json").read_bytes())[
-        "$defs"
-    ]
+    text = (newest / "_definitions.json").read_bytes()
+    definitions: dict[str, Schema] = json.loads(text)["$defs"]
     return definitions

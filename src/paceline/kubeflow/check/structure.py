@@ -1,14 +1,13 @@
-"""Check an object against its schema as the API server would, and guess the slip behind a fault."""
+"""Check an object against its schema as the API server would, and suggest a fix for each error."""
 
 import base64
 import binascii
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from paceline.common.yaml_file import Node, Place
 from paceline.errors import did_you_mean
-from paceline.kubeflow.check.indentation import reindent
-from paceline.kubeflow.check.placeholders import find_placeholder
 from paceline.kubeflow.check.schemas import QUANTITY, Schema, resolve
 from paceline.kubeflow.documents import Finding, KubeObject
 from paceline.kubeflow.quantity import parse_quantity
@@ -22,19 +21,26 @@ _NOUNS = {
     "string": "text",
 }
 _JSON_TYPES = {dict: "object", list: "array", bool: "boolean", int: "integer", float: "number"}
-_ONE_LETTER_BOOLEANS = {"y": True, "Y": True, "n": False, "N": False}  # so says kubectl's parser
+_ONE_LETTER_BOOLEANS = {"y": True, "Y": True, "n": False, "N": False}  # as in kubectl's parser
 
 _Ancestors = tuple[tuple[str, Schema], ...]
+
+_COMMON_KEYS = ("name", "kind")
+"""Nearly every mapping allows these, so a mapping that does is no hint of where they belong."""
+
+_BRACES = r"(?<![$\w])\{\{? ?[A-Za-z_.][\w. -]{0,60} ?\}\}?"
+_ANGLES = r"<[A-Za-z][\w -]{0,60}>"
+_VARIABLE = r"\$\{\w+\}|\$[A-Z][A-Z0-9_]+"
 
 
 class StructureCheck:
     def __init__(self, owner: KubeObject, is_custom: bool) -> None:
-        """A custom resource is checked by its schema alone, which is the stricter way."""
+        """`is_custom` applies the stricter rules that the API server has for custom resources."""
         self._owner, self._is_custom = owner, is_custom
         self.findings: list[Finding] = []
 
     def clean(self, node: Node, schema: Schema, place: Place = (), above: _Ancestors = ()) -> Any:
-        """The value, without the parts that are refused."""
+        """Return the value without its invalid parts, and add a finding for each of those."""
         schema, value = resolve(schema), node.value
         if node.is_plain and isinstance(value, str):
             value = _ONE_LETTER_BOOLEANS.get(value, value)
@@ -52,7 +58,7 @@ class StructureCheck:
         known, others = schema.get("properties"), schema.get("additionalProperties")
         if known is None and not isinstance(others, dict):
             return node.plain()
-        for key, parent in reindent(node, schema):
+        for key, parent in _reindent(node, schema):
             message = f"'{key}' is out of place. Indent it: it belongs under {parent}."
             self._refuse((*place, key), message)
         cleaned, above = {}, (*above, (_name(place), schema))
@@ -88,10 +94,10 @@ class StructureCheck:
         return items
 
     def _unknown(self, key: Any, child: Node, place: Place, above: _Ancestors) -> None:
+        """Report an unknown key. Guess whether it is misspelled or wrongly indented."""
         here, schema = above[-1]
         known = schema["properties"]
-        # These are found nearly everywhere, so finding them below says nothing.
-        below = [] if key in ("name", "kind") else [(n, _entry_schema(s)) for n, s in known.items()]
+        below = [] if key in _COMMON_KEYS else [(n, _entry_schema(s)) for n, s in known.items()]
         homes = [
             (f" {move}: it belongs under {name}.", home["properties"][key])
             for move, candidates in (("Indent it", below), ("Move it out", above[-2::-1]))
@@ -102,7 +108,7 @@ class StructureCheck:
         guess = did_you_mean(str(key), known) or " Remove it, or check its indentation."
         fix, meant = next(iter([*same_but_case, *homes]), (guess, None))
         self._refuse(place, f"{here} has no field '{key}'.{fix}")
-        if meant and child.value is not None:  # its own faults are told now, not after the move
+        if meant and child.value is not None:  # report its errors now, not after the fix
             self.clean(child, meant, place, above)
 
     def _type_problem(self, node: Node, value: Any, schema: Schema) -> str | None:
@@ -115,7 +121,7 @@ class StructureCheck:
         if allowed and kind not in allowed and not (kind == "integer" and "number" in allowed):
             if placeholder:
                 return f"is the unfilled placeholder {placeholder}. Put the real value in."
-            return f"must be {_NOUNS[allowed[0]]}. {_conversion(kind, allowed[0], value)}"
+            return f"must be {_NOUNS[allowed[0]]}. {_type_fix(kind, allowed[0], value)}"
         if is_quantity and parse_quantity(value) is None:
             problem = "is an unfilled placeholder" if placeholder else "is not a quantity"
             return f"{problem}: {value}. Give a number, such as 2, 500m or 4Gi."
@@ -140,7 +146,7 @@ def _entry_schema(schema: Schema) -> Schema:
     return resolve(schema["items"]) if "items" in schema else schema
 
 
-def _conversion(found: str, wanted: str, value: Any) -> str:
+def _type_fix(found: str, wanted: str, value: Any) -> str:
     if found == "null":
         return "Fill it in, or remove the empty entry."
     if wanted == "string":
@@ -153,7 +159,7 @@ def _conversion(found: str, wanted: str, value: Any) -> str:
 
 
 def _placeholder(node: Node) -> str | None:
-    """YAML reads `{ name }` as a mapping."""
+    """Also find `{ name }` without quotes, which YAML reads as a mapping."""
     if isinstance(node.value, dict) and len(node.value) == 1:
         ((key, child),) = node.value.items()
         return f"{{ {key} }}" if child.value is None else None
@@ -169,7 +175,49 @@ def _is_base64(text: str) -> bool:
 
 
 def _name(place: Place) -> str:
-    """The last key, with its index: enough beside a line number."""
+    """Return the last key with its index, which is enough beside a line number."""
     if not place:
         return "the top level"
     return f"{_name(place[:-1])}[{place[-1]}]" if isinstance(place[-1], int) else str(place[-1])
+
+
+def _reindent(node: Node, schema: Schema) -> Iterator[tuple[Any, Any]]:
+    """Move keys that lack one level of indentation, yielding each with its new parent first.
+
+    Later checks then see the file that was meant, so that one mistake gives one finding.
+    """
+    empty_above = None
+    for key, child in list(node.value.items()):
+        parent = _parent_for(key, node, schema, empty_above)
+        if parent is None:
+            empty_above = key if child.value is None else None
+            continue
+        yield key, parent
+        home = node.value[parent]
+        home.value = {**(home.value or {}), key: node.value.pop(key)}
+
+
+def _parent_for(key: Any, node: Node, schema: Schema, empty_above: Any) -> Any:
+    if key in schema.get("properties", ()):
+        return None
+    if empty_above is not None:
+        inner = _schema_of(empty_above, schema)
+        is_free_map = "properties" in schema and "additionalProperties" in inner
+        if is_free_map or key in inner.get("properties", ()):
+            return empty_above
+    if "properties" not in schema or key in _COMMON_KEYS:
+        return None
+    siblings = (name for name, child in node.value.items() if isinstance(child.value, dict))
+    homes = (name for name in siblings if key in _schema_of(name, schema).get("properties", ()))
+    return next((name for name in homes if key not in node.value[name].value), None)
+
+
+def _schema_of(key: Any, schema: Schema) -> Schema:
+    inner = schema.get("properties", {}).get(key) or schema.get("additionalProperties")
+    return resolve(inner) if isinstance(inner, dict) else {}
+
+
+def find_placeholder(text: str, *, variables: bool = True) -> str | None:
+    """Find `{ name }`, `{{ name }}` or `<NAME>` and, with `variables`, `${NAME}` or `$NAME`."""
+    found = re.search("|".join([_BRACES, _ANGLES, *[_VARIABLE] * variables]), text)
+    return found[0] if found else None

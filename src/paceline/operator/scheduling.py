@@ -1,4 +1,4 @@
-"""Gang scheduling: a PodGroup for each job, for Volcano or for the coscheduling plug-in."""
+"""A job's optional objects: a PodGroup for gang scheduling, and an autoscaler."""
 
 import collections
 import math
@@ -9,6 +9,8 @@ from paceline.kubeflow.model import PyTorchJob
 from paceline.kubeflow.names import LAST_APPLIED
 from paceline.kubeflow.pods import Pod, pods
 from paceline.kubeflow.quantity import parse_quantity
+
+AUTOSCALER, POD_GROUP = "HorizontalPodAutoscaler", "PodGroup"
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Gang:
         annotations = {k: v for k, v in job.metadata.annotations.items() if k != LAST_APPLIED}
         return {
             "apiVersion": self.api_version,
-            "kind": "PodGroup",
+            "kind": POD_GROUP,
             "metadata": {"name": job.metadata.name, "annotations": annotations},
             "spec": {key: value for key, value in spec.items() if value},
         }
@@ -69,4 +71,22 @@ def _requests(members: list[Pod]) -> dict[str, str]:
     return {
         name: str(int(total)) if total.is_integer() else f"{math.ceil(round(total * 1000, 3))}m"
         for name, total in totals.items()
+    }
+
+
+def autoscaler(job: PyTorchJob) -> Json | None:
+    """Return the HorizontalPodAutoscaler of an elastic job that names metrics."""
+    policy, bounds, name = job.spec.elastic_policy, job.elastic_range, job.metadata.name
+    if policy is None or bounds is None or not policy.others.get("metrics"):
+        return None
+    return {
+        "apiVersion": "autoscaling/v2",
+        "kind": AUTOSCALER,
+        "metadata": {"name": name},
+        "spec": {
+            "scaleTargetRef": {"apiVersion": job.api_version, "kind": job.kind, "name": name},
+            "minReplicas": bounds[0],
+            "maxReplicas": bounds[1],
+            "metrics": policy.others["metrics"],
+        },
     }
