@@ -199,6 +199,6 @@ def test_a_notebook_in_a_pod_trains_and_then_sends_its_function_to_three_workers
 
 @pytest.mark.thorough
 def test_a_notebook_that_cannot_start_says_why_and_leaves_nothing(cli, site):
-    assert "no claim dta" in cli("notebook", "start", "lab", "--claim", "dta:/data", status=2)
+    assert "no PVC dta" in cli("notebook", "start", "lab", "--claim", "dta:/data", status=2)
     assert "pip could not install" in cli("notebook", "start", "lab", status=1)
     assert site.names("jobs,secrets,configmaps", "paceline/notebook") == []

@@ -117,6 +117,27 @@ def test_a_trainjob_leaves_trainers_variables_to_it_and_says_what_is_lost():
     assert any("elasticPolicy does not carry over" in note for note in notes)
 
 
+@pytest.mark.parametrize("to", ["job", "trainjob"])
+def test_exit_143_is_no_failure_for_a_script_but_counts_for_a_manifest(to):
+    def exit_rules(target):
+        objects = {
+            each["kind"]: each["spec"] for each in rendered(target, to).objects if "spec" in each
+        }
+        spec = objects.get("Job")
+        if to == "trainjob":
+            (node,) = objects["TrainingRuntime"]["template"]["spec"]["replicatedJobs"]
+            spec = node["template"]["spec"]
+        pod, rules = spec["template"]["spec"], spec["podFailurePolicy"]["rules"]
+        # The API server accepts a podFailurePolicy only on these terms.
+        assert pod["restartPolicy"] == "Never"
+        assert {r["onExitCodes"]["containerName"] for r in rules} == {pod["containers"][0]["name"]}
+        return {rule["action"]: rule["onExitCodes"]["values"] for rule in rules}
+
+    fatal = {"FailJob": list(range(1, 128))}
+    assert exit_rules(write("t.py", "")) == {**fatal, "Ignore": [143]}
+    assert exit_rules(save(manifest(restart_policy="ExitCode"))) == fatal
+
+
 def test_text_stays_text_and_secrets_are_left_out(cli):
     texts = ["no", "y", "0644", "1e3", "a: b", "%YAML 1.1\n...\n---\n", ""]
     secret = core("Secret", "s", stringData={"key": "very-hush"})

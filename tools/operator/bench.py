@@ -12,8 +12,7 @@ import time
 from collections import defaultdict
 
 from paceline.kube.api import Cluster
-from paceline.operator import installing
-from paceline.operator.installation import DEFAULT_NAMESPACE, Installation
+from paceline.operator.installation import DEFAULT_NAMESPACE, Installation, install
 
 LEVELS, SAMPLED, PODS, QUIET_SECONDS = (50, 250, 500), 50, 4, 30
 NAMESPACE = "bench"
@@ -58,7 +57,7 @@ def settled():
 
 def main():
     cluster = Cluster(os.environ["TEST_CONTEXT"], NAMESPACE)
-    installing.install(cluster, Installation("paceline-operator:1", DEFAULT_NAMESPACE, None))
+    install(cluster, Installation("paceline-operator:1", DEFAULT_NAMESPACE, None))
     cluster.create({"kind": "Namespace", "metadata": {"name": NAMESPACE}})
     while not cluster.get("ServiceAccount", "default"):
         time.sleep(0.1)

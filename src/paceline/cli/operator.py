@@ -39,15 +39,14 @@ def install(
     """Install or upgrade the CRD, the operator and its rights."""
     from paceline.common.yaml_file import as_yaml
     from paceline.kube.api import Cluster
-    from paceline.operator import installing
-    from paceline.operator.installation import Installation
+    from paceline.operator import installation
 
     home = _home(namespace, watch, image=image, pull_secret=pull_secret)
-    wanted = Installation(image, home, watch, gang_scheduler, pull_secret, replicas)
+    wanted = installation.Installation(image, home, watch, gang_scheduler, pull_secret, replicas)
     if only_print:
         print(as_yaml(wanted.objects()), end="")
         return
-    installing.install(Cluster(context, home), wanted)
+    installation.install(Cluster(context, home), wanted)
     print(f"the operator is ready in {home}, and watches {watch or 'all namespaces'}")
 
 
@@ -57,10 +56,10 @@ def uninstall(
 ) -> None:
     """Remove the operator. Jobs and their pods stay."""
     from paceline.kube.api import Cluster
-    from paceline.operator import installing
+    from paceline.operator import installation
 
     home = _home(namespace, watch)
-    left = installing.uninstall(Cluster(context, home), home)
+    left = installation.uninstall(Cluster(context, home), home)
     print(f"removed the operator from {home}. {left}".strip())
 
 
@@ -74,12 +73,12 @@ def run(
     """Run the operator here, as you, until Ctrl-C. The cluster needs the CRD."""
     from paceline.errors import InvalidValue
     from paceline.kube.api import Cluster
-    from paceline.operator import installing, service
+    from paceline.operator import installation, service
 
     cluster = Cluster(context, home := _home(namespace, watch))
     if cluster.get("Namespace", home) is None:
         raise InvalidValue(f"there is no namespace {home} for the Lease. Give one by -n.")
-    installing.refuse_overlap(cluster, home, watch)
+    installation.refuse_overlap(cluster, home, watch)
     service.serve(cluster, watch, gang_scheduler, port=None)
 
 

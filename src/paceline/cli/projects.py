@@ -52,7 +52,7 @@ def create(
     from paceline.backends.kubernetes.settings import Settings
     from paceline.client.configure import checked
     from paceline.workspace import projects
-    from paceline.workspace.project_objects import Project, namespace_of
+    from paceline.workspace.projects import Project, namespace_of
 
     amounts = {"cpu": cpu, "memory": memory, "gpus": gpus, "storage": storage}
     quota = {key: amount for key, amount in amounts.items() if amount is not None}

@@ -8,8 +8,8 @@ from typing import Literal
 
 from paceline.common.yaml_file import Document, read_documents
 from paceline.errors import UsageError
-from paceline.kubeflow.check.manifest import check_objects
 from paceline.kubeflow.documents import Finding, is_manifest, objects_in
+from paceline.kubeflow.manifest import check_objects
 
 
 def check_file(path: Path) -> list[Finding]:

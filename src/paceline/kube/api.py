@@ -326,11 +326,8 @@ def _log_in(context: str | None, kubeconfig: str | None) -> Login:
         raise UsageError("--on k8s needs the Kubernetes client: pip install kubernetes") from None
 
     wanted = os.environ.get("KUBECONFIG") or "~/.kube/config"
-    configuration, files = (
-        client.Configuration(),
-        _existing_files(kubeconfig) or _existing_files(wanted),
-    )
-    if files:
+    configuration = client.Configuration()
+    if files := _existing_files(kubeconfig) or _existing_files(wanted):
         return _from_files(files, context, configuration)
     if context is None and _OWN_NAMESPACE.exists():
         config.load_incluster_config(client_configuration=configuration)

@@ -37,7 +37,7 @@ class Channel:
         command: Sequence[str],
         *,
         tty: bool = False,
-        patience: float | None = None,
+        timeout: float | None = None,
     ) -> None:
         import websocket
 
@@ -48,7 +48,7 @@ class Channel:
         query = {"container": container, "command": command, "stdin": "true", "stdout": "true"}
         query["tty" if tty else "stderr"] = "true"
         self._socket = _open_websocket(cluster, pod, "exec", query, f"run a command in {pod}")
-        self._socket.settimeout(patience)
+        self._socket.settimeout(timeout)
 
     def send(self, stream: int, data: bytes) -> None:
         try:

@@ -9,7 +9,7 @@ from paceline.common.records import Json
 from paceline.job.status import Condition, State
 from paceline.kubeflow.names import main_container
 
-OBSTACLE = "ReplicaFailure"
+REPLICA_FAILURE = "ReplicaFailure"
 """A condition that only our operator sets, for a refused pod or an invalid spec."""
 
 # The timestamps in a pod's log have nine decimals, and are in the node's time zone.
@@ -48,8 +48,9 @@ def kubeflow_conditions(status: Json) -> list[Condition]:
     ]
 
 
-def obstacle_in(status: Json) -> Json | None:
-    return next((each for each in status.get("conditions") or () if each["type"] == OBSTACLE), None)
+def replica_failure(status: Json) -> Json | None:
+    conditions = status.get("conditions") or ()
+    return next((each for each in conditions if each["type"] == REPLICA_FAILURE), None)
 
 
 def created_at(data: Json) -> float:
@@ -90,7 +91,7 @@ def ending_of(status: Json) -> Json:
     return next((s for s in states if s and s.get("reason") != "ContainerStatusUnknown"), {})
 
 
-def claims_of(pod: Json) -> list[str]:
+def pvcs_of(pod: Json) -> list[str]:
     """Return the names of the PVCs that the pod mounts."""
     sources = (volume.get("persistentVolumeClaim") for volume in pod["spec"].get("volumes", ()))
     return [source["claimName"] for source in sources if source]

@@ -19,7 +19,7 @@ from paceline.kubeflow.pods import (
     pods,
     service_object,
 )
-from paceline.kubeflow.reconcile import FIRST_RETRYABLE_EXIT_CODE, free_exit_codes
+from paceline.kubeflow.reconcile import ExitAction, exit_action
 from paceline.kubeflow.torchrun import TorchrunCommand
 
 _INDEX_FIELD = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
@@ -87,10 +87,8 @@ def with_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 def as_indexed_job(job: PyTorchJob) -> Rendered:
     """Return a headless Service and an Indexed Job, which need no operator."""
-    name, notes = (
-        job.metadata.name,
-        _notes_on_losses(job, "cleanPodPolicy", "schedulingPolicy", "managedBy"),
-    )
+    name = job.metadata.name
+    notes = _notes_on_losses(job, "cleanPodPolicy", "schedulingPolicy", "managedBy")
     template = _single_template(job, lambda index: f"{name}-{index}.{name}", (), notes)
     template["spec"]["subdomain"] = name
     spec: Json = {
@@ -169,23 +167,11 @@ def as_trainjob(job: PyTorchJob) -> Rendered:
     )
     framework = {"trainer.kubeflow.org/framework": "torch"}
     own_metadata = _metadata(job, labels=job.metadata.labels, annotations=job.metadata.annotations)
-    return Rendered(
-        [
-            {
-                "apiVersion": _TRAINER_API,
-                "kind": "TrainingRuntime",
-                "metadata": _metadata(job, labels=framework),
-                "spec": runtime,
-            },
-            {
-                "apiVersion": _TRAINER_API,
-                "kind": "TrainJob",
-                "metadata": own_metadata,
-                "spec": train,
-            },
-        ],
-        notes,
-    )
+    objects = [
+        {"kind": "TrainingRuntime", "metadata": _metadata(job, labels=framework), "spec": runtime},
+        {"kind": "TrainJob", "metadata": own_metadata, "spec": train},
+    ]
+    return Rendered([{"apiVersion": _TRAINER_API, **each} for each in objects], notes)
 
 
 def _processes(job: PyTorchJob, notes: list[str]) -> Json:
@@ -261,8 +247,8 @@ def _single_template(
 
 def _failure_rules(job: PyTorchJob, container: str) -> Json:
     """Return the batch Job fields that make it fail, and retry, as `reconcile` would."""
-    policy = next(iter(job.replica_specs.values())).restart_policy
-    limit = job.spec.run_policy.backoff_limit
+    kind, replica = next(iter(job.replica_specs.items()))
+    policy, limit = replica.restart_policy, job.spec.run_policy.backoff_limit
     if policy == "Never":
         return {"backoffLimit": 0}
     if limit is None:
@@ -270,13 +256,11 @@ def _failure_rules(job: PyTorchJob, container: str) -> Json:
     else:  # Kubernetes fails at the limit for restarts in place, and past it for failed pods
         fields = {"backoffLimit": max(limit - (policy == "ExitCode"), 0)}
     if policy == "ExitCode":
-        codes = {"FailJob": [*range(1, FIRST_RETRYABLE_EXIT_CODE)], "Ignore": free_exit_codes(job)}
-        match = {"containerName": container, "operator": "In"}
-        rules = [
-            {"action": action, "onExitCodes": {**match, "values": values}}
-            for action, values in codes.items()
-            if values
-        ]
+        rules = []
+        for action in (ExitAction.FAIL_JOB, ExitAction.IGNORE):  # Kubernetes counts all others
+            if codes := [code for code in range(1, 256) if exit_action(job, kind, code) is action]:
+                match = {"containerName": container, "operator": "In", "values": codes}
+                rules.append({"action": action.value, "onExitCodes": match})
         fields["podFailurePolicy"] = {"rules": rules}
     return fields
 

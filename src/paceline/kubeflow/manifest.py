@@ -1,4 +1,4 @@
-"""Read a user's manifest for a run: validate it, split off its secrets, and apply the options."""
+"""Check a user's manifest and, for a run, split off its secrets and apply the options."""
 
 import base64
 import copy
@@ -11,8 +11,8 @@ from paceline.common.redaction import looks_secret
 from paceline.common.yaml_file import Document
 from paceline.errors import InvalidValue, UsageError
 from paceline.job.options import MAX_RANKS, Options
-from paceline.kubeflow.check.admission import pod_problems
-from paceline.kubeflow.check.manifest import check_objects
+from paceline.kubeflow.check.admission import admit, pod_problems
+from paceline.kubeflow.check.warnings import find_warnings
 from paceline.kubeflow.documents import Finding, KubeObject, containers_of, objects_in
 from paceline.kubeflow.names import LAST_APPLIED, RESTART_POLICIES
 
@@ -73,6 +73,16 @@ class ReadManifest:
                         entry.value["valueFrom"] = {"secretKeyRef": reference}
             jobs.append(own.data)
         return jobs, {**self.values("Secret"), **({INLINE_SECRETS: inline} if inline else {})}
+
+
+def check_objects(objects: Sequence[KubeObject]) -> list[Finding]:
+    """Return the findings in line order. This also fills in each object's `data`."""
+    findings = [finding for each in objects for finding in admit(each)]
+    findings += find_warnings(objects)
+    # An error hides the warnings on its line, except on line 1, which may be a whole JSON file.
+    refused = {finding.line for finding in findings if finding.severity == "error"} - {1}
+    shown = [each for each in findings if each.severity == "error" or each.line not in refused]
+    return sorted(dict.fromkeys(shown), key=lambda finding: finding.line)
 
 
 def read_manifest(documents: list[Document], path: Path) -> ReadManifest:

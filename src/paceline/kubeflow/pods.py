@@ -184,9 +184,8 @@ def _with_job_port(ports: list[Json]) -> list[Json]:
 def _wait_container(job: PyTorchJob, main: Json) -> Json:
     """Return the init container that waits for the Master. It reuses the job's own image."""
     host, port = pod_name(job, "Master", 0), job_port(job.replica_specs["Master"])
-    seconds = (
-        0 if job.spec.elastic_policy else _PORT_TIMEOUT_SECONDS
-    )  # elastic pods meet at worker 0
+    # Elastic pods meet at worker 0, so their Master never listens.
+    seconds = 0 if job.spec.elastic_policy else _PORT_TIMEOUT_SECONDS
     own: Json = {
         key: main[key] for key in ("image", "imagePullPolicy", "securityContext") if key in main
     }

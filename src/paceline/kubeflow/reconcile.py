@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from paceline.common.retry import delay_before_retry
 from paceline.job.plan import EXIT_REPLACE_ME
 from paceline.job.status import Condition, State, holds, is_finished, with_condition, with_state
-from paceline.kubeflow.model import PyTorchJob
+from paceline.kubeflow.model import PyTorchJob, ReplicaType
 from paceline.kubeflow.pods import Pod, pods
 
 FREE_PREEMPTION_ANNOTATION = "paceline/preemption-is-free"
 """Marks a job whose pods exit with EXIT_REPLACE_ME only when they are preempted."""
-FIRST_RETRYABLE_EXIT_CODE = 128
-"""Under restartPolicy ExitCode, a lower code fails the job and any other replaces the pod."""
 
+_FIRST_RETRYABLE_EXIT_CODE = 128
 _QUICK_FAILURE_SECONDS = 10.0
 """A pod that fails younger than this is replaced after a growing delay."""
 _LINGER_SECONDS = 30.0
@@ -29,6 +28,14 @@ class PodPhase(str, enum.Enum):
     RUNNING = "Running"
     SUCCEEDED = "Succeeded"
     FAILED = "Failed"
+
+
+class ExitAction(str, enum.Enum):
+    """What a failed pod does to its job. The values are those of a Job's podFailurePolicy."""
+
+    FAIL_JOB = "FailJob"
+    COUNT = "Count"
+    IGNORE = "Ignore"
 
 
 @dataclass(frozen=True)
@@ -172,19 +179,17 @@ def fail(status: JobStatus, message: str, now: float) -> JobStatus:
     return _finish(status, State.FAILED, message, now)
 
 
-def free_exit_codes(job: PyTorchJob) -> list[int]:
-    """Return the exit codes that replace a pod without counting against the back-off limit."""
-    return [EXIT_REPLACE_ME] if FREE_PREEMPTION_ANNOTATION in job.metadata.annotations else []
+def exit_action(job: PyTorchJob, replica_type: ReplicaType, exit_code: int | None) -> ExitAction:
+    """Return what a failed pod's exit code means. This is the only statement of that policy.
 
-
-def has_fatal_exit(job: PyTorchJob, pod: Pod, seen: SeenPod) -> bool:
-    """Return True if the pod has failed with a code that restartPolicy ExitCode does not retry."""
-    return (
-        job.replica_specs[pod.replica_type].restart_policy == "ExitCode"
-        and seen.phase is PodPhase.FAILED
-        and seen.exit_code is not None
-        and seen.exit_code < FIRST_RETRYABLE_EXIT_CODE
-    )
+    `convert` derives the podFailurePolicy of an Indexed Job and of a TrainJob from it.
+    """
+    by_exit_code = job.replica_specs[replica_type].restart_policy == "ExitCode"
+    if by_exit_code and exit_code is not None and exit_code < _FIRST_RETRYABLE_EXIT_CODE:
+        return ExitAction.FAIL_JOB
+    if exit_code == EXIT_REPLACE_ME and FREE_PREEMPTION_ANNOTATION in job.metadata.annotations:
+        return ExitAction.IGNORE
+    return ExitAction.COUNT
 
 
 def _evaluate(
@@ -287,10 +292,11 @@ def _handle_failure(
     if seen.stopping:  # someone has deleted it, which is no fault of the job's
         message = f"PyTorchJob {name} is restarting because {how_many} failed."
         return _enter(status, State.RESTARTING, message, now)
-    if has_fatal_exit(job, pod, seen):
+    action = exit_action(job, kind, seen.exit_code)
+    if action is ExitAction.FAIL_JOB:
         return fail(status, f'job "{name}" is failing because "{kind}" replica(s) failed.', now)
     previous = next((r for r in status.replacements if r.pod == pod.name), None)
-    is_free = seen.exit_code in free_exit_codes(job)
+    is_free = action is ExitAction.IGNORE
     is_quick = now - seen.created_at < _QUICK_FAILURE_SECONDS and not is_free
     streak = previous.quick_failures if previous and is_quick else 0
     replacement = Replacement(pod.name, streak + is_quick, now + delay_before_retry(streak))

@@ -6,7 +6,7 @@ from paceline.kubeflow.names import MAIN_CONTAINER, MANAGERS
 
 CRD_NAME = "pytorchjobs.kubeflow.org"
 
-_MOST_CONTAINERS = 64  # the API server wants a bound on what a rule may cost
+_MAX_CONTAINERS = 64  # the API server wants a bound on what a rule may cost
 _LONGEST_NAME = 63 - len("-worker-0")
 _REPLICAS = "self.pytorchReplicaSpecs"
 _OPEN = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
@@ -65,7 +65,7 @@ def crd(labels: dict[str, str]) -> Json:
 
 
 def _spec() -> Json:
-    """With what Kubeflow's webhook checks as rules."""
+    """Return the schema of `spec`, with the checks of Kubeflow's webhook as CEL rules."""
     spec = _structural(schemas.PYTORCHJOB["properties"]["spec"])
     replicas, policy = (spec["properties"][key] for key in ("pytorchReplicaSpecs", "runPolicy"))
     spec |= _rules(
@@ -87,7 +87,7 @@ def _spec() -> Json:
     replica["required"], replica["properties"]["template"]["required"] = ["template"], ["spec"]
     replica["properties"]["replicas"]["minimum"] = 1
     containers = replica["properties"]["template"]["properties"]["spec"]["properties"]["containers"]
-    containers |= {"maxItems": _MOST_CONTAINERS} | _rules(
+    containers |= {"maxItems": _MAX_CONTAINERS} | _rules(
         (
             f"self.exists(c, c.name == '{MAIN_CONTAINER}')",
             f"must have at least one container with name {MAIN_CONTAINER}",
@@ -97,8 +97,8 @@ def _spec() -> Json:
     policy["default"] = {}  # Kubeflow's SDK cannot list a namespace where one job lacks it
     policy["properties"]["suspend"]["default"] = False
     policy["properties"]["managedBy"]["enum"] = list(MANAGERS)
-    policy |= _unchanging("managedBy")
-    policy["properties"]["schedulingPolicy"] |= _unchanging("queue")
+    policy |= _immutable("managedBy")
+    policy["properties"]["schedulingPolicy"] |= _immutable("queue")
     return spec
 
 
@@ -106,13 +106,13 @@ def _rules(*rules: tuple[str, str]) -> Json:
     return {"x-kubernetes-validations": [{"rule": rule, "message": text} for rule, text in rules]}
 
 
-def _unchanging(key: str) -> Json:
+def _immutable(key: str) -> Json:
     now, before = (f"(has({side}.{key}) ? {side}.{key} : '')" for side in ("self", "oldSelf"))
     return _rules((f"{now} == {before}", f"{key} cannot be changed"))
 
 
 def _structural(schema: Json, field: str = "") -> Json:
-    """Without references or descriptions, so that it fits the annotation of `kubectl apply`."""
+    """Inline references and drop descriptions, to keep the CRD small enough for kubectl apply."""
     schema = schemas.resolve(schema)
     if "oneOf" in schema:
         return {"x-kubernetes-int-or-string": True}

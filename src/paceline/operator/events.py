@@ -4,7 +4,9 @@ import contextlib
 import hashlib
 import logging
 import queue
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
 
 from paceline.common.records import Json
 from paceline.errors import ClusterError
@@ -13,94 +15,118 @@ from paceline.kube.api import Cluster, Refused
 from paceline.kubeflow import api_objects
 from paceline.kubeflow.model import PyTorchJob
 from paceline.kubeflow.names import CONTROLLER_NAME
-from paceline.kubeflow.reconcile import JobStatus
+from paceline.kubeflow.pods import pods
+from paceline.kubeflow.reconcile import ExitAction, JobStatus, PodPhase, exit_action
 from paceline.operator.informer import Key
 from paceline.operator.scheduling import Gang
 from paceline.operator.state import OwnedPod
 
-_MOST_WAITING = 5000
-_MOST_REMEMBERED = 4096
-"""For each job."""
+_MAX_PENDING = 5000
+_MAX_REMEMBERED_PER_JOB = 4096
 _LONGEST_MESSAGE = 1024
 
 log = logging.getLogger(__name__)
 
 
-class Events:
+@dataclass(frozen=True)
+class Event:
+    type: Literal["Normal", "Warning"]
+    reason: str
+    message: str
+    occurrence: str = ""
+    """Tells apart two events with the same text. A pod's uid, for example."""
+
+
+class EventRecorder:
+    """Sends each event once, from a background thread, so that events never delay a pod."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._waiting: queue.Queue[Json] = queue.Queue(_MOST_WAITING)
-        self._sent: dict[Key, dict[str, None]] = {}
+        self.pending: queue.Queue[Json] = queue.Queue(_MAX_PENDING)
+        self._recorded: dict[Key, dict[str, None]] = {}
 
-    def record(self, job: Json, kind: str, reason: str, message: str, occasion: str = "") -> None:
-        """`occasion` tells apart two events that have the same words."""
+    def record(self, job: Json, event: Event) -> None:
         metadata = job["metadata"]
-        digest = hashlib.sha256(f"{metadata['uid']} {reason} {message} {occasion}".encode())
-        sent = self._sent.setdefault((metadata["namespace"], metadata["name"]), {})
-        if (mark := digest.hexdigest()[:16]) in sent:
+        identity = f"{metadata['uid']} {event.reason} {event.message} {event.occurrence}"
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        recorded = self._recorded.setdefault((metadata["namespace"], metadata["name"]), {})
+        if digest in recorded:
             return
-        sent[mark] = None
-        if len(sent) > _MOST_REMEMBERED:
-            del sent[next(iter(sent))]
+        recorded[digest] = None
+        if len(recorded) > _MAX_REMEMBERED_PER_JOB:
+            del recorded[next(iter(recorded))]
         subject = {key: metadata[key] for key in ("name", "namespace", "uid")}
-        event = {
+        name, now = f"{metadata['name']}.{digest}", api_objects.stamp(self._cluster.now())
+        data = {
             "kind": "Event",
-            # By its name, the API server refuses one that an earlier leader has sent.
-            "metadata": {"name": f"{metadata['name']}.{mark}", "namespace": metadata["namespace"]},
+            # With a fixed name, the API server refuses an event that an earlier leader has sent.
+            "metadata": {"name": name, "namespace": metadata["namespace"]},
             "involvedObject": {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", **subject},
             "source": {"component": CONTROLLER_NAME},
-            "type": kind,
-            "reason": reason,
-            "message": message[:_LONGEST_MESSAGE],
+            "type": event.type,
+            "reason": event.reason,
+            "message": event.message[:_LONGEST_MESSAGE],
             "count": 1,
-            **dict.fromkeys(
-                ("firstTimestamp", "lastTimestamp"), api_objects.stamp(self._cluster.now())
-            ),
+            "firstTimestamp": now,
+            "lastTimestamp": now,
         }
         with contextlib.suppress(queue.Full):
-            self._waiting.put_nowait(event)
+            self.pending.put_nowait(data)
 
     def forget(self, key: Key) -> None:
-        self._sent.pop(key, None)
+        self._recorded.pop(key, None)
 
     def run(self) -> None:
         while True:
-            event = self._waiting.get()
-            try:
-                self._cluster.within(event["metadata"]["namespace"]).create(event)
-            except ClusterError as error:
-                if not (isinstance(error, Refused) and error.status in (403, 409)):
-                    log.warning("an event was lost: %s", error)
+            self.send_next()
+
+    def send_next(self) -> None:
+        data = self.pending.get()
+        try:
+            self._cluster.within(data["metadata"]["namespace"]).create(data)
+        except ClusterError as error:
+            if not (isinstance(error, Refused) and error.status in (403, 409)):
+                log.warning("an event was lost: %s", error)
 
 
-def announce(
-    events: Events,
-    data: Json,
+def status_events(
     job: PyTorchJob,
     before: JobStatus,
     status: JobStatus,
-    pods: Mapping[str, OwnedPod],
+    owned_pods: Mapping[str, OwnedPod],
     gang: Gang | None,
-) -> None:
+) -> Iterator[Event]:
+    """Yield the events for a job's pods, and for the change from `before` to `status`."""
     if before.is_finished:
         return
-    for name, pod in pods.items():
+    for name, pod in owned_pods.items():
         for reason, message in pod.warnings:
-            events.record(data, "Warning", reason, message, pod.seen.uid)
+            yield Event("Warning", reason, message, pod.seen.uid)
         if pod.seen.exit_code is not None:
             message = f"Pod: {job.metadata.namespace}.{name} exited with code {pod.seen.exit_code}"
-            events.record(data, "Normal", "ExitedWithCode", message, pod.seen.uid)
+            yield Event("Normal", "ExitedWithCode", message, pod.seen.uid)
     for new in (each for each in status.conditions if each not in before.conditions):
         if new.type not in (State.CREATED, State.RUNNING):
-            is_warning = new.type is State.RESTARTING or new.message.startswith('job "')
-            kind = "Warning" if is_warning else "Normal"
-            events.record(data, kind, new.reason, new.message, str(new.time))
+            # As in Kubeflow, a failure is a Warning only if an exit code has caused it.
+            is_fatal = new.type is State.FAILED and _has_fatal_exit(job, owned_pods)
+            is_warning = is_fatal or new.type is State.RESTARTING
+            yield Event(
+                "Warning" if is_warning else "Normal", new.reason, new.message, str(new.time)
+            )
     if gang and status.is_finished:
-        events.record(data, "Normal", "JobTerminated", "Job has been terminated. Deleting PodGroup")
+        yield Event("Normal", "JobTerminated", "Job has been terminated. Deleting PodGroup")
     for spec in () if before.conditions else (r.template.spec for r in job.replica_specs.values()):
         if "restart_policy" in spec.model_fields_set:
             message = "The template's restartPolicy is overwritten by the replica's."
-            events.record(data, "Warning", "SetPodTemplateRestartPolicy", message)
+            yield Event("Warning", "SetPodTemplateRestartPolicy", message)
         if gang and spec.others.get("schedulerName") not in (None, "", gang.scheduler):
             message = "The template names another scheduler than the gang's, and keeps it."
-            events.record(data, "Warning", "SetPodTemplateSchedulerName", message)
+            yield Event("Warning", "SetPodTemplateSchedulerName", message)
+
+
+def _has_fatal_exit(job: PyTorchJob, owned_pods: Mapping[str, OwnedPod]) -> bool:
+    return any(
+        exit_action(job, pod.replica_type, owned.seen.exit_code) is ExitAction.FAIL_JOB
+        for pod in pods(job)
+        if (owned := owned_pods.get(pod.name)) and owned.seen.phase is PodPhase.FAILED
+    )

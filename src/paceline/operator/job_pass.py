@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -25,61 +24,63 @@ from paceline.kubeflow.reconcile import (
     reconcile,
 )
 from paceline.operator import state
-from paceline.operator.events import Events, announce
+from paceline.operator.events import Event, EventRecorder, status_events
 from paceline.operator.informer import Informer
 from paceline.operator.scheduling import AUTOSCALER, POD_GROUP, Gang, autoscaler
-from paceline.operator.state import Malformed, Owned, OwnedPod, read_job
+from paceline.operator.state import InvalidSpec, OwnedObject, OwnedPod, read_job
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Context:
+    """The connection and the caches that all passes share."""
+
     cluster: Cluster
-    events: Events
+    events: EventRecorder
     gang: Gang | None
     jobs: Informer[Json]
     pods: Informer[OwnedPod]
-    others: Mapping[str, Informer[Owned]]
-    """By kind."""
+    others: Mapping[str, Informer[OwnedObject]]
+    """The informers for Services, autoscalers and PodGroups, by kind."""
 
 
 class JobPass:
-    def __init__(self, around: Surroundings, data: Json) -> None:
+    def __init__(self, context: Context, data: Json, now: float) -> None:
         metadata = data["metadata"]
-        self._around, self._data, self._name = around, data, metadata["name"]
-        self._cluster = around.cluster.within(metadata["namespace"])
+        self._context, self._data, self._name = context, data, metadata["name"]
+        self._cluster, self._now = context.cluster.within(metadata["namespace"]), now
         key, uid = (metadata["namespace"], self._name), metadata["uid"]
-        self._pods = {n: pod for n, pod in around.pods.of_job(key).items() if pod.owner == uid}
+        self._pods = {n: pod for n, pod in context.pods.of_job(key).items() if pod.owner == uid}
         self._others = {
             kind: {name: each for name, each in informer.of_job(key).items() if each.owner == uid}
-            for kind, informer in around.others.items()
+            for kind, informer in context.others.items()
         }
 
     def run(self) -> float | None:
-        """When the next pass is due. Raises ClusterError for what is worth another try."""
-        before, now = state.read_status(self._stored), time.time()
+        """Return the time of the next pass, if one is due. Raises ClusterError to be retried."""
+        before = state.read_status(self._stored)
         try:
             job = read_job(self._data)
-        except Malformed as error:
-            self._report_malformed(before, str(error), now)
+        except InvalidSpec as error:
+            self._report_invalid(before, str(error))
             return None
-        group, gang = self._others.get(POD_GROUP, {}).get(self._name), self._around.gang
+        group, gang = self._others.get(POD_GROUP, {}).get(self._name), self._context.gang
         is_admitted = gang is None or gang.admits(group.phase if group else "")
-        its_pods, seen = pods(job), [pod.seen for pod in self._pods.values()]
-        decision = reconcile(job, before, seen, now, its_pods, is_admitted)
+        job_pods, seen = pods(job), [pod.seen for pod in self._pods.values()]
+        decision = reconcile(job, before, seen, self._now, job_pods, is_admitted)
         is_active = not decision.status.is_finished and not job.spec.run_policy.suspend
-        self._record(decision.status, now, is_active, is_held=is_active and not is_admitted)
-        announce(self._around.events, self._data, job, before, decision.status, self._pods, gang)
+        self._record(decision.status, is_active, is_held=is_active and not is_admitted)
+        for event in status_events(job, before, decision.status, self._pods, gang):
+            self._event(event)
         try:
-            self._act(job, its_pods, decision, is_active, is_admitted)
+            self._act(job, job_pods, decision, is_active, is_admitted)
         except _NotCreated as error:
             is_new = not self._pods and all(c.type is State.CREATED for c in before.conditions)
-            if error.refusal.status in (400, 422) and is_new:  # only an edit could mend it
-                message = f"PyTorchJob {self._name} is failed because {error}"
-                self._fail(decision.status, message, now)
+            if error.refusal.status in (400, 422) and is_new:  # a retry cannot help
+                self._fail(decision.status, str(error))
                 return None
-            self._set_obstacle(error.reason, str(error), now)
+            self._set_replica_failure(error.reason, str(error))
             raise
-        self._write(state.with_obstacle(self._stored, None))
+        self._write(state.with_replica_failure(self._stored, None))
         return decision.wake_at
 
     @property
@@ -89,47 +90,52 @@ class JobPass:
     def _act(
         self,
         job: PyTorchJob,
-        its_pods: list[Pod],
+        job_pods: list[Pod],
         decision: Decision,
         is_active: bool,
         is_admitted: bool,
     ) -> None:
-        gang, staying = self._around.gang, {n for n, p in self._pods.items() if not p.seen.stopping}
+        gang, remaining = (
+            self._context.gang,
+            {n for n, p in self._pods.items() if not p.seen.stopping},
+        )
         if gang:
-            self._keep(POD_GROUP, [gang.group(job)] if is_active else [])
+            self._sync_objects(POD_GROUP, [gang.group(job)] if is_active else [])
         for action in sorted(decision.actions, key=lambda action: isinstance(action, CreatePod)):
             if isinstance(action, CreatePod):
                 data = pod_object(job, action.pod)
-                self._create(gang.with_member(data, job, action.pod) if gang else data)
+                self._create(gang.with_group(data, job, action.pod) if gang else data)
             elif isinstance(action, DeleteJob):
                 self._cluster.delete("PyTorchJob", self._name, uid=self._data["metadata"]["uid"])
-                self._event("Normal", "SuccessfulDeletePod", f"Deleted job: {self._name}")
+                self._event(Event("Normal", "SuccessfulDeletePod", f"Deleted job: {self._name}"))
             elif isinstance(action, DeletePod) or not self._stop(action):
                 self._delete("Pod", action.name, self._pods[action.name].seen.uid)
-                staying.discard(action.name)
-        has_service = self._others["Service"].keys()
-        is_due = is_active and is_admitted
-        served = [p for p in its_pods if is_due or (p.name in staying and p.name in has_service)]
-        self._keep("Service", [service_object(pod) for pod in served])
+                remaining.discard(action.name)
+        # A job that is not running gets no new Services, and keeps those of its remaining pods.
+        in_use = remaining & self._others["Service"].keys()
+        served = [pod for pod in job_pods if (is_active and is_admitted) or pod.name in in_use]
+        self._sync_objects("Service", [service_object(pod) for pod in served])
         if not decision.status.is_finished:
-            self._keep(AUTOSCALER, list(filter(None, [autoscaler(job) if is_active else None])))
+            self._sync_objects(
+                AUTOSCALER, list(filter(None, [autoscaler(job) if is_active else None]))
+            )
 
     def _stop(self, action: StopPod) -> bool:
-        """By a deadline, after which the kubelet keeps the logs. False for a pod without a node."""
+        """Stop a pod by a deadline, which keeps its logs. Return False if it has no node yet."""
         pod = self._pods[action.name]
         if pod.started_at is not None and not pod.is_stopped:
             seconds = max(math.ceil(self._cluster.now() - pod.started_at + action.after), 1)
             marked = {"metadata": {"annotations": {state.STOPPED_ANNOTATION: "true"}}}
             try:
                 changes = {**marked, "spec": {"activeDeadlineSeconds": seconds}}
-                self._around.pods.note_written(self._cluster.patch("Pod", action.name, changes))
+                self._context.pods.record_write(self._cluster.patch("Pod", action.name, changes))
             except Refused as refusal:
                 if refusal.status not in (404, 422):  # it is gone, or has an earlier deadline
                     raise
         return pod.started_at is not None
 
-    def _keep(self, kind: str, wanted: list[Json]) -> None:
-        """Make the job's objects of one kind these. Like its pod, a service is never changed."""
+    def _sync_objects(self, kind: str, wanted: list[Json]) -> None:
+        """Create, patch and delete the job's objects of one kind. A Service is never patched."""
         present, by_name = self._others[kind], {api_objects.name_of(each): each for each in wanted}
         for name, each in present.items():
             if name not in by_name and not each.is_leaving:
@@ -145,7 +151,7 @@ class JobPass:
             elif kind != "Service" and present[name].digest != digest:
                 spec = {key: value for key, value in data["spec"].items() if key != "queue"}
                 changes = {"metadata": {"annotations": annotations}, "spec": spec}
-                self._around.others[kind].note_written(self._cluster.patch(kind, name, changes))
+                self._context.others[kind].record_write(self._cluster.patch(kind, name, changes))
 
     def _create(self, data: Json) -> None:
         kind, name, uid = data["kind"], api_objects.name_of(data), self._data["metadata"]["uid"]
@@ -162,20 +168,24 @@ class JobPass:
             ],
         }
         try:
-            made = self._cluster.create({**data, "metadata": metadata}, strict=False)
+            created = self._cluster.create({**data, "metadata": metadata}, strict=False)
         except Refused as refusal:
-            # Names are fixed, so a pod that the copy has yet to show cannot be made twice.
-            if refusal.status == 409 and self._is_passing(kind, name):
-                raise ClusterError(f"the {kind} {name} is not settled yet") from None
-            self._event("Warning", f"FailedCreate{kind}", f"Error creating: {refusal.message}")
+            # Names are fixed, so a pod that is missing from the cache cannot be created twice.
+            if refusal.status == 409 and self._conflict_will_clear(kind, name):
+                raise ClusterError(f"the name of the {kind} {name} is still in use") from None
+            self._event(
+                Event("Warning", f"FailedCreate{kind}", f"Error creating: {refusal.message}")
+            )
             raise _NotCreated(kind, refusal) from None
-        (self._around.pods if kind == "Pod" else self._around.others[kind]).note_written(made)
+        (self._context.pods if kind == "Pod" else self._context.others[kind]).record_write(created)
         if kind in ("Pod", "Service"):
             message = f"Created {kind.lower()}: {name}"
-            self._event("Normal", f"SuccessfulCreate{kind}", message, made["metadata"]["uid"])
+            self._event(
+                Event("Normal", f"SuccessfulCreate{kind}", message, created["metadata"]["uid"])
+            )
 
-    def _is_passing(self, kind: str, name: str) -> bool:
-        """Whether what has the name is ours, or is on its way out with an earlier job."""
+    def _conflict_will_clear(self, kind: str, name: str) -> bool:
+        """Return True if the name is held by this job, or by an object that will soon be gone."""
         other = self._cluster.get(kind, name)
         if other is None or api_objects.is_leaving(other):
             return True
@@ -185,53 +195,54 @@ class JobPass:
         try:
             self._cluster.delete(kind, name, uid=uid)
         except Refused as refusal:
-            self._event("Warning", f"FailedDelete{kind}", f"Error deleting: {refusal.message}")
+            self._event(
+                Event("Warning", f"FailedDelete{kind}", f"Error deleting: {refusal.message}")
+            )
             raise
         noun = kind.lower() if kind in ("Pod", "Service") else kind
-        self._event("Normal", f"SuccessfulDelete{kind}", f"Deleted {noun}: {name}", uid)
+        self._event(Event("Normal", f"SuccessfulDelete{kind}", f"Deleted {noun}: {name}", uid))
 
-    def _record(
-        self, status: JobStatus, now: float, is_active: bool, is_held: bool = False
-    ) -> None:
+    def _record(self, status: JobStatus, is_active: bool, is_held: bool = False) -> None:
+        """Store a JobStatus. `is_held` means that the gang scheduler has not admitted the job."""
         written = state.written_status(status, self._name)
         if is_held:
-            written["lastReconcileTime"] = self._stored.get(
-                "lastReconcileTime", api_objects.stamp(now)
-            )
-        obstacle = api_objects.obstacle_in(self._stored) if is_active else None
-        self._write(state.with_obstacle(written, obstacle))
+            since = self._stored.get("lastReconcileTime", api_objects.stamp(self._now))
+            written["lastReconcileTime"] = since
+        failure = api_objects.replica_failure(self._stored) if is_active else None
+        self._write(state.with_replica_failure(written, failure))
 
-    def _report_malformed(self, status: JobStatus, problem: str, now: float) -> None:
-        """One that has started keeps its pods, since the next edit may mend it."""
+    def _report_invalid(self, status: JobStatus, problem: str) -> None:
+        """Fail a new job. A started one keeps its pods, since the next edit may fix its spec."""
         if status.start_time is None:
-            self._fail(status, f"PyTorchJob {self._name} is failed because {problem}", now)
+            self._fail(status, problem)
         elif not status.is_finished:
-            self._event("Warning", "InvalidSpec", problem)
-            self._set_obstacle("InvalidSpec", problem, now)
+            self._event(Event("Warning", "InvalidSpec", problem))
+            self._set_replica_failure("InvalidSpec", problem)
 
-    def _fail(self, status: JobStatus, message: str, now: float) -> None:
+    def _fail(self, status: JobStatus, problem: str) -> None:
         if not status.is_finished:
-            self._record(fail(status, message, now), now, is_active=False)
-            self._event("Warning", "PyTorchJobFailed", message)
+            message = f"PyTorchJob {self._name} is failed because {problem}"
+            self._record(fail(status, message, self._now), is_active=False)
+            self._event(Event("Warning", "PyTorchJobFailed", message))
 
-    def _set_obstacle(self, reason: str, message: str, now: float) -> None:
-        if (api_objects.obstacle_in(self._stored) or {}).get("message") != message:
-            obstacle = state.condition(api_objects.OBSTACLE, reason, message, now)
-            self._write(state.with_obstacle(self._stored, obstacle))
+    def _set_replica_failure(self, reason: str, message: str) -> None:
+        if (api_objects.replica_failure(self._stored) or {}).get("message") != message:
+            failure = state.condition(api_objects.REPLICA_FAILURE, reason, message, self._now)
+            self._write(state.with_replica_failure(self._stored, failure))
 
     def _write(self, status: Json) -> None:
-        """It is refused if the job has changed meanwhile, so no decision rests on an old one."""
+        """Store the status. A 409 for a job that has changed ends the pass before it acts."""
         if status != self._stored:
             written = self._cluster.replace({**self._data, "status": status}, "status")
-            self._data = state.trimmed(written)
-            self._around.jobs.note_written(written)
+            self._data = state.without_managed_fields(written)
+            self._context.jobs.record_write(written)
             if state.OWN_KEY in status.keys() - self._stored.keys():
                 raise ClusterError(
                     "the CRD drops part of the status. Run `paceline operator install`."
                 )
 
-    def _event(self, kind: str, reason: str, message: str, occasion: str = "") -> None:
-        self._around.events.record(self._data, kind, reason, message, occasion)
+    def _event(self, event: Event) -> None:
+        self._context.events.record(self._data, event)
 
 
 class _NotCreated(ClusterError):

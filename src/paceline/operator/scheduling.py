@@ -15,6 +15,8 @@ AUTOSCALER, POD_GROUP = "HorizontalPodAutoscaler", "PodGroup"
 
 @dataclass(frozen=True)
 class Gang:
+    """A gang scheduler: Volcano, or any that runs the coscheduling plug-in."""
+
     scheduler: str
 
     @property
@@ -28,7 +30,7 @@ class Gang:
         )
 
     def admits(self, phase: str) -> bool:
-        """Whether pods may be made while their group is in this phase."""
+        """Return True if pods may be created while their PodGroup is in this phase."""
         return not self.is_volcano or phase not in ("", "Pending")
 
     def group(self, job: PyTorchJob) -> Json:
@@ -51,7 +53,7 @@ class Gang:
             "spec": {key: value for key, value in spec.items() if value},
         }
 
-    def with_member(self, data: Json, job: PyTorchJob, pod: Pod) -> Json:
+    def with_group(self, data: Json, job: PyTorchJob, pod: Pod) -> Json:
         section, added = "labels", {"scheduling.x-k8s.io/pod-group": job.metadata.name}
         if self.is_volcano:
             section, added = "annotations", {"scheduling.k8s.io/group-name": job.metadata.name}
@@ -62,7 +64,7 @@ class Gang:
 
 
 def _requests(members: list[Pod]) -> dict[str, str]:
-    """A limit stands in for a missing request, as it does in the pod."""
+    """Sum the pods' requests. As in Kubernetes, a missing request defaults to the limit."""
     totals: dict[str, float] = collections.defaultdict(float)
     for container in (each for pod in members for each in pod.spec.containers):
         asked = {**container.resources.get("limits", {}), **container.resources.get("requests", {})}

@@ -16,22 +16,21 @@ from collections.abc import Callable
 from paceline.common.records import Json
 from paceline.errors import ClusterError, Unreachable
 from paceline.kube.api import Cluster, Refused
-from paceline.operator.controller import Controller
+from paceline.operator.controller import Clock, Controller
 from paceline.operator.scheduling import POD_GROUP, Gang
 
 NAME = "paceline-operator"
+KUBEFLOW_DEPLOYMENTS = ("training-operator", "kubeflow-training-operator", "pytorch-operator")
 
-_LEASE_SECONDS, _RIVAL_SECONDS, _STUCK_SECONDS = 3.0, 60.0, 180.0
+_KUBEFLOW_IMAGE = re.compile(r"(training|pytorch)-operator[^/]*$")
+_KUBEFLOW_CHECK_SECONDS = 60.0
+_HEARTBEAT_TIMEOUT_SECONDS = 180.0
+_RENEW_PERIOD_SECONDS = 3.0
+_RENEW_DEADLINE_SECONDS = 10.0
+"""A leader that has not renewed for this long stops acting, well before its Lease expires."""
+_LEASE_DURATION_SECONDS = 15
 
 log = logging.getLogger(__name__)
-
-_DURATION_SECONDS = 15
-_SECONDS_TO_RENEW = 10.0
-"""A leader that has not renewed for so long stops, well before another may start."""
-
-KUBEFLOWS_NAMES = ("training-operator", "kubeflow-training-operator", "pytorch-operator")
-
-_KUBEFLOWS_IMAGE = re.compile(r"(training|pytorch)-operator[^/]*$")
 
 
 def serve(
@@ -41,7 +40,7 @@ def serve(
     port: int | None,
     identity: str | None = None,
 ) -> None:
-    """Until SIGTERM or Ctrl-C. The Lease is in the cluster's namespace."""
+    """Run the operator until SIGTERM or Ctrl-C. Its Lease is in `cluster.namespace`."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     gang = Gang(gang_scheduler) if gang_scheduler else None
     check_can_serve(cluster, gang)
@@ -50,25 +49,27 @@ def serve(
     lease = Lease(cluster, NAME, identity or f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}")
     controller = Controller(cluster, watched, gang, lambda: lease.is_held)
     must_stop, has_led = threading.Event(), False
-    beat = checked = time.monotonic()
+    heartbeat = checked = time.monotonic()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: must_stop.set())
 
     def metrics() -> str:
-        facts = {"leader": int(lease.is_held), "passes_total": controller.passes}
-        facts |= {
+        values = {"leader": int(lease.is_held), "passes_total": controller.passes}
+        values |= {
             f'requests_total{{method="{m}",resource="{r}"}}': n
             for (m, r), n in dict(cluster.requests).items()
         }
-        return "".join(f"paceline_operator_{name} {value}\n" for name, value in facts.items())
+        return "".join(f"paceline_operator_{name} {value}\n" for name, value in values.items())
 
     if port is not None:
-        _answer_probes(port, lambda: time.monotonic() - beat < _STUCK_SECONDS, metrics)
+        _serve_probes(
+            port, lambda: time.monotonic() - heartbeat < _HEARTBEAT_TIMEOUT_SECONDS, metrics
+        )
     try:
         while not must_stop.is_set():
-            beat = time.monotonic()
+            heartbeat = time.monotonic()
             try:
-                lease.try_to_hold()
+                lease.acquire_or_renew()
             except ClusterError as error:
                 log.warning("cannot take or renew the Lease: %s", error)
             if lease.is_held and not has_led:
@@ -77,20 +78,19 @@ def serve(
                 )
                 controller.start()
                 has_led = True
-            if has_led and not (lease.is_held and controller.is_whole):
-                raise ClusterError(
-                    "the operator has lost its Lease or a thread, and must start anew."
-                )
-            if beat - checked > _RIVAL_SECONDS:
-                with contextlib.suppress(Unreachable):  # the Lease says when that has gone on
+            if has_led and not (lease.is_held and controller.is_alive):
+                raise ClusterError("the operator has lost its Lease or a thread, and must restart.")
+            if heartbeat - checked > _KUBEFLOW_CHECK_SECONDS:
+                with contextlib.suppress(Unreachable):  # a long outage loses the Lease anyway
                     refuse_beside_kubeflow(cluster)
-                checked = beat
-            must_stop.wait(_LEASE_SECONDS)
+                checked = heartbeat
+            must_stop.wait(_RENEW_PERIOD_SECONDS)
     finally:
-        lease.give_up()
+        lease.release()
 
 
 def check_can_serve(cluster: Cluster, gang: Gang | None) -> None:
+    """Raise ClusterError if the operator cannot work here. Also sets the PodGroup's apiVersion."""
     refuse_beside_kubeflow(cluster)
     if gang:
         cluster.versions[POD_GROUP] = gang.api_version
@@ -101,14 +101,14 @@ def check_can_serve(cluster: Cluster, gang: Gang | None) -> None:
             )
 
 
-def _answer_probes(port: int, is_well: Callable[[], bool], metrics: Callable[[], str]) -> None:
+def _serve_probes(port: int, is_healthy: Callable[[], bool], metrics: Callable[[], str]) -> None:
     class Handler(http.server.BaseHTTPRequestHandler):
         timeout = 5
 
         def do_GET(self) -> None:
             body = (metrics() if self.path == "/metrics" else "").encode()
             is_known = self.path in ("/healthz", "/metrics")
-            self.send_response(404 if not is_known else 200 if is_well() else 503)
+            self.send_response(404 if not is_known else 200 if is_healthy() else 503)
             self.send_header("content-type", "text/plain; version=0.0.4")
             self.send_header("content-length", str(len(body)))
             self.end_headers()
@@ -120,51 +120,49 @@ def _answer_probes(port: int, is_well: Callable[[], bool], metrics: Callable[[],
     class Server(http.server.ThreadingHTTPServer):
         address_family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
 
-        def server_bind(self) -> None:  # without the lookup of this host's name
+        def server_bind(self) -> None:  # skips a slow DNS lookup of this host
             socketserver.TCPServer.server_bind(self)
 
     threading.Thread(target=Server(("", port), Handler).serve_forever, daemon=True).start()
 
 
 class Lease:
-    def __init__(self, cluster: Cluster, name: str, identity: str) -> None:
-        self._cluster, self._name, self._identity = cluster, name, identity
+    """Leader election, so that only one of the operator's pods acts."""
+
+    def __init__(self, cluster: Cluster, name: str, identity: str, clock: Clock = time) -> None:
+        self._cluster, self._name, self._identity, self._clock = cluster, name, identity, clock
         self._held_until = 0.0
-        # Timed on this clock from when it was last seen to change, so clocks need not agree.
+        # The spec, and when we saw it change. Expiry counts from then, so clocks need not agree.
         self._seen: tuple[Json | None, float] = (None, 0.0)
 
     @property
     def is_held(self) -> bool:
-        return time.monotonic() < self._held_until
+        return self._clock.monotonic() < self._held_until
 
-    def try_to_hold(self) -> None:
-        """Take it if it is free, and renew it if it is ours. Raises ClusterError."""
-        began, lease = time.monotonic(), self._cluster.get("Lease", self._name)
+    def acquire_or_renew(self) -> None:
+        """Take the Lease if it is free or expired, or renew it. Raises ClusterError."""
+        began, lease = self._clock.monotonic(), self._cluster.get("Lease", self._name)
         spec = lease.get("spec", {}) if lease else {}
         if spec != self._seen[0]:
             self._seen = (spec, began)
         holder = spec.get("holderIdentity")
-        has_run_out = began - self._seen[1] > spec.get("leaseDurationSeconds", 0)
-        if holder and holder != self._identity and not has_run_out:
+        has_expired = began - self._seen[1] > spec.get("leaseDurationSeconds", 0)
+        if holder and holder != self._identity and not has_expired:
             self._held_until = 0.0
             return
         now = datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        spec = {**spec, "leaseDurationSeconds": _DURATION_SECONDS, "renewTime": now}
+        spec = {**spec, "leaseDurationSeconds": _LEASE_DURATION_SECONDS, "renewTime": now}
         if holder != self._identity:
-            changes = spec.get("leaseTransitions", -1) + 1
-            spec |= {
-                "holderIdentity": self._identity,
-                "acquireTime": now,
-                "leaseTransitions": changes,
-            }
+            spec |= {"holderIdentity": self._identity, "acquireTime": now}
+            spec["leaseTransitions"] = spec.get("leaseTransitions", -1) + 1
         if lease:
             self._cluster.replace({**lease, "spec": spec})
         else:
             self._cluster.create({"kind": "Lease", "metadata": {"name": self._name}, "spec": spec})
-        self._held_until = began + _SECONDS_TO_RENEW
+        self._held_until = began + _RENEW_DEADLINE_SECONDS
 
-    def give_up(self) -> None:
-        """So that the next need not wait for it to run out."""
+    def release(self) -> None:
+        """Free the Lease, so that the next leader need not wait for it to expire."""
         self._held_until = 0.0
         with contextlib.suppress(ClusterError):
             lease = self._cluster.get("Lease", self._name)
@@ -173,11 +171,14 @@ class Lease:
 
 
 def refuse_beside_kubeflow(cluster: Cluster) -> None:
+    """Raise ClusterError if Kubeflow's operator runs, since the two would compete for pods."""
     for deployment in _deployments(cluster):
         metadata, spec = deployment["metadata"], deployment["spec"]
         images = (each.get("image", "") for each in spec["template"]["spec"]["containers"])
-        is_theirs = metadata["name"] in KUBEFLOWS_NAMES or any(map(_KUBEFLOWS_IMAGE.search, images))
-        if is_theirs and spec.get("replicas", 1):
+        is_kubeflow = metadata["name"] in KUBEFLOW_DEPLOYMENTS or any(
+            map(_KUBEFLOW_IMAGE.search, images)
+        )
+        if is_kubeflow and spec.get("replicas", 1):
             raise ClusterError(
                 f"Kubeflow's operator runs here, as the Deployment {metadata['namespace']}/"
                 f"{metadata['name']}. paceline works with it as it is. To replace it, delete that "
@@ -186,11 +187,11 @@ def refuse_beside_kubeflow(cluster: Cluster) -> None:
 
 
 def _deployments(cluster: Cluster) -> list[Json]:
-    """All for an admin. The operator's own account may ask only for Kubeflow's usual names."""
+    """List all Deployments if RBAC allows it, or else those with Kubeflow's usual names."""
     everywhere, found = cluster.within(None), []
     with contextlib.suppress(Refused):
         return everywhere.find("Deployment")
-    for name in KUBEFLOWS_NAMES:
+    for name in KUBEFLOW_DEPLOYMENTS:
         with contextlib.suppress(Refused):
             found += everywhere.find("Deployment", fields=f"metadata.name={name}")
     return found

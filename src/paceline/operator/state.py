@@ -20,38 +20,39 @@ from paceline.kubeflow.reconcile import JobStatus, PodPhase, ReplicaCounts, Seen
 OPERATOR_LABELS = {f"{LABEL_PREFIX}operator-name": CONTROLLER_NAME}
 JOB_LABEL = f"{LABEL_PREFIX}job-name"
 DIGEST_ANNOTATION, STOPPED_ANNOTATION = "paceline/digest", "paceline/stopped"
+OWN_KEY = "paceline"
+"""The part of a job's status that Kubeflow's has no fields for."""
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
-
-_MOST_PODS = 10_000
-
-
-OWN_KEY = "paceline"
-
+_MAX_PODS = 10_000
 _VERSION = 1
 _OWN_FIELDS = ("past_failures", "replacements", "dismissed")
 _COUNTS = ("active", "succeeded", "failed")
 
 
 @dataclass(frozen=True, slots=True)
-class Owned:
+class OwnedObject:
+    """What the operator caches of a job's Service, autoscaler or PodGroup."""
+
     uid: str
     owner: str | None
     is_leaving: bool
     digest: str
-    """Of what it was made from, for an object that follows changes to its job."""
+    """A hash of the object as last sent, which shows whether it needs a patch."""
     phase: str
 
 
 @dataclass(frozen=True, slots=True)
 class OwnedPod:
+    """What the operator caches of a job's pod."""
+
     seen: SeenPod
     owner: str | None
     started_at: float | None
-    """When its node took it on."""
+    """The time at which a kubelet accepted the pod."""
     is_stopped: bool
     warnings: tuple[tuple[str, str], ...]
-    """Reasons and messages, for events on the job."""
+    """The reason and the message of each warning event that the job should get."""
 
 
 def job_of(data: Json) -> str:
@@ -63,13 +64,13 @@ def owner_of(data: Json) -> str | None:
     return next((str(owner["uid"]) for owner in owners if owner.get("controller")), None)
 
 
-def owned(data: Json) -> Owned:
+def summarize(data: Json) -> OwnedObject:
     metadata, phase = data["metadata"], (data.get("status") or {}).get("phase", "")
     digest = metadata.get("annotations", {}).get(DIGEST_ANNOTATION, "")
-    return Owned(metadata["uid"], owner_of(data), api_objects.is_leaving(data), digest, phase)
+    return OwnedObject(metadata["uid"], owner_of(data), api_objects.is_leaving(data), digest, phase)
 
 
-def owned_pod(data: Json) -> OwnedPod:
+def summarize_pod(data: Json) -> OwnedPod:
     metadata, phase = data["metadata"], api_objects.phase_of(data)
     ending = api_objects.main_status(data).get("state", {}).get("terminated", {})
     seen = SeenPod(
@@ -105,17 +106,17 @@ def _warnings(pod: Json) -> tuple[tuple[str, str], ...]:
     return tuple(found)
 
 
-def trimmed(job: Json) -> Json:
-    """A job is kept whole, apart from the server's notes on who has written which field."""
+def without_managed_fields(job: Json) -> Json:
     metadata = {key: value for key, value in job["metadata"].items() if key != "managedFields"}
     return {**job, "metadata": metadata}
 
 
-class Malformed(Exception):
-    """Its text finishes the sentence 'the job is failed because ...'."""
+class InvalidSpec(Exception):
+    """A stored job cannot be run. The message follows 'the job is failed because'."""
 
 
 def is_ours(data: Json) -> bool:
+    """Return False if another controller manages the job, or if it is being deleted."""
     manager = (data.get("spec", {}).get("runPolicy") or {}).get("managedBy")
     return manager in (None, MANAGERS[0]) and not api_objects.is_leaving(data)
 
@@ -126,19 +127,19 @@ def read_job(data: Json) -> PyTorchJob:
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))
-        raise Malformed(f"{place} is wrong: {fault['msg']}.") from None
-    if not 1 <= job.pod_count <= _MOST_PODS:
-        raise Malformed(f"it has {job.pod_count} replicas. Give from 1 to {_MOST_PODS:,}.")
+        raise InvalidSpec(f"{place} is wrong: {fault['msg']}.") from None
+    if not 1 <= job.pod_count <= _MAX_PODS:
+        raise InvalidSpec(f"it has {job.pod_count} replicas. Give from 1 to {_MAX_PODS:,}.")
     if job.spec.elastic_policy and "Worker" not in job.replica_specs:
-        raise Malformed("elasticPolicy needs a Worker.")
+        raise InvalidSpec("elasticPolicy needs a Worker.")
     for kind, replica in job.replica_specs.items():
         if all(each.name != MAIN_CONTAINER for each in replica.template.spec.containers):
-            raise Malformed(f"the {kind} has no container named {MAIN_CONTAINER}.")
+            raise InvalidSpec(f"the {kind} has no container named {MAIN_CONTAINER}.")
     return job
 
 
 def read_status(stored: Json) -> JobStatus:
-    """Also one that Kubeflow's operator has written."""
+    """Parse a job's `status`, which Kubeflow's operator may have written."""
     own = stored.get(OWN_KEY) or {}
     if own.get("version", _VERSION) > _VERSION:
         raise FormatError("a later release of paceline has written this status. Upgrade to it.")
@@ -171,12 +172,11 @@ def condition(kind: str, reason: str, message: str, moment: float, holds: bool =
     return {"type": kind, "status": str(holds), "reason": reason, "message": message, **times}
 
 
-def with_obstacle(stored: Json, obstacle: Json | None) -> Json:
-    """It goes last, so that `kubectl get` shows it as the state."""
-    others = [
-        each for each in stored.get("conditions") or () if each["type"] != api_objects.OBSTACLE
-    ]
-    return {"replicaStatuses": {}, **stored, "conditions": [*others, *filter(None, [obstacle])]}
+def with_replica_failure(stored: Json, failure: Json | None) -> Json:
+    """Set or clear that condition. It goes last, so that `kubectl get` shows it as the state."""
+    conditions = stored.get("conditions") or ()
+    others = [each for each in conditions if each["type"] != api_objects.REPLICA_FAILURE]
+    return {"replicaStatuses": {}, **stored, "conditions": [*others, *filter(None, [failure])]}
 
 
 def _replica_status(counts: ReplicaCounts, name: str) -> Json:

@@ -1,17 +1,59 @@
-"""The members of a project. Each is a role binding, for a login and for an account of that name."""
+"""A project's roles and members. Kubernetes enforces them.
+
+A member is a RoleBinding for a group, or for a user and a ServiceAccount that stands for the user.
+"""
 
 import base64
+import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.common.records import Json
 from paceline.errors import InvalidValue, NotFound, did_you_mean
+from paceline.job.names import dns_safe
 from paceline.kube.api import Cluster
 from paceline.kubeflow.api_objects import name_of
 from paceline.workspace import notebooks
-from paceline.workspace.roles import MEMBER_LABEL, RBAC, ROLES, binding, object_name
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 600, 366 * 86400
+_MEMBER_LABEL = "paceline/member"
+_RBAC = "rbac.authorization.k8s.io"
+
+_READ, _CHANGE = ["get", "list", "watch"], ["create", "update", "patch", "delete"]
+_WORKLOADS = {
+    "": ["pods", "services", "configmaps", "persistentvolumeclaims"],
+    "batch": ["jobs"],
+    "kubeflow.org": ["pytorchjobs", "pytorchjobs/scale"],
+}
+_READ_ONLY = [
+    "namespaces",
+    "pods/log",
+    "events",
+    "resourcequotas",
+    "limitranges",
+    "serviceaccounts",
+]
+
+
+def _rule(group: str, resources: list[str], verbs: list[str]) -> Json:
+    return {"apiGroups": [group], "resources": resources, "verbs": verbs}
+
+
+_VIEWER_RULES = [
+    *(_rule(group, resources, _READ) for group, resources in _WORKLOADS.items()),
+    _rule("", _READ_ONLY, _READ),
+    _rule(_RBAC, ["rolebindings"], _READ),
+]
+ROLES = {
+    "viewer": _VIEWER_RULES,
+    "editor": [
+        *_VIEWER_RULES,
+        *(_rule(group, resources, _CHANGE) for group, resources in _WORKLOADS.items()),
+        _rule("", ["secrets"], [*_READ, *_CHANGE]),
+        _rule("", ["pods/exec", "pods/portforward"], ["get", "create"]),
+    ],
+}
 
 
 @dataclass(frozen=True)
@@ -24,19 +66,19 @@ class Member:
 def members_of(project: Cluster) -> list[Member]:
     firsts = (
         (each["subjects"][0], each["roleRef"]["name"].removeprefix("paceline-"))
-        for each in project.find("RoleBinding", MEMBER_LABEL)
+        for each in project.find("RoleBinding", _MEMBER_LABEL)
         if each.get("subjects")
     )
     return [Member(subject["name"], subject["kind"] == "Group", role) for subject, role in firsts]
 
 
 def add(project: Cluster, member: Member) -> None:
-    """Again, it changes the role."""
+    """Add a member, or change an existing member's role."""
     if member.role not in ROLES:
         raise InvalidValue(f"--role is '{member.role}'. Give {' or '.join(ROLES)}.")
-    name, labels = object_name(member.name, member.is_group), {MEMBER_LABEL: "true"}
+    name, labels = _object_name(member.name, member.is_group), {_MEMBER_LABEL: "true"}
     kind = "Group" if member.is_group else "User"
-    subjects: list[Json] = [{"apiGroup": RBAC, "kind": kind, "name": member.name}]
+    subjects: list[Json] = [{"apiGroup": _RBAC, "kind": kind, "name": member.name}]
     if not member.is_group:
         account = {"apiVersion": "v1", "kind": "ServiceAccount"}
         project.apply({**account, "metadata": {"name": name, "labels": labels}})
@@ -48,7 +90,7 @@ def add(project: Cluster, member: Member) -> None:
 
 
 def remove(project: Cluster, member: str, is_group: bool) -> list[str]:
-    """Returns the notebooks of theirs that were stopped, which hold the project's rights."""
+    """Remove a member, and stop their notebooks, which have editor rights. Return those names."""
     name = _binding_of(project, member, is_group)
     project.delete("RoleBinding", name)
     project.delete("ServiceAccount", name)  # so that no old kubeconfig works if they come back
@@ -63,13 +105,13 @@ def remove(project: Cluster, member: str, is_group: bool) -> list[str]:
 
 
 def kubeconfig(project: Cluster, member: str, hours: float) -> tuple[Json, str]:
-    """With when it expires, which a cluster may make sooner than was asked."""
+    """Return a member's kubeconfig and its expiry, which the cluster may set earlier than asked."""
     if not _SHORTEST_SECONDS <= hours * 3600 <= _LONGEST_SECONDS:
         raise InvalidValue(f"--hours is {hours:g}. Give from 0.17, ten minutes, up to 8784.")
     account = _binding_of(project, member, is_group=False)
-    wish = {"kind": "TokenRequest", "spec": {"expirationSeconds": int(hours * 3600)}}
+    request = {"kind": "TokenRequest", "spec": {"expirationSeconds": int(hours * 3600)}}
     path = f"{project.path('ServiceAccount', account)}/token"
-    token = project.json("POST", path, f"issue a token for {member}", {}, wish)["status"]
+    token = project.json("POST", path, f"issue a token for {member}", {}, request)["status"]
     own, name = project.login.configuration, project.namespace
     server: Json = {"server": own.host}
     if not own.verify_ssl:
@@ -91,8 +133,36 @@ def kubeconfig(project: Cluster, member: str, hours: float) -> tuple[Json, str]:
     return config, token["expirationTimestamp"]
 
 
+def role_objects() -> list[Json]:
+    own = {"apiVersion": f"{_RBAC}/v1", "kind": "Role"}
+    return [
+        {**own, "metadata": {"name": f"paceline-{name}"}, "rules": rules}
+        for name, rules in ROLES.items()
+    ]
+
+
+def binding(name: str, role: str, subjects: list[Json], labels: dict[str, str]) -> Json:
+    return {
+        "apiVersion": f"{_RBAC}/v1",
+        "kind": "RoleBinding",
+        "metadata": {"name": name, "labels": labels},
+        "roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": f"paceline-{role}"},
+        "subjects": subjects,
+    }
+
+
+def _object_name(member: str, is_group: bool) -> str:
+    """Name a member's RoleBinding and ServiceAccount. An SSO name may hold any character."""
+    if not re.fullmatch(r"\S(.{0,250}\S)?", member) or member.startswith("system:"):
+        raise InvalidValue(
+            f"{member!r} cannot be a member. Give the name that your login gives a user or a group."
+        )
+    digest = hashlib.sha256(member.encode()).hexdigest()[:8]
+    return f"{'group' if is_group else 'member'}-{dns_safe(member)}-{digest}"
+
+
 def _binding_of(project: Cluster, member: str, is_group: bool) -> str:
-    if project.get("RoleBinding", name := object_name(member, is_group)):
+    if project.get("RoleBinding", name := _object_name(member, is_group)):
         return name
     others = members_of(project)
     hint = did_you_mean(member, (each.name for each in others if each.is_group == is_group))

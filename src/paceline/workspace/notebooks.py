@@ -25,13 +25,13 @@ from paceline.kube.api import Cluster, Refused
 from paceline.kubeflow import api_objects
 from paceline.kubeflow.api_objects import name_of
 from paceline.kubeflow.names import ISTIO_OPT_OUT, MAIN_CONTAINER
-from paceline.workspace.roles import NOTEBOOK_ACCOUNT
 
-_POLL_SECONDS = 0.5
-_SECONDS_BEFORE_A_WORD = 15.0
-
+NOTEBOOK_ACCOUNT = "paceline-notebook"
 NOTEBOOK_LABEL, OWNER_ANNOTATION = "paceline/notebook", "paceline/owner"
 TOKEN_KEY = "JUPYTER_TOKEN"
+
+_POLL_SECONDS = 0.5
+_NOTICE_AFTER_SECONDS = 15.0
 _PASSED_TO_JOBS = (
     *("image", "helper_image", "registry", "pull_secret", "pip", "user", "store", "form"),
     *("claims", "cluster_secrets", "tolerations", "queue", "gpu_resource", "storage_class"),
@@ -55,8 +55,8 @@ class Notebook:
 
 
 def start(cluster: Cluster, name: str, settings: Settings) -> None:
-    """Returns when it answers. One that cannot start is removed again."""
-    if before := cluster.get("Job", object_name(name)):
+    """Start a notebook and wait until it is ready. If it cannot start, remove it."""
+    if before := cluster.get("Job", _object_name(name)):
         if not any(map(before.get("status", {}).get, ("completionTime", "failed"))):
             raise InvalidValue(
                 f"the notebook {name} is there already. Connect to it, stop it, or name another."
@@ -64,11 +64,11 @@ def start(cluster: Cluster, name: str, settings: Settings) -> None:
         stop(cluster, name)  # it was shut down from its own menu
     if missing := [variable for variable in settings.secrets if variable not in os.environ]:
         raise InvalidValue(f"the secret {missing[0]} is not set. Run `export {missing[0]}=...`.")
-    _check_claims(cluster, settings)
+    _check_pvcs(cluster, settings)
     settings = _with_account(cluster, settings)
     variables = {variable: os.environ[variable] for variable in settings.secrets}
-    *owned, job = notebook_objects(
-        name, settings, _own_claim(cluster, settings), _login_name(cluster), variables
+    *owned, job = _objects(
+        name, settings, _home_pvc(cluster, settings), _login_name(cluster), variables
     )
     if refusal := refusal_of_pods(cluster, Launch([job], [])):
         raise refusal
@@ -85,6 +85,7 @@ def start(cluster: Cluster, name: str, settings: Settings) -> None:
 
 
 def ready_pod(cluster: Cluster, name: str) -> Json:
+    """Wait for the notebook's pod to be ready. Raises ClusterError if it never will be."""
     began, patience, is_told = time.monotonic(), Patience(), False
     while True:
         seen = _look(cluster, name)
@@ -100,14 +101,14 @@ def ready_pod(cluster: Cluster, name: str) -> Json:
         if hopeless := patience.first_hopeless(seen.problems, waited := time.monotonic() - began):
             raise ClusterError(str(hopeless))
         tell(*(f"still waiting: {problem}" for problem in patience.news(seen.problems)))
-        if waited > _SECONDS_BEFORE_A_WORD and not is_told and not seen.problems:
+        if waited > _NOTICE_AFTER_SECONDS and not is_told and not seen.problems:
             is_told = True
             tell(f"waiting for {name} to pull its image, and to install what that lacks.")
         time.sleep(_POLL_SECONDS)
 
 
 def token_of(cluster: Cluster, name: str) -> str:
-    if (secret := cluster.get("Secret", object_name(name))) is None:
+    if (secret := cluster.get("Secret", _object_name(name))) is None:
         raise ClusterError(
             f"the Secret of the notebook {name} is gone. Stop it and start it again."
         )
@@ -115,7 +116,7 @@ def token_of(cluster: Cluster, name: str) -> str:
 
 
 def stop(cluster: Cluster, name: str) -> None:
-    """Returns when its pod has gone. The files in its claims stay."""
+    """Delete a notebook and wait for its pod to go. The files in its PVCs stay."""
     _look(cluster, name)
     _delete(cluster, name)
     deadline = time.monotonic() + 60
@@ -147,19 +148,17 @@ def _look(cluster: Cluster, name: str) -> JobView:
 
 def _delete(cluster: Cluster, name: str) -> None:
     for kind in ("Job", "Secret", "ConfigMap"):
-        cluster.delete(kind, object_name(name))
+        cluster.delete(kind, _object_name(name))
 
 
 def _is_ready(pod: Json) -> bool:
     return bool(api_objects.main_status(pod).get("ready")) and not api_objects.is_leaving(pod)
 
 
-def _check_claims(cluster: Cluster, settings: Settings) -> None:
+def _check_pvcs(cluster: Cluster, settings: Settings) -> None:
     for wanted in (found["name"] for each in settings.claims if (found := CLAIM.fullmatch(each))):
         if cluster.get("PersistentVolumeClaim", wanted) is None:
-            raise NotFound(
-                f"{cluster.namespace} has no claim {wanted}. Create it, or mend --claim."
-            )
+            raise NotFound(f"{cluster.namespace} has no PVC {wanted}. Create it, or fix --claim.")
 
 
 def _with_account(cluster: Cluster, settings: Settings) -> Settings:
@@ -172,13 +171,14 @@ def _with_account(cluster: Cluster, settings: Settings) -> Settings:
     return settings
 
 
-def _own_claim(cluster: Cluster, settings: Settings) -> str | None:
+def _home_pvc(cluster: Cluster, settings: Settings) -> str | None:
+    """Return the PVC for the notebook's home folder, or None if only --claim gives it one."""
     if settings.claim:
         return settings.claim[0]
-    if (obstacle := pvc.obstacle_to_sharing(cluster, settings)) is None:
+    if (reason := pvc.obstacle_to_sharing(cluster, settings)) is None:
         return pvc.shared_claim_name(settings)
     if all(claim.endswith(":ro") for claim in settings.claims):
-        raise InvalidValue(f"a notebook needs a claim for its files, but {obstacle}. Give --claim.")
+        raise InvalidValue(f"a notebook needs a PVC for its files, but {reason}. Give --claim.")
     return None
 
 
@@ -188,28 +188,31 @@ def _login_name(cluster: Cluster) -> str:
     return ""
 
 
-def object_name(notebook: str) -> str:
+def _object_name(notebook: str) -> str:
     return f"notebook-{notebook}"
 
 
-def notebook_objects(
-    name: str, settings: Settings, own_claim: str | None, owner: str, variables: dict[str, str]
+def _objects(
+    name: str, settings: Settings, home_pvc: str | None, owner: str, variables: dict[str, str]
 ) -> list[Json]:
-    """The Job is last. `own_claim` keeps its home, and its files unless a claim is named."""
-    metadata = {"name": object_name(name), "labels": {NOTEBOOK_LABEL: name}}
-    kept = f"{places.CLAIM_FOLDER}/notebooks/{name}" if own_claim else places.WORK_FOLDER
+    """Return the ConfigMap, the Secret and the Job.
+
+    `home_pvc` holds the home folder, and also the working folder unless --claim gives one.
+    """
+    metadata = {"name": _object_name(name), "labels": {NOTEBOOK_LABEL: name}}
+    root = f"{places.CLAIM_FOLDER}/notebooks/{name}" if home_pvc else places.WORK_FOLDER
     claims = filter(None, map(CLAIM.fullmatch, settings.claims))
-    wishes = {
-        "home": f"{kept}/home",
-        "folder": next((c["path"] for c in claims if not c["read_only"]), f"{kept}/files"),
+    config = {
+        "home": f"{root}/home",
+        "folder": next((c["path"] for c in claims if not c["read_only"]), f"{root}/files"),
         "needs": [*_requirements(), "kubernetes", "jupyterlab"],
         "pip": settings.pip,
         "profile": {k: v for k, v in settings.given().items() if k in _PASSED_TO_JOBS and v},
     }
     code = zipped_modules(lambda path: not path.startswith("ui/"))
-    sent = {"paceline.zip": code, NOTEBOOK_FILE: json.dumps(wishes).encode()}
-    hidden = {**variables, TOKEN_KEY: secrets.token_hex(24)}
-    template = _template(name, own_claim)
+    files = {"paceline.zip": code, NOTEBOOK_FILE: json.dumps(config).encode()}
+    environment = {**variables, TOKEN_KEY: secrets.token_hex(24)}
+    template = _template(name, home_pvc)
     job = {
         "metadata": {**metadata, "annotations": {OWNER_ANNOTATION: owner}},
         "spec": {
@@ -217,28 +220,28 @@ def notebook_objects(
             "backoffLimit": 1000,
         },
     }
-    encoded = {key: base64.b64encode(data).decode() for key, data in sent.items()}
+    encoded = {key: base64.b64encode(data).decode() for key, data in files.items()}
     return [
         {"kind": "ConfigMap", "metadata": metadata, "binaryData": encoded},
-        {"kind": "Secret", "metadata": metadata, "stringData": hidden},
+        {"kind": "Secret", "metadata": metadata, "stringData": environment},
         {"kind": "Job", **job},
     ]
 
 
-def _template(name: str, own_claim: str | None) -> Json:
+def _template(name: str, home_pvc: str | None) -> Json:
     volumes: dict[str, Json] = {
-        places.PAYLOAD_FOLDER: {"configMap": {"name": object_name(name)}},
+        places.PAYLOAD_FOLDER: {"configMap": {"name": _object_name(name)}},
         places.WORK_FOLDER: {"emptyDir": {}},
         "/dev/shm": {"emptyDir": {"medium": "Memory"}},
     }
-    if own_claim:
-        volumes[places.CLAIM_FOLDER] = {"persistentVolumeClaim": {"claimName": own_claim}}
+    if home_pvc:
+        volumes[places.CLAIM_FOLDER] = {"persistentVolumeClaim": {"claimName": home_pvc}}
     named = {f"paceline-{path.rpartition('/')[2]}": path for path in volumes}
     container = {
         "name": MAIN_CONTAINER,
         "image": DEFAULT_IMAGE,
         "command": ["python3", "-c", _BOOT, f"{places.WORK_FOLDER}/lib"],
-        "envFrom": [{"secretRef": {"name": object_name(name)}}],
+        "envFrom": [{"secretRef": {"name": _object_name(name)}}],
         "volumeMounts": [{"name": volume, "mountPath": path} for volume, path in named.items()],
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "startupProbe": {
@@ -260,6 +263,6 @@ def _template(name: str, own_claim: str | None) -> Json:
 
 
 def _requirements() -> list[str]:
-    """paceline's own, without those of extras."""
+    """Return paceline's requirements, without those of its extras."""
     declared = importlib.metadata.requires("paceline") or ()
     return [re.sub(r"\s+", " ", each) for each in declared if "extra ==" not in each]

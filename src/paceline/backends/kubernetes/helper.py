@@ -129,7 +129,7 @@ class Helper:
         pod = self.pod()
         command = _server_command("serve", CLAIM_FOLDER)
         container = main_container(pod)
-        return Channel(self._cluster, name_of(pod), container, command, patience=_ANSWER_SECONDS)
+        return Channel(self._cluster, name_of(pod), container, command, timeout=_ANSWER_SECONDS)
 
     def pod(self) -> Json:
         claim = self.claim()
@@ -173,7 +173,7 @@ class Helper:
         mounts = [m for c in pod["spec"]["containers"] for m in c.get("volumeMounts", ())]
         names = {mount["name"] for mount in mounts if mount["mountPath"] == CLAIM_FOLDER}
         volumes = [volume for volume in pod["spec"].get("volumes", ()) if volume["name"] in names]
-        return api_objects.claims_of({"spec": {"volumes": volumes}}) == [self._claim]
+        return api_objects.pvcs_of({"spec": {"volumes": volumes}}) == [self._claim]
 
     def _start(self, claim: Json) -> Json:
         labels = {

@@ -111,7 +111,7 @@ def _of_job(
         message = re.sub(r'^Error creating: (pods "[^"]*" is forbidden: )?', "", refusal["message"])
         yield Problem("refused", f"the cluster refuses its pods: {message}", remedy_for(message))
     elif job["kind"] == "PyTorchJob" and (
-        obstacle := api_objects.obstacle_in(job.get("status") or {})
+        obstacle := api_objects.replica_failure(job.get("status") or {})
     ):
         message = obstacle["message"]  # which outlasts the event
         yield Problem("refused", message, remedy_for(message))
@@ -156,7 +156,7 @@ def _of_scheduling(pod: Json, events: Sequence[Json], now: float) -> Iterator[Pr
         about = event["involvedObject"]
         is_own = about.get("kind") == "PersistentVolumeClaim" and about[
             "name"
-        ] in api_objects.claims_of(pod)
+        ] in api_objects.pvcs_of(pod)
         if is_own and _time_of(event) >= api_objects.created_at(pod) - 60:
             remedy = "Check its storage class and access mode, or use another claim"
             yield Problem(

@@ -47,9 +47,8 @@ def admit(each: KubeObject) -> Iterator[Finding]:
         f"this {each.kind} is not checked, since paceline has no schema for it. "
         "`kubectl apply --dry-run=server` checks it."
     )
-    if (
-        not is_pytorchjob and "." in group and not group.endswith(".k8s.io")
-    ):  # another custom resource
+    is_custom = "." in group and not group.endswith(".k8s.io")
+    if is_custom and not is_pytorchjob:
         if group == "kubeflow.org" and "torch" in each.kind.lower():
             yield root["kind"].error(f"there is no kind {each.kind}. Write PyTorchJob.")
         yield root["kind"].warning(unchecked)
@@ -176,13 +175,13 @@ def _batch_job_errors(job: KubeObject) -> Iterator[Finding]:
     yield from _missing_images(pod["containers"])
 
 
-def _pvc_errors(claim: KubeObject) -> Iterator[Finding]:
-    spec = claim.root["spec"]
+def _pvc_errors(pvc: KubeObject) -> Iterator[Finding]:
+    spec = pvc.root["spec"]
     modes = spec["accessModes"]
     if not modes.is_written or modes.value == [] or any(m.text not in _ACCESS_MODES for m in modes):
-        yield modes.error(f"the claim needs accessModes, from {', '.join(_ACCESS_MODES)}.")
+        yield modes.error(f"the PVC needs accessModes, from {', '.join(_ACCESS_MODES)}.")
     if not spec["resources"]["requests"]["storage"].is_written:
-        yield spec.error("the claim has no size. Add resources.requests.storage, such as 10Gi.")
+        yield spec.error("the PVC has no size. Add resources.requests.storage, such as 10Gi.")
 
 
 def pod_problems(template: Field) -> Iterator[tuple[Field, str]]:
