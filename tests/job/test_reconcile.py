@@ -7,10 +7,10 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.cli import write
 from support.manifests import manifest, pytorchjob
 
-from paceline.job.plan import Plan, Program
-from paceline.job.spec import Job, Origin
+from paceline.client import render
 from paceline.job.status import State, holds, is_finished
 from paceline.kubeflow.model import PyTorchJob
 from paceline.kubeflow.pods import pods
@@ -66,9 +66,11 @@ class Cluster:
         return self.status.conditions[-1].type
 
 
-def submission(**plan):
-    plan = Plan(Program("script", "train.py"), "/", seed=0, **plan)
-    return Job("j", plan, Origin("train.py", "/")).stages()[0].resource
+def launcher_job(nodes=1, suspended=False, **options):
+    """Return the PyTorchJob that a script is sent as."""
+    objects = render(write("t.py", ""), to="pytorchjob", name="j", nodes=nodes, **options).objects
+    objects[-1]["spec"]["runPolicy"]["suspend"] = suspended
+    return PyTorchJob.model_validate(objects[-1])
 
 
 jobs = st.builds(
@@ -148,13 +150,13 @@ def test_a_pod_that_keeps_failing_is_replaced_ever_later():
 def test_a_manifest_succeeds_with_its_master_and_a_composed_job_only_with_every_pod():
     manifest = Cluster(pytorchjob(workers=1)).settle()
     assert manifest.exit("j-master-0", 0).settle().state is State.SUCCEEDED
-    ours = Cluster(submission(nodes=2, max_nodes=2)).settle()
+    ours = Cluster(launcher_job(nodes=2)).settle()
     assert ours.exit("j-worker-0", 0).settle().state is State.RUNNING
     assert ours.exit("j-worker-1", 1).settle().state is State.FAILED
 
 
 def test_a_composed_job_is_preempted_any_number_of_times():
-    cluster = Cluster(submission(max_restarts=0))
+    cluster = Cluster(launcher_job(max_restarts=0))
     for _ in range(50):
         cluster.step()
         cluster.exit("j-worker-0", 143).step()
@@ -162,16 +164,16 @@ def test_a_composed_job_is_preempted_any_number_of_times():
 
 
 def test_suspending_deletes_the_pods_and_resuming_brings_them_back():
-    cluster = Cluster(submission(nodes=2)).settle()
-    cluster.job = submission(nodes=2, suspended=True)
+    cluster = Cluster(launcher_job(nodes=2)).settle()
+    cluster.job = launcher_job(nodes=2, suspended=True)
     assert (cluster.settle().state, cluster.pods) == (State.SUSPENDED, {})
-    cluster.job = submission(nodes=2)
+    cluster.job = launcher_job(nodes=2)
     assert (cluster.settle().state, len(cluster.pods)) == (State.RUNNING, 2)
 
 
 def test_a_pod_that_is_scaled_away_cannot_fail_the_job():
-    cluster = Cluster(submission(nodes=2)).settle()
-    cluster.job = submission(nodes=1)
+    cluster = Cluster(launcher_job(nodes=2)).settle()
+    cluster.job = launcher_job(nodes=1)
     assert cluster.exit("j-worker-1", 1).settle().state is State.RUNNING
     assert list(cluster.pods) == ["j-worker-0"]
 

@@ -182,12 +182,17 @@ class FakeKube:
 
     def _set_pod(self, name, namespace, phase, state, restarts=0):
         pod = self.get("Pod", name, namespace)
-        each = {"state": state, "ready": phase == "Running", "restartCount": restarts}
+        container = {"containerID": f"fake://{name}/{restarts}"}
+        state = {key: {**facts, **container} for key, facts in state.items()}
+        each = {**container, "state": state, "ready": phase == "Running", "restartCount": restarts}
         status = {
             "phase": phase,
             "startTime": pod["status"].get("startTime", self._stamp()),
             "conditions": [{"type": "PodScheduled", "status": "True"}],
-            "containerStatuses": [{"name": c["name"], **each} for c in pod["spec"]["containers"]],
+            "containerStatuses": [
+                {"name": c["name"], "image": c.get("image"), **each}
+                for c in pod["spec"]["containers"]
+            ],
         }
         self.change("Pod", name, {"spec": {"nodeName": "node-0"}, "status": status}, namespace)
 

@@ -5,11 +5,10 @@ import pkgutil
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from paceline.backends.base import Backend
-from paceline.store.runs import Pointer, RunFolder, Store
-
-if TYPE_CHECKING:  # it needs pydantic, which listing runs should not wait for
+if TYPE_CHECKING:  # the command line reads the table without waiting for these
+    from paceline.backends.base import Backend
     from paceline.backends.settings import BackendSettings
+    from paceline.store.runs import Pointer, Store
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ BACKENDS = {
 FORMS = {form: name for name, entry in BACKENDS.items() for form in entry.forms}
 
 
-def backend_class(name: str, *, for_manifest: bool = False) -> type[Backend[Any]]:
+def backend_class(name: str, *, for_manifest: bool = False) -> "type[Backend[Any]]":
     entry = BACKENDS[name]
     found: type[Backend[Any]] = _load((for_manifest and entry.manifest_backend) or entry.backend)
     return found
@@ -59,14 +58,9 @@ def name_for_store(url: str) -> str:
     return next((name for name in names if scheme in BACKENDS[name].store_schemes), names[0])
 
 
-def backend_at(pointer: Pointer | None, local: Store) -> Backend[Any]:
+def backend_at(pointer: "Pointer | None", local: "Store") -> "Backend[Any]":
     """Return the backend that a pointer leads to. A run without one is on this machine."""
     return backend_class(pointer.backend if pointer else DEFAULT_BACKEND)(local, pointer)
-
-
-def backend_of(entry: RunFolder) -> Backend[Any]:
-    """Return the backend of a run in this machine's store."""
-    return backend_at(entry.pointer.read(), Store.holding(entry))
 
 
 @functools.cache

@@ -7,8 +7,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from paceline.backends.table import backend_of
-from paceline.client.locations import is_remote, store_here
+from paceline.client.locations import backend_of, is_remote, store_here
 from paceline.client.lookup import get_run, store_at_url
 from paceline.errors import (
     CheckpointNotFound,

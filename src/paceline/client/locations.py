@@ -1,10 +1,12 @@
 """Tell a store on this machine from one that a backend has to reach."""
 
 import os
+from typing import Any
 
-from paceline.backends.table import name_for_store
+from paceline.backends.base import Backend
+from paceline.backends.table import backend_at, name_for_store
 from paceline.errors import InvalidValue
-from paceline.store.runs import Store
+from paceline.store.runs import RunFolder, Store
 
 PathLike = str | os.PathLike[str]
 
@@ -26,3 +28,8 @@ def local_store(location: PathLike | None) -> Store:
 def store_here(location: PathLike | None) -> Store:
     """Return this machine's store, for a command whose --store may be a URL."""
     return local_store(None if is_remote(location) else location)
+
+
+def backend_of(entry: RunFolder) -> Backend[Any]:
+    """Return the backend of a run in this machine's store."""
+    return backend_at(entry.pointer.read(), Store.holding(entry))

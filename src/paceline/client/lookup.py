@@ -8,8 +8,7 @@ from typing import Any
 from paceline.backends.base import Backend, Handle
 from paceline.backends.lock import run_named
 from paceline.backends.status import stored_status
-from paceline.backends.table import backend_of
-from paceline.client.locations import PathLike, is_remote, local_store
+from paceline.client.locations import PathLike, backend_of, is_remote, local_store
 from paceline.client.run import Run
 from paceline.errors import (
     InvalidCall,

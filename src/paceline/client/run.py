@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.backends.base import Backend, Handle
-from paceline.backends.table import backend_of
+from paceline.client.locations import backend_of
 from paceline.client.moving import delete_copies, former_homes
 from paceline.client.notebook import as_html, live_view
 from paceline.client.trials import SearchTrials
