@@ -9,7 +9,7 @@ DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 class PacelineError(Exception):
-    """Its message stands alone, so it is shown without a traceback."""
+    """The base class. Its message stands alone, so it is shown without a traceback."""
 
 
 class UsageError(PacelineError):
@@ -33,11 +33,11 @@ class InvalidExperimentException(UsageError):
 
 
 class CheckpointNotFound(UsageError):
-    """No whole checkpoint answers to the given id or path."""
+    """No whole checkpoint has the given id or path."""
 
 
 class NotFound(UsageError, LookupError):
-    """No dataset, model or file answers to the given name or URL."""
+    """No dataset, model or file has the given name or URL."""
 
 
 class SourceChanged(PacelineError):
@@ -82,7 +82,7 @@ class InvalidHP(Exception):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence, with a leading space, that names the nearest choice; empty if none is near."""
+    """Return a sentence, with a leading space, that names the nearest choice, or nothing."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
@@ -95,7 +95,7 @@ def disk_trouble(error: OSError, place: object) -> str:
 
 @contextlib.contextmanager
 def store_errors() -> Iterator[None]:
-    """What the file system of a bucket or a claim raises, as errors that stand alone."""
+    """Turn the errors of a bucket's or a PVC's file system into a PacelineError."""
     try:
         yield
     except BrokenPipeError:

@@ -24,13 +24,13 @@ _EDIT_LOCK = ".job.lock"
 TO_RESUME = "`paceline logs -f` follows it, and `paceline stop` stops it"
 TO_REMOVE = "Stop it first, or pass --force"
 
-_LOCK_PATIENCE = 2.0
+_LOCK_TIMEOUT = 2.0
 
 
-def acquire(run: RunFolder, patience: float = 0.0) -> int | None:
-    """The descriptor that holds the lock. `is_held` takes it for an instant, hence `patience`."""
+def acquire(run: RunFolder, timeout: float = 0.0) -> int | None:
+    """Return a descriptor that holds the lock. `is_held` takes it briefly, hence `timeout`."""
     descriptor = os.open(Path(run.folder.path, _CONTROLLER_LOCK), os.O_RDWR | os.O_CREAT, 0o666)
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not _try_lock(descriptor, fcntl.LOCK_EX):
         if time.monotonic() >= deadline:
             os.close(descriptor)
@@ -52,7 +52,7 @@ def note_holder(descriptor: int, pid: int) -> None:
 
 
 def signal_holder(run: RunFolder, number: int) -> bool:
-    """Whether the controller is on this machine, and has got the signal."""
+    """Signal the controller. Return False if it is not running on this machine."""
     import psutil
 
     with contextlib.suppress(psutil.Error, OSError, ValueError):
@@ -79,7 +79,7 @@ def _try_lock(descriptor: int, mode: int) -> bool:
 
 
 def run_named(store: Store, name: str) -> RunFolder | None:
-    """The run that has exactly this name, or was given it."""
+    """Return the run that has exactly this name, or was given it."""
     for run in map(store.run, names_for(name)):
         with contextlib.suppress(UsageError):
             if run.exists() and (run.name == name or run.read_job().get("given_name") == name):
@@ -91,7 +91,7 @@ def run_named(store: Store, name: str) -> RunFolder | None:
 def new_run(
     store: Store, name: str, given: str | None, is_free: Callable[[str], bool] = lambda _: True
 ) -> Iterator[tuple[RunFolder, int]]:
-    """A run's folder and its lock. If the block fails, nothing of the run is left.
+    """Create a run's folder and yield it with its lock. If the block fails, nothing is left.
 
     A name that the user has `given` is refused if it is in use. Otherwise `name` gets a suffix.
     """
@@ -133,7 +133,7 @@ def check_at_rest(status: RunStatus, remedy: str) -> None:
 @contextlib.contextmanager
 def at_rest(run: RunFolder, status: RunStatus, remedy: str) -> Iterator[int]:
     check_at_rest(status, remedy)
-    if (held := acquire(run, _LOCK_PATIENCE)) is None:
+    if (held := acquire(run, _LOCK_TIMEOUT)) is None:
         raise InvalidCall(f"{run.name} is still active. {remedy}.")
     with os.fdopen(held):
         # A controller that got SIGKILL could not clean up.

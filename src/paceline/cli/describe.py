@@ -31,7 +31,7 @@ def cause_lines(cause: Cause, *, all_stacks: bool = False) -> list[str]:
 
 
 def closing_lines(status: RunStatus) -> list[str]:
-    """How a run came to rest, and what to do next."""
+    """Say how a run came to rest, and what to do next."""
     name, at = status.name, "" if status.step is None else f" at step {status.step}"
     if status.trials:
         at = f" with {describe_step(status)} ended"
@@ -86,7 +86,7 @@ def table_of(trials: list[dict[str, Any]]) -> str:
 
 
 def in_brief(status: RunStatus) -> str:
-    """For a run whose store cannot be read just now."""
+    """Describe a run whose store cannot be read just now."""
     rows = [("Name:", status.name), ("State:", status.state), ("Cluster:", status.cluster)]
     return "\n\n".join([text.table(rows), *(f"Held up: {each}" for each in status.problems)])
 

@@ -42,7 +42,7 @@ def as_html(status: RunStatus, metrics: str | None = None, lines: Iterable[str] 
 
 @contextlib.contextmanager
 def live_view() -> Iterator[Callable[[RunStatus], None]]:
-    """A view that is redrawn in place. Outside a notebook it does nothing."""
+    """Yield a function that redraws a status in place. Outside a notebook it does nothing."""
     ipython = sys.modules.get("IPython")
     if not hasattr(ipython and ipython.get_ipython(), "kernel"):
         yield lambda _: None

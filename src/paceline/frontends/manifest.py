@@ -43,7 +43,7 @@ def compose_manifest(
 
 
 def revise_manifest(job: Job, options: Options) -> Submission:
-    """The file is read again if it is there: for what was never stored, and for what was mended."""
+    """Read the file again if it is there, for its Secrets and for the user's fixes."""
     assert job.manifest is not None
     _refuse_launcher_options(options)
     manifest, submission, target = job.manifest, Submission(job), Path(job.source.target)

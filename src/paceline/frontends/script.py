@@ -39,8 +39,8 @@ def compose_module(name: str, context: Path | None, options: Options) -> Submiss
     return _composed(name.rpartition(".")[2], program, source, options, file)
 
 
-def compose_command(words: Sequence[str], context: Path | None, options: Options) -> Submission:
-    program = _command([*map(os.fspath, words), *_arguments(options)], options)
+def compose_command(argv: Sequence[str], context: Path | None, options: Options) -> Submission:
+    program = _command([*map(os.fspath, argv), *_arguments(options)], options)
     files = (Path(word) for word in (program.target, *program.args))
     file = next((path for path in files if path.suffix in (".py", *SHELL_SUFFIXES)), None)
     source = Origin(_COMMAND + shlex.quote(program.target), _code(context, Path()))
@@ -64,7 +64,7 @@ def revise_script(job: Job, options: Options) -> Submission:
 
 
 def as_its_source_says(plan: Plan, file: Path | None) -> Plan:
-    """On one node, a program that may start its own ranks is not taken for a rank."""
+    """Read from the imports whether it can resume, and whether it starts its own ranks."""
     imports = imported_modules(file) if file else set()
     is_launcher = plan.program.kind == "command" or any(map(_STARTS_ITS_OWN_RANKS.match, imports))
     return dataclasses.replace(
@@ -106,22 +106,22 @@ def _names_a_shell(script: Path) -> bool:
         return bool(re.match(rb"#!.*\b(ba|da|z|k)?sh\b", file.readline(256)))
 
 
-def _command(words: list[str], options: Options) -> Program:
-    if not words or not words[0]:
+def _command(argv: list[str], options: Options) -> Program:
+    if not argv or not argv[0]:
         raise InvalidValue("there is no command. Give one after --, such as `python train.py`.")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    is_found = shutil.which(words[0], path=path) or ("/" in words[0] and Path(words[0]).is_file())
+    is_found = shutil.which(argv[0], path=path) or ("/" in argv[0] and Path(argv[0]).is_file())
     if (
         not is_found and options.has_gpus is None and "PATH" not in (options.env or {})
     ):  # an image has others
         raise InvalidValue(
-            f"there is no command '{words[0]}'. A script goes before --, and its arguments after."
+            f"there is no command '{argv[0]}'. A script goes before --, and its arguments after."
         )
-    return Program("command", words[0], words[1:])
+    return Program("command", argv[0], argv[1:])
 
 
 def _file_of_module(name: str) -> Path | None:
-    """Without importing anything. None if it is not found here, as an image's may not be."""
+    """Find a module's file without importing it. None if only the image may have it."""
     places, spec = [str(Path.cwd()), *sys.path[1:]], None
     for part in name.split("."):
         spec = importlib.machinery.PathFinder.find_spec(part, places)
@@ -148,7 +148,7 @@ def compose_function(
 
 
 def _folder_of(function: Callable[..., object]) -> Path:
-    """That of the script or package that defines it. In a notebook, the current one."""
+    """Return the folder of the script or package that defines it, or else the current one."""
     top = sys.modules.get((getattr(function, "__module__", None) or "").partition(".")[0])
     file = getattr(top, "__file__", None)
     if not file or not Path(file).is_file() or file.startswith((sys.prefix, sys.base_prefix)):

@@ -1,4 +1,4 @@
-"""Names of runs. They must do as Kubernetes names, with room for a pod's suffix."""
+"""Names of runs. They must be valid Kubernetes names, with room for a pod's suffix."""
 
 import hashlib
 import itertools
@@ -20,21 +20,21 @@ def dns_safe(text: str) -> str:
 
 
 def names_for(given: str) -> list[str]:
-    """The second is for when another name, such as lr_1e+3 beside lr_1e-3, has taken the first."""
+    """Return the safe name, and one with a hash for when lr_1e+3 has taken lr_1e-3's."""
     plain = dns_safe(given)
     digest = hashlib.sha256(given.encode(errors="surrogateescape")).hexdigest()[:6]
     return [plain] if plain == given else [plain, f"{plain[: _LONGEST - 7].rstrip('-')}-{digest}"]
 
 
 def is_pod_meant(pod: str, given: str) -> bool:
-    """By the end of its name. `worker-1` also means the second pod of an Indexed Job."""
+    """Match a pod by the end of its name. `worker-1` is also an Indexed Job's second pod."""
     index = re.fullmatch(r"worker-([0-9]+)", given)
     is_indexed = index and re.search(rf"-{index[1]}-[a-z0-9]{{5}}$", pod)
     return f"-{pod}".endswith(f"-{given}") or bool(is_indexed)
 
 
 def with_suffixes(name: str) -> Iterator[str]:
-    """`name`, `name-2`, `name-3` and so on."""
+    """Yield `name`, `name-2`, `name-3` and so on."""
     yield name
     for number in itertools.count(2):
         yield f"{name}-{number}"

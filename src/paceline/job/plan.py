@@ -27,11 +27,11 @@ NOTEBOOK_FILE, NOTEBOOK_PORT = "notebook.json", 8888
 CALL_MODULE = "paceline.calls"
 SHELL_SUFFIXES = (".sh", ".bash")
 
-# How a pod of a composed job exits.
+# The exit codes of a launcher.
 EXIT_DONE = 0
 EXIT_FAILED = 1
 EXIT_CRASHED = 134
-"""Replace me, and count it against the back-off limit."""
+"""The pod is replaced, and that counts against the back-off limit."""
 EXIT_REPLACE_ME = 143
 
 CLAIM_SCHEME = "claim://"
@@ -43,7 +43,7 @@ DEFAULT_KEEP_LATEST = 3
 
 
 def patience_for(hang_timeout: float) -> float:
-    """How long the watch lets a job stand still outside its steps, as when it loads or saves."""
+    """Return the watchdog's timeout outside training steps, as when a job loads or saves."""
     return max(5 * hang_timeout, 60.0)
 
 
@@ -75,17 +75,17 @@ class Experiment:
 class Bracket:
     trials: int
     rungs: list[int]
-    """The time of each. There are none where no trial is stopped early."""
+    """The training time of each rung. There are none where no trial is stopped early."""
 
 
 @dataclass(frozen=True)
 class Search:
-    """The rest of its plan is that of each trial."""
+    """A hyperparameter search. The rest of its `Plan` applies to each trial."""
 
     brackets: list[Bracket]
     most_at_once: int
     lanes: int = 1
-    """How many trials do run at once. Each lane has the nodes of one trial."""
+    """How many trials run at once, each on its own group of nodes."""
     is_grid: bool = False
     divisor: float = 4
     time_metric: str = ""
@@ -132,10 +132,10 @@ class DataMount:
     source: str
     path: str
     launch: int
-    """In which it was given."""
+    """The launch in which it was given."""
     index: int
     digest: str | None = None
-    """Of a named dataset, whose number may be another in another store."""
+    """Identifies a named dataset, whose version number may differ between stores."""
 
     @property
     def is_named(self) -> bool:
@@ -155,7 +155,7 @@ class Plan:
     restarts_were_asked: bool = False
     """Then even a script that paceline cannot resume is started again."""
     imports_trainer: bool = False
-    """Its source says so, which tells that it can be resumed before it has got that far."""
+    """True if its source imports the Trainer or Loop, so that it is expected to be resumable."""
     rank_variables: bool = True
     """False for a program that runs once on each node, and may start its own ranks."""
     hang_timeout: float = DEFAULT_HANG_TIMEOUT
@@ -188,7 +188,7 @@ class Plan:
     data: list[DataMount] = field(default_factory=list)
 
     def reads_from(self, scheme: str) -> bool:
-        return any(wish.source.startswith(f"{scheme}://") for wish in self.data)
+        return any(mount.source.startswith(f"{scheme}://") for mount in self.data)
 
     @property
     def may_restart_any_script(self) -> bool:
@@ -214,7 +214,7 @@ class Plan:
         return self.grace_seconds + 10
 
     def as_run_here(self) -> "Plan":
-        """With the paths of the pod in place of those of the machine that sent it."""
+        """Return the plan with the pod's paths in place of those of the machine that sent it."""
         if self.shipped is None:
             return self
         program = dataclasses.replace(self.program, target=self.shipped.target)

@@ -110,20 +110,20 @@ class RunStatus:
     step: int | None = None
     total_steps: int | None = None
     restarts: int = 0
-    """After failures. A preemption or a change of size is none."""
+    """The restarts after failures. A preemption or a change of size does not count."""
     preemptions: int = 0
     cause: Cause | None = None
-    """Of the latest failure, also if the run got over it."""
+    """The cause of the latest failure, also if the run has recovered from it."""
     gave_up: str | None = None
     nodes: int = 1
     nproc: int = 1
     wall_seconds: float = 0.0
-    """Without the time that the run spent suspended or ended."""
+    """Excludes the time that the run spent suspended or ended."""
     train_seconds: float = 0.0
-    """Spent on steps that were kept."""
+    """The time spent on steps that were not trained again."""
     conditions: list[Condition] = field(default_factory=list)
     pods: list[PodStatus] = field(default_factory=list)
-    """Of a manifest, or on a cluster."""
+    """Listed only for a manifest, or on a cluster."""
     cluster: str | None = None
     """Its context and namespace. None for a local run."""
     problems: list[Problem] = field(default_factory=list)
@@ -131,7 +131,7 @@ class RunStatus:
     can_resume: bool = True
     """False if its script would start again from the top, since paceline keeps no state of it."""
     trials: int | None = None
-    """Of a search, whose `step` counts those that have ended, and whose size is that of one."""
+    """A search's number of trials. Its `step` counts ended trials, and its size is a trial's."""
 
     @property
     def is_waiting_for_pods(self) -> bool:

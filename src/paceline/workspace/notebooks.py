@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from paceline.backends.kubernetes import pvc
 from paceline.backends.kubernetes.jobs import JobView, look, own_by, refusal_of_pods
 from paceline.backends.kubernetes.payload import zipped_modules
-from paceline.backends.kubernetes.problems import Patience, how_it_ended
+from paceline.backends.kubernetes.problems import PodWait, how_it_ended
 from paceline.backends.kubernetes.request import Launch
 from paceline.backends.kubernetes.settings import CLAIM, DEFAULT_IMAGE, Settings, with_settings
 from paceline.common.console import tell
@@ -86,7 +86,7 @@ def start(cluster: Cluster, name: str, settings: Settings) -> None:
 
 def ready_pod(cluster: Cluster, name: str) -> Json:
     """Wait for the notebook's pod to be ready. Raises ClusterError if it never will be."""
-    began, patience, is_told = time.monotonic(), Patience(), False
+    began, patience, is_told = time.monotonic(), PodWait(), False
     while True:
         seen = _look(cluster, name)
         if ready := next(filter(_is_ready, seen.pods), None):

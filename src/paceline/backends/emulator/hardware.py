@@ -23,7 +23,7 @@ class Hardware:
         self._cores_for_a_pod = max((os.cpu_count() or 1) // len(stage.pods), 1)
 
     def automatic_count(self, pod: Pod) -> int:
-        """The pod's GPUs, or else its CPUs, as far as its share of the machine goes."""
+        """Count the pod's GPUs, or else its CPUs, up to its share of this machine."""
         resources = pod.spec.main.resources
         if gpus(resources) and not self.lacks_gpus:
             return gpus(resources)

@@ -1,4 +1,4 @@
-"""The current Python environment in the part of a manifest's image."""
+"""Put the current Python environment in the place of a manifest's image."""
 
 import os
 import re
@@ -29,7 +29,7 @@ _NOT_INHERITED = re.compile(
 )
 
 WORD_BREAK = "\x1f"
-"""Joins a command's words. Patterns take it for a space, so they see a flag with its value."""
+"""Joins a command's argv. Patterns take it for a space, so they see a flag with its value."""
 
 _NAME = r"(?P<tool>python|pip|torchrun|accelerate|deepspeed|conda|apt-get)(?:3(?:\.[0-9]+)?)?"
 _COMMAND_START = (
@@ -96,13 +96,13 @@ class EmulatedImage:
         return first in sandbox.TOOLS or bool(shutil.which(first, path=path))
 
     def is_left_out(self, pod: Pod, container: Container, resolved: Resolved) -> bool:
-        """A helper whose program only its image has."""
+        """Return True for a helper container whose program only its image has."""
         is_init = container in pod.spec.init_containers and container.restart_policy != "Always"
         is_needed = is_init or container.name == pod.spec.main.name
         return not resolved.argv or not (is_needed or self.has_program(resolved))
 
     def is_bound(self, binding: Binding) -> bool:
-        """Whether scripts too find it at the pod's path."""
+        """Return True if the volume is really mounted, so that scripts find it at the pod's path."""
         needed = (tempfile.gettempdir(), self._output)
         return bool(sandbox.bubblewrap()) and not sandbox.would_hide(binding.pod_path, needed)
 
@@ -157,7 +157,7 @@ class EmulatedImage:
 
 
 def with_our_python(text: str, is_mounted: Callable[[str], bool]) -> tuple[str, dict[str, str]]:
-    """The text, and what became of each reference. The job's own environments are left alone."""
+    """Point Python paths to ours, and list the changes. The job's own venvs stay."""
     replaced = {}
 
     def is_the_jobs_own(found: re.Match[str]) -> bool:

@@ -53,7 +53,7 @@ class Network:
         return re.sub(own_port, lambda m: m[1] + self._port(m[2]), text)
 
     def rendezvous_settings(self, given: str) -> str:
-        """Without the 30 s that torchrun would wait for pods that are not coming."""
+        """Return them without the 30 s that torchrun would wait for further pods."""
         settings = [] if self.has_replaced_etcd else list(filter(None, given.split(",")))
         return ",".join([f"last_call_timeout={_LAST_CALL_SECONDS}", *settings])
 
@@ -68,7 +68,7 @@ class Network:
         return host if self._resolves_names and host in self.hosts else LOOPBACK
 
     def _port(self, wanted: str) -> str:
-        """Bound but not listening: torch can take it, and no other job is given it."""
+        """Bind a port without listening: torch can take it, and no other job gets it."""
         if wanted == "0" or wanted in {str(held.getsockname()[1]) for held in self._held.values()}:
             return wanted
         if wanted not in self._held:

@@ -85,7 +85,7 @@ class LocalPod:
         return PodStatus(seen.name, seen.phase.value, seen.restarts, seen.exit_code, pid)
 
     def poll(self) -> list[Exit]:
-        """Move on. Returns the containers that have just ended."""
+        """Start and restart containers as is due. Return those that have just ended."""
         if not self.is_live:
             return []
         now = time.monotonic()
@@ -101,7 +101,7 @@ class LocalPod:
         return exits
 
     def stop(self, after: float = 0.0) -> None:
-        """Nothing restarts from now on. SIGTERM, and SIGKILL when the grace period is over."""
+        """Send SIGTERM, and SIGKILL when the grace period is over. Nothing restarts from now on."""
         if self._terminate_at is None:
             self._terminate_at = time.monotonic() + after
 

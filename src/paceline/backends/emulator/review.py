@@ -39,7 +39,7 @@ class Notes:
 
 
 def review(submission: Submission, store: Store) -> str:
-    """The table. Raises UsageError with every reason why the pods could not start."""
+    """Return the table of adaptations, or raise UsageError with every reason not to start."""
     job, notes = submission.job, Notes()
     assert job.manifest is not None
     keep_secret(submission.secret_texts())
@@ -144,7 +144,7 @@ class ContainerReview:
         if not self._image.has_program(resolved):
             missing = PurePosixPath(resolved.cwd, first) if "/" in first else None
             if missing is None:
-                yield f"there is no program '{first[:80]}' here. Install it, or mend the command."
+                yield f"there is no program '{first[:80]}' here. Install it, or fix the command."
         if missing is None:
             return
         fix = mount_flag(missing)

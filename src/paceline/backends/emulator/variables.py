@@ -1,4 +1,4 @@
-"""A container's variables and words, resolved as a kubelet would."""
+"""A container's environment variables and argv, resolved as a kubelet would."""
 
 import base64
 import math
@@ -18,13 +18,13 @@ _REFERENCE = re.compile(r"\$\$|\$\(([^()]*)\)")
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:
-    """`$(NAME)` if NAME is defined, and `$$` for a dollar sign."""
+    """Replace `$(NAME)` if NAME is defined, and `$$` by a dollar sign."""
     return _REFERENCE.sub(lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)
 
 
 @dataclass(frozen=True)
 class Sources:
-    """What a pod can draw values from."""
+    """The ConfigMaps, Secrets and fields from which a pod can take values."""
 
     config_maps: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     secrets: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class Sources:
     def variables(
         self, pod: Pod, container: Container, uid: str, adapt: Callable[[str, str], str]
     ) -> dict[str, str]:
-        """`adapt` is given the name and text of each value that a person or the operator wrote."""
+        """Resolve the environment. `adapt` gets the name and text of each literal value."""
         variables = dict(self.overrides)
         for source in container.env_from:
             for kind in source.keys() & {"configMapRef", "secretRef"}:

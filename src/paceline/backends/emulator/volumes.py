@@ -1,4 +1,4 @@
-"""The folders on this machine that play a container's volumes and mounts."""
+"""The folders on this machine that stand in for a container's volumes and mounts."""
 
 import re
 import urllib.parse
@@ -63,7 +63,7 @@ class Resolved:
 
 
 def rewrite_paths(text: str, replacements: Mapping[str, str]) -> str:
-    """Where one of the paths starts a path of its own, and is no part of a URL or a longer name."""
+    """Replace these path prefixes in a text, except inside a URL or a longer name."""
     if not replacements:
         return text
     paths = "|".join(map(re.escape, sorted(replacements, key=len, reverse=True)))
@@ -78,7 +78,7 @@ class Volumes:
     def bindings(
         self, pod: Pod, container: Container, variables: Mapping[str, str], scratch: Path
     ) -> Bindings:
-        """Nothing is made yet."""
+        """Return the container's bind mounts, without creating their folders."""
         volumes, found = {volume.name: volume for volume in pod.spec.volumes}, {}
         for mount in container.volume_mounts:
             path, volume = PurePosixPath("/", mount.mount_path), volumes[mount.name]
@@ -122,7 +122,7 @@ class Volumes:
     def files(
         self, volume: Volume, pod: Pod, container: Container, uid: str
     ) -> dict[str, tuple[bytes, int]]:
-        """The content and mode of each file that the volume starts with."""
+        """Return the content and mode of each file that the volume starts with."""
         kind, source = volume.source
         files = {}
         parts = source.get("sources", ()) if kind == "projected" else [{kind: source}]
@@ -166,7 +166,7 @@ def _inside(path: str) -> str:
 
 
 def missing_script(resolved: Resolved, volumes_may_fill: bool) -> PurePosixPath | None:
-    """The script that the command starts, if it is certain not to be there."""
+    """Return the script that the command starts, if it is certain not to be there."""
     text = " ".join(resolved.argv).replace("\\\n", " ")
     script = _SCRIPT.search(text)
     if script is None:
@@ -182,7 +182,7 @@ def missing_script(resolved: Resolved, volumes_may_fill: bool) -> PurePosixPath 
 
 
 def absent_paths(resolved: Resolved) -> Iterator[str]:
-    """Absolute paths in the command that no volume and nothing on this machine answers to."""
+    """Return the command's absolute paths that are in no volume and not on this machine."""
     for path in _ABSOLUTE.findall(" ".join(resolved.argv)):
         is_system = any(map(PurePosixPath(path).is_relative_to, (*SYSTEM_FOLDERS, "/tmp")))
         if not is_system and not resolved.bindings.covering(path) and not Path(path[:255]).exists():
@@ -198,7 +198,7 @@ def mount_flag(path: PurePosixPath) -> str:
 def hint_from_output(
     lines: Sequence[str], bindings: Bindings, is_bound: Callable[[Binding], bool]
 ) -> str:
-    """What would mend a container whose last words name a missing path."""
+    """Suggest a fix for a container whose last output names a missing path."""
     found = next(filter(None, map(_NOT_FOUND.search, reversed(lines))), None)
     if found is None:
         return ""

@@ -1,4 +1,4 @@
-"""One container, as a process group."""
+"""A launcher or a container as a process group, with its output going to the run's logs."""
 
 import collections
 import contextlib
@@ -94,7 +94,7 @@ class ProcessGroup:
         self._log.flush(at_once=at_once)
 
     def poll(self) -> bool:
-        """Whether it has just ended."""
+        """Return True if the process has just ended."""
         if not self.is_running:
             return False
         if self._process is None:
@@ -112,7 +112,7 @@ class ProcessGroup:
         return True
 
     def terminate(self) -> None:
-        """As a kubelet does: SIGTERM to the container's first process only."""
+        """Send SIGTERM to the first process only, as a kubelet does."""
         if self._process is None or not self.is_running:
             return
         with contextlib.suppress(psutil.Error):

@@ -52,7 +52,7 @@ class Binding:
 
 @functools.cache
 def bubblewrap() -> str | None:
-    """Its path, if it is installed and this user may use it."""
+    """Return the path of bwrap, if it is installed and this user may use it."""
     program = None if os.environ.get("PACELINE_NO_BUBBLEWRAP") else shutil.which("bwrap")
     trial = [program or "", "--dev-bind", "/", "/", "--unshare-uts", "--hostname", "trial", "true"]
     return (
@@ -61,7 +61,7 @@ def bubblewrap() -> str | None:
 
 
 def would_hide(pod_path: PurePosixPath, others: Sequence[str]) -> bool:
-    """Whether a mount there would cover Python, paceline, the system or one of `others`."""
+    """Return True if a mount there would cover Python, paceline, the system or one of `others`."""
     needed = (sys.prefix, sys.base_prefix, paceline.__file__, *_NEEDED_FOLDERS, *others)
     spellings = (spelt for path in needed for spelt in (Path(path), Path(path).resolve()))
     return any(path.is_relative_to(pod_path) for path in spellings)
@@ -70,7 +70,7 @@ def would_hide(pod_path: PurePosixPath, others: Sequence[str]) -> bool:
 def wrapper(
     bindings: Sequence[Binding], hostname: str, hosts: Sequence[str], cwd: str, folder: Path
 ) -> list[str]:
-    """The words that go before the command."""
+    """Return the argv that goes before the command."""
     own_hosts = folder / "hosts"
     known = Path("/etc/hosts").read_text(errors="replace") if Path("/etc/hosts").exists() else ""
     own_hosts.write_text(
@@ -104,7 +104,7 @@ def outer_path() -> str:
 
 
 def make_environment(folder: Path) -> dict[str, str]:
-    """The variables that activate it. Its `bin` must come first in PATH."""
+    """Create a venv, and return the variables that activate it. Put its `bin` first in PATH."""
     venv.EnvBuilder(system_site_packages=True, symlinks=True).create(folder)
     user_site = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
     lines = [
@@ -128,7 +128,7 @@ def make_environment(folder: Path) -> dict[str, str]:
 
 
 def _python_scripts() -> list[Path]:
-    """Run by their own first line, they would see and change the outer environment."""
+    """List the scripts whose shebang would run them in the outer environment."""
     scripts = []
     for folder in {Path(sysconfig.get_path("scripts")), Path(sys.executable).parent}:
         for path in folder.iterdir():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from paceline.backends.kubernetes import pvc_server
 from paceline.backends.kubernetes.jobs import look
-from paceline.backends.kubernetes.problems import Patience, how_it_ended
+from paceline.backends.kubernetes.problems import PodWait, how_it_ended
 from paceline.backends.kubernetes.request import ID_LABEL, RUN_LABEL
 from paceline.backends.kubernetes.settings import (
     DEFAULT_IMAGE,
@@ -57,7 +57,7 @@ _SECONDS_TO_START = 1200.0
 def helper_job(
     settings: Settings, claim: Json, labels: dict[str, str], command: list[str], is_choosing: bool
 ) -> Json:
-    """Unless it `is_choosing` the volume's place, it only prefers the job's nodes."""
+    """Return the helper's Job. It only prefers the job's nodes, unless it places the volume."""
     patch = settings.pod_patch.get("spec", {})
     own = (c for c in patch.get("containers", ()) if c.get("name") in (None, MAIN_CONTAINER))
     main: Json = next(own, {})
@@ -88,8 +88,8 @@ def helper_job(
     template = patched(with_placement({"spec": spec}, settings), {"spec": taken})
     if not is_choosing and (selector := template["spec"].pop("nodeSelector", None)):
         terms = [{"key": k, "operator": "In", "values": [v]} for k, v in selector.items()]
-        wish = [{"weight": 1, "preference": {"matchExpressions": terms}}]
-        affinity = {"preferredDuringSchedulingIgnoredDuringExecution": wish}
+        preference = [{"weight": 1, "preference": {"matchExpressions": terms}}]
+        affinity = {"preferredDuringSchedulingIgnoredDuringExecution": preference}
         template["spec"]["affinity"] = {"nodeAffinity": affinity}
     written = patched({}, settings.pod_patch).get("metadata", {}).get("labels", {})
     template["metadata"] = {"labels": {**written, **labels, ISTIO_OPT_OUT: "false"}}
@@ -105,7 +105,7 @@ def helper_job(
 
 
 class StoreInUse(Unreachable):
-    """The claim serves one node, and is kept free for a pod of a job that has yet to start."""
+    """The PVC serves one node, and is left free for a job's pod that has yet to start."""
 
 
 class HelperFailed(ClusterError):
@@ -165,7 +165,7 @@ class Helper:
         return claim
 
     def release(self) -> None:
-        """So that the claim may go to another node, or be deleted."""
+        """Delete the helper pod, so that the PVC may go to another node or be deleted."""
         for job in self._cluster.find("Job", f"{HELPER_LABEL}={_digest(self._claim)}"):
             self._cluster.delete("Job", name_of(job))
 
@@ -193,7 +193,7 @@ class Helper:
 
     def _wait_for_pod(self, labels: str) -> Json:
         began, is_told = time.monotonic(), False
-        patience = Patience()
+        wait = PodWait()
         while (waited := time.monotonic() - began) < _SECONDS_TO_START:
             seen = look(self._cluster, labels)
             if running := next(filter(api_objects.is_running, seen.pods), None):
@@ -203,9 +203,9 @@ class Helper:
                 raise HelperFailed(self._claim, Problem("start", ending, remedy))
             if seen.job is None:
                 raise ConnectionError("the helper pod was deleted")
-            if hopeless := patience.first_hopeless(seen.problems, waited):
+            if hopeless := wait.first_hopeless(seen.problems, waited):
                 raise HelperFailed(self._claim, hopeless)
-            tell(*map(str, patience.news(seen.problems)))
+            tell(*map(str, wait.news(seen.problems)))
             if waited > _SECONDS_BEFORE_A_WORD and not is_told and not seen.problems:
                 is_told = True
                 tell(f"waiting for a helper pod to pull its image and mount {self._claim}.")

@@ -95,7 +95,7 @@ def choose_kind(cluster: Cluster, settings: Settings) -> str:
 
 
 def refusal_of_pods(cluster: Cluster, launch: Launch) -> Refused | None:
-    """From a dry run. A job whose pods are refused would only wait, with an event to say why."""
+    """Create the pods in a dry run. A job whose pods are refused would only wait."""
     for template in (each for job in launch.jobs for each in templates_of(job)):
         metadata = {**template.get("metadata", {}), "name": "", "generateName": "paceline-trial-"}
         metadata.pop("namespace", None)
@@ -117,7 +117,7 @@ def is_name_free(cluster: Cluster, name: str, kind: str) -> bool:
 
 
 def send(cluster: Cluster, launch: Launch, settings: Settings) -> bool:
-    """Returns once the last job is there, or an earlier one has failed.
+    """Create the objects. Return once the last job is there, or an earlier one has failed.
 
     False if the form was ours to choose, and no operator takes up a PyTorchJob.
     """
@@ -137,7 +137,7 @@ def send(cluster: Cluster, launch: Launch, settings: Settings) -> bool:
 
 
 def own_by(cluster: Cluster, job: Json, owned: list[Json]) -> None:
-    """So that they go when it does."""
+    """Make the job the owner of these objects, so that they are deleted with it."""
     owner = {**{key: job[key] for key in ("apiVersion", "kind")}, "name": name_of(job)}
     references = {"ownerReferences": [{**owner, "uid": job["metadata"]["uid"]}]}
     for each in owned:
@@ -176,7 +176,7 @@ def _wait_for_success(cluster: Cluster, job: Json) -> bool:
 
 
 def delete_objects(cluster: Cluster, run_id: str, *, kill: bool = False) -> None:
-    """Its pods get SIGTERM and their grace period or, with `kill`, a second."""
+    """Delete a run's objects. Its pods get their grace period or, with `kill`, a second."""
     labels = f"{ID_LABEL}={run_id}"
     for kind in filter(cluster.serves, _KINDS):
         try:
@@ -191,8 +191,8 @@ def delete_objects(cluster: Cluster, run_id: str, *, kill: bool = False) -> None
         cluster.delete("Pod", api_objects.name_of(pod), grace_seconds=1)
 
 
-def wait_for_pods_to_end(cluster: Cluster, run_id: str, patience: float = 60.0) -> None:
-    deadline = time.monotonic() + patience
+def wait_for_pods_to_end(cluster: Cluster, run_id: str, timeout: float = 60.0) -> None:
+    deadline = time.monotonic() + timeout
     while any(map(api_objects.is_live, cluster.find("Pod", f"{ID_LABEL}={run_id}"))):
         if time.monotonic() > deadline:
             return

@@ -26,7 +26,7 @@ from paceline.store.runs import RunFolder
 def status_on_cluster(
     before: RunStatus, job: Job, view: JobView, run: RunFolder | None
 ) -> RunStatus:
-    """`run` is None while no pod has started, and the store is to be left alone."""
+    """Derive the status. `run` is None while no pod has started, to spare the store."""
     seen = Observation(
         _conditions(before, job, view),
         view.has_live_pods,

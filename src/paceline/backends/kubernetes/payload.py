@@ -21,7 +21,7 @@ MAX_CONFIG_MAP_BYTES = 2**20 - 2**14
 def payload(
     code: bytes | None, extra: dict[str, bytes] | None = None, for_determined: bool = False
 ) -> dict[str, bytes]:
-    """The files of the ConfigMap. Without `code.zip`, a pod takes the snapshot from the store."""
+    """Return the ConfigMap's files. Without `code.zip`, a pod takes the code from the store."""
     files = {
         "boot.py": (_PACKAGE / "launch/pod/boot.py").read_bytes(),
         "paceline.zip": _pod_side((*_COMPANIONS, *["ruamel.yaml"] * for_determined)),
@@ -32,7 +32,7 @@ def payload(
 
 
 def zipped_modules(is_wanted: Callable[[str], bool], packages: Sequence[str] = ()) -> bytes:
-    """Ours by their paths in the package, and whole other packages. Always the same bytes."""
+    """Zip our modules whose paths are wanted, and whole other packages, reproducibly."""
     specs = map(importlib.util.find_spec, packages)
     folders = {Path(spec.origin).parent: spec.name for spec in specs if spec and spec.origin}
     buffer = io.BytesIO()

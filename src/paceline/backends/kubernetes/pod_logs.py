@@ -27,7 +27,7 @@ class PodLogs:
         self._masked: set[str] = set()
 
     def collect(self, pods: list[Json]) -> None:
-        """Whatever no command has collected yet."""
+        """Append the output that no command has collected yet to the run's logs."""
         with lock.editing_job(self._run):
             before = self._places.read() or {}
             places = dict(before)
@@ -51,7 +51,7 @@ class PodLogs:
                     places[key] = _FINISHED if "terminated" in facts else last
 
     def _fetch(self, pod: Json, container: str, previous: bool, after: str) -> str:
-        """The time of the last line. The server goes by whole seconds, so some come twice."""
+        """Store the lines after a timestamp, and return the last one's. The server repeats some."""
         name = api_objects.name_of(pod)
         since = after and api_objects.stamp(api_objects.seconds(after))
         query = {"container": container, "timestamps": "true", "sinceTime": since}

@@ -14,11 +14,11 @@ from paceline.kubeflow.api_objects import name_of, seconds
 from paceline.kubeflow.names import main_container
 
 _SETTLING_SECONDS = 5.0
-"""For what usually mends itself, such as a new claim that is not yet bound."""
+"""For what usually fixes itself, such as a new claim that is not yet bound."""
 OPERATOR_SECONDS = 15.0
 _PULL_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _FOR_SCHEDULING = {
-    r"persistentvolumeclaim .* not found": "Create that claim, or mend its name",
+    r"persistentvolumeclaim .* not found": "Create that claim, or fix its name",
     r"PersistentVolumeClaim|persistent volumes|volume node affinity": "Check the claim's class",
     r"Insufficient \S*gpu": "Ask for fewer --gpus or --nodes, or wait for some to be free",
     r"Insufficient cpu": "Lower --cpu or --nodes, or wait for room",
@@ -30,12 +30,12 @@ _SECONDS_FOR = {"schedule": 300.0, "mount": 120.0, "queue": 30.0, "claim": 5.0}
 """How long a problem of each kind may last. Any other ends the wait at once."""
 
 
-class Patience:
-    """For a command that waits for a pod of its own."""
+class PodWait:
+    """Decides what a command that waits for its own pod reports, and when it gives up."""
 
     def __init__(self) -> None:
         self._first_seen: dict[str, float] = {}
-        self._told = {"claim"}  # it mends itself, or ends the wait, within seconds
+        self._told = {"claim"}  # it fixes itself, or ends the wait, within seconds
 
     def first_hopeless(self, problems: Sequence[Problem], now: float) -> Problem | None:
         for problem in problems:
@@ -53,7 +53,7 @@ class Patience:
 def problems_of(
     job: Json, pods: Sequence[Json], events: Sequence[Json], now: float
 ) -> list[Problem]:
-    """One for each kind of trouble, however many pods have it."""
+    """Return one problem of each kind, however many pods have it."""
     found = [*_of_job(job, pods, events, now)]
     for pod in pods:
         found += _of_pod(pod, events, now)
@@ -64,7 +64,7 @@ def problems_of(
 
 
 def how_it_ended(pod: Json) -> str | None:
-    """For a pod, or a container of it, that has failed."""
+    """Describe why a pod, or a container of it, has failed. Return None if it has not."""
     name, status = name_of(pod), pod.get("status", {})
     if (
         status.get("reason") not in (None, "DeadlineExceeded")
@@ -182,7 +182,7 @@ def _of_container(pod: Json, status: Json, events: Sequence[Json]) -> Iterator[P
         remedy = "Check --image and --registry; a private registry needs --pull-secret"
         yield Problem("image", f"pod {name} cannot pull {status['image']}: {why}", remedy)
     elif reason in ("CreateContainerConfigError", "CreateContainerError", "RunContainerError"):
-        remedy = "Create what it names, or mend its name" if "not found" in message else ""
+        remedy = "Create what it names, or fix its name" if "not found" in message else ""
         yield Problem("start", f"pod {name} cannot start: {message}", remedy or remedy_for(message))
     elif reason == "CrashLoopBackOff":
         yield Problem("crash", f"{how_it_ended(pod)}, and waits to restart", "Read its logs")

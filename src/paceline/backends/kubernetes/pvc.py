@@ -42,7 +42,7 @@ _OTHER_STORES = (
 
 
 class Home:
-    """Making one costs nothing. Each part connects when it is first used."""
+    """A cluster and a store on it. Each connects when it is first used."""
 
     def __init__(self, pointer: Pointer, cluster: Cluster | None = None) -> None:
         self.pointer, self._cluster = pointer, cluster
@@ -50,7 +50,7 @@ class Home:
 
     @classmethod
     def chosen(cls, settings: Settings, cluster: Cluster, before: Pointer | None = None) -> "Home":
-        """With all that a later command, in another shell, needs in order to find it again."""
+        """Record all that a later command, in another shell, needs in order to find it again."""
         settings = settings.updated(context=cluster.login.context, namespace=cluster.namespace)
         endpoint = region = None
         if before and before.store == settings.store:
@@ -90,7 +90,7 @@ class Home:
 
 
 def with_store(cluster: Cluster, settings: Settings, job: Job) -> Settings:
-    """Where none is named: one claim that all runs share or, failing that, one for this run."""
+    """Choose a store where none is named: a PVC that all runs share, or else one for this run."""
     nodes = job.plan.most_pods
     if settings.store is None:
         if (obstacle := obstacle_to_sharing(cluster, settings)) is None:
@@ -112,12 +112,12 @@ def with_shared_store(settings: Settings) -> Settings:
 
 
 def project_store(settings: Settings) -> Settings:
-    """Under the name that is looked for where no class is given, whatever its class."""
+    """Name a project's PVC as runs look for it by default, whatever its storage class."""
     return settings.updated(store=CLAIM_SCHEME + shared_claim_name(Settings()))
 
 
 def obstacle_to_sharing(cluster: Cluster, settings: Settings) -> str | None:
-    """None if the claim that all runs share is there, or has now been made."""
+    """Create the PVC that all runs share, if it is absent. Return what prevents that."""
     if cluster.get(_KIND, shared_claim_name(settings)) is not None:
         return None
     return _make_shared(cluster, with_shared_store(settings))
@@ -147,7 +147,7 @@ def claim_for(settings: Settings, use: str) -> Json:
 
 
 def delete_if_single(home: Home, run: str | None) -> bool:
-    """Whether the store was a claim made for one run, held no more than `run`, and is now gone."""
+    """Delete a PVC that was made for one run and holds only `run`. Return True if so."""
     cluster, settings = home.cluster, home.settings
     claim = settings.claim and cluster.get(_KIND, settings.claim[0])
     if not claim or claim["metadata"].get("labels", {}).get(OWN_CLAIM_LABEL) != SINGLE:
@@ -170,7 +170,7 @@ def class_that_cannot_share(cluster: Cluster, settings: Settings) -> str | None:
 
 
 def _make_shared(cluster: Cluster, settings: Settings) -> str | None:
-    """What keeps it from being made."""
+    """Create the shared PVC, or return what prevents that."""
     if obstacle := class_that_cannot_share(cluster, settings):
         return obstacle
     try:
@@ -183,7 +183,7 @@ def _make_shared(cluster: Cluster, settings: Settings) -> str | None:
 
 
 def _make(cluster: Cluster, settings: Settings, use: str) -> None:
-    """The claim stays only if it can be mounted, or has been bound meanwhile."""
+    """Create a PVC. It stays only if it can be mounted, or has been bound meanwhile."""
     claim = claim_for(settings, use)
     try:
         cluster.create(claim)
@@ -203,7 +203,7 @@ def _make(cluster: Cluster, settings: Settings, use: str) -> None:
 
 
 def _storage_class(cluster: Cluster, settings: Settings) -> Json | None:
-    """None if the user may not look."""
+    """Return the storage class to use, or None if the user may not list them."""
     with contextlib.suppress(Refused):
         classes = {name_of(each): each for each in cluster.find("StorageClass")}
         defaults = (

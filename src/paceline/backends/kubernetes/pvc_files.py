@@ -1,4 +1,4 @@
-"""The fsspec file system of a `claim://` store: requests to `claim_server` in a pod."""
+"""The fsspec file system of a `claim://` store: requests to `pvc_server` in a pod."""
 
 import io
 import json
@@ -18,7 +18,7 @@ _TRIES = 4
 
 
 class ClaimFileSystem(AbstractFileSystem):  # type: ignore[misc]
-    """A path starts with the claim's name. A broken connection is made again, unnoticed."""
+    """A path starts with the PVC's name. A broken connection is reopened silently."""
 
     protocol = "claim"
     cachable = False

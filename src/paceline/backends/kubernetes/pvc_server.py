@@ -1,4 +1,4 @@
-"""Serves the files of a claim on standard input and output, inside a pod that mounts it.
+"""Serve the files of a PVC on standard input and output, inside a pod that mounts it.
 
 Its text is the pod's command, so it imports nothing of ours. `serve ROOT` answers requests: a line
 of JSON, then `length` bytes. `wait` is a helper's first process, and ends when nobody is served.

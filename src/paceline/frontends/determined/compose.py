@@ -52,7 +52,7 @@ def compose_config(
 
 
 def revise_config(job: Job, options: Options) -> Submission:
-    """Only what --config changes: the flags of earlier launches still hold."""
+    """Apply only what --config changes, so that the flags of earlier launches still hold."""
     assert job.plan.experiment is not None
     stored, changes = job.plan.experiment.config, options.plan_changes()
     plan = dataclasses.replace(job.plan, **changes)
@@ -87,7 +87,7 @@ def _submission(job: Job, options: Options, notes: list[str]) -> Submission:
 
 
 def _check_same_search(was: dict[str, Any], now: dict[str, Any]) -> None:
-    """Trials that have ended would otherwise be ranked beside those of another search."""
+    """Refuse changes that would rank ended trials beside those of a different search."""
 
     def essence(parts: dict[str, Any]) -> object:
         config = parts["experiment"].config
@@ -145,7 +145,7 @@ def _from_config(
 
 
 def _secrets_in_config(job: Job) -> dict[str, str]:
-    """The stored config has them masked, so they are read from the user's file again."""
+    """Read the secrets from the user's file again, since the stored config masks them."""
     with contextlib.suppress(UsageError, IndexError):
         if job.source.withheld:
             read = parse_config(read_documents(Path(job.source.target))[0])

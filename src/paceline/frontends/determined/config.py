@@ -91,7 +91,7 @@ def check_entrypoint(read: ReadConfig, context: Path) -> None:
 
 
 def _apply(override: str, root: Node) -> str | None:
-    """`a.b=value`, where the value is YAML and commas make a list. Returns a note, if any."""
+    """Apply `a.b=value`, where the value is YAML and commas make a list. Return a note, if any."""
     key, has_value, text = override.partition("=")
     origin = f"--config {key}"
     if not has_value or not all(key.split(".")):

@@ -33,7 +33,7 @@ class Entrypoint:
 
 
 def parse_entrypoint(entrypoint: str | list[str]) -> Entrypoint:
-    """Raises ValueError with the rest of a sentence that starts with the key's name."""
+    """Parse it, or raise ValueError with the rest of a sentence that starts "entrypoint"."""
     text = shlex.join(entrypoint) if isinstance(entrypoint, list) else entrypoint
     text = text.replace("\\\n", " ").strip()
     if _CLASS.fullmatch(text):
@@ -72,7 +72,7 @@ def _trial(spec: str) -> Program:
 
 
 def _program(text: str, is_shell: bool) -> Program:
-    """Python commands run inside a warm rank. Anything else runs as a command."""
+    """A Python command runs inside a forked rank. Anything else runs as a command."""
     if is_shell:
         return Program("command", "sh", ["-c", text])
     try:
@@ -80,16 +80,16 @@ def _program(text: str, is_shell: bool) -> Program:
     except ValueError:
         raise ValueError("has a quote that is never closed. Close it.") from None
     if _PYTHON.fullmatch(first):
-        words = rest[1:] if rest[:1] == ["-u"] else rest
-        if len(words) > 1 and words[0] == "-m":
-            return Program("module", words[1], words[2:])
-        if words and not words[0].startswith("-"):
-            return Program("script", words[0], words[1:])
+        argv = rest[1:] if rest[:1] == ["-u"] else rest
+        if len(argv) > 1 and argv[0] == "-m":
+            return Program("module", argv[1], argv[2:])
+        if argv and not argv[0].startswith("-"):
+            return Program("script", argv[0], argv[1:])
     return Program("command", first, rest)
 
 
 def check_trial_class(spec: str, context: Path, where: str) -> None:
-    """Only what is certain from the source. The rest is checked when the class is built."""
+    """Check what is certain from the source. The rest is checked when the class is built."""
     module, _, name = spec.partition(":")
     base = context.joinpath(*module.split("."))
     path = next((p for p in (Path(f"{base}.py"), base / "__init__.py") if p.is_file()), None)
@@ -122,7 +122,7 @@ def check_trial_class(spec: str, context: Path, where: str) -> None:
 
 
 def _is_self_contained(trial: ast.ClassDef) -> bool:
-    """No base class, decorator or assignment could add a method."""
+    """Return True if no base class, decorator or assignment could add a method."""
     has_plain_body = all(isinstance(n, ast.FunctionDef | ast.Expr | ast.Pass) for n in trial.body)
     bases = [ast.unparse(base).rpartition(".")[2] for base in trial.bases]
     assigns_method = any(

@@ -47,7 +47,7 @@ def _command(value: Any) -> Any:
 
 
 def _bytes(value: Any) -> Any:
-    """Text is in binary units, whether it says 4G, 4gb or 4GiB."""
+    """Parse a size. Units are binary, whether the text says 4G, 4gb or 4GiB."""
     if not isinstance(value, str):
         return value
     if not (size := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgtp]?)i?b?", value.lower())):
@@ -240,7 +240,7 @@ class ExperimentConfig(Section):
     internal: Any = None
 
     def keys_without_effect(self, *also: str) -> list[str]:
-        """Those that are set, and only accepted: the untyped fields that default to None."""
+        """Return the keys that are set but only tolerated: untyped fields that default to None."""
         used, defaults = _SEARCHERS_KEYS[self.searcher.name], Searcher.model_fields
         unused = {key for keys in _SEARCHERS_KEYS.values() for key in keys} - set(used)
         also += tuple(

@@ -60,7 +60,7 @@ def _problem(spec: dict[str, Any]) -> str | None:
 
 
 def search_of(config: ExperimentConfig, document: Document) -> Search | None:
-    """With one lane. A backend knows how many it can hold."""
+    """Plan the search, for one trial at a time. The backend raises that to what it can hold."""
     searcher = config.searcher
 
     def needed(key: str, example: str) -> int:
@@ -96,7 +96,7 @@ def search_of(config: ExperimentConfig, document: Document) -> Search | None:
 
 
 def length_of(config: ExperimentConfig) -> dict[str, int] | None:
-    """`max_length`, or what `max_time` says of it."""
+    """Return `max_length`, or the length that `max_time` implies."""
     searcher = config.searcher
     unit = _COUNTERS.get(searcher.time_metric or "", searcher.time_metric)
     if searcher.max_time and unit in _COUNTERS.values():
