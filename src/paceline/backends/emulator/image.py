@@ -102,7 +102,7 @@ class EmulatedImage:
         return not resolved.argv or not (is_needed or self.has_program(resolved))
 
     def is_bound(self, binding: Binding) -> bool:
-        """Return True if the volume is really mounted, so that scripts find it at the pod's path."""
+        """Return True if it is really mounted, so that scripts find it at the pod's path."""
         needed = (tempfile.gettempdir(), self._output)
         return bool(sandbox.bubblewrap()) and not sandbox.would_hide(binding.pod_path, needed)
 
@@ -157,7 +157,7 @@ class EmulatedImage:
 
 
 def with_our_python(text: str, is_mounted: Callable[[str], bool]) -> tuple[str, dict[str, str]]:
-    """Point Python paths to ours, and list the changes. The job's own venvs stay."""
+    """Point Python paths to ours, and list the changes. The job's venvs stay."""
     replaced = {}
 
     def is_the_jobs_own(found: re.Match[str]) -> bool:
