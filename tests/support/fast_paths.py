@@ -16,7 +16,7 @@ from torch import nn
 
 from paceline import pytorch
 from paceline.core import DistributedContext
-from paceline.training import neighbours
+from paceline.training.cpu import pipes as cpu_pipes
 
 PATIENCE = datetime.timedelta(seconds=30)
 
@@ -42,8 +42,8 @@ def meet_without(lack):
     distributed.allgather(None)
     rank, patch = {
         "memory": (0, mock.patch("os.posix_fallocate", side_effect=OSError)),
-        "proc": (1, mock.patch.object(neighbours, "open_address", side_effect=PermissionError)),
-        "host": (2, mock.patch.object(neighbours, "_host", return_value=("elsewhere", 1))),
+        "proc": (1, mock.patch.object(cpu_pipes, "open_address", side_effect=PermissionError)),
+        "host": (2, mock.patch.object(cpu_pipes, "_host", return_value=("elsewhere", 1))),
     }[lack]
     if rank == distributed.rank:
         patch.start()
@@ -94,7 +94,7 @@ def _open_files():
 
 def first_step_equals_later_ones(fixes_buckets, **options):
     """gloo's ring stands in for NCCL's."""
-    mock.patch("paceline.training.averaging.hook_for", return_value=None).start()
+    mock.patch("paceline.training.cpu.allreduce.hook_for", return_value=None).start()
     mock.patch("paceline.training.parallel._uses_a_ring", return_value=fixes_buckets).start()
     with pytorch.init() as context:
         layers = nn.Sequential(*(nn.Linear(400, 400) for _ in range(6)))

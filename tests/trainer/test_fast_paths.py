@@ -17,7 +17,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from paceline import pytorch
 from paceline.errors import InvalidCall
 from paceline.launch.exceptions import _is_consequence
-from paceline.training.data import gathering
+from paceline.training.data import workers
 from paceline.training.data.workers import KeyedLoader, SeededKeys
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
@@ -89,7 +89,7 @@ def test_a_batch_fetched_at_once_is_the_batch_fetched_by_rows(name, keys):
 
 
 def test_a_tensor_dataset_is_not_read_by_rows_unless_it_has_a_collate_function(monkeypatch):
-    assert gathering.options_for(pytorch.DataLoader(PLAIN, collate_fn=list)) == {}
+    assert workers.whole_batch_options(pytorch.DataLoader(PLAIN, collate_fn=list)) == {}
     monkeypatch.delattr(TensorDataset, "__getitem__")
     (batch,) = KeyedLoader(pytorch.DataLoader(PLAIN)).load(iter([SeededKeys([2, 1], 0, 0)]), 0)
     assert batch[1].tolist() == [2, 1]
@@ -117,7 +117,7 @@ def test_a_metric_stays_on_its_device_until_the_report():
 
 FAULTS_OF_A_STEP = """
 import resource
-from paceline.training.allocator import keep_freed_memory
+from paceline.training.replica import keep_freed_memory
 keep_freed_memory()
 for _ in range(3):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from paceline.errors import UsageError
 from paceline.pytorch import Batch, Loop
 from paceline.store.runs import Store
-from paceline.training.data.adoption import adopted
+from paceline.training.data.loader import adopted
 
 
 def test_three_ranks_equal_one_process_and_see_the_trainers_rows():

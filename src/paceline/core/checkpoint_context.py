@@ -22,11 +22,10 @@ from paceline.store.checkpoints import (
 from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
 from paceline.store.runs import Store
-from paceline.training.checkpoint.parts import Part, files_of
-from paceline.training.checkpoint.writer import SCRIPT, CheckpointWriter
+from paceline.training.checkpoint.writer import SCRIPT, CheckpointWriter, Part, files_of
+from paceline.training.console import notice
 from paceline.training.current_run import current_run, find_checkpoint, note_resumable
 from paceline.training.distributed import DistributedContext
-from paceline.training.notices import notice
 
 _METADATA_FILE = "metadata.json"
 

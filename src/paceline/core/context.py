@@ -3,20 +3,19 @@
 import contextlib
 import enum
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from paceline.common.determined import reject, storage_escape
 from paceline.core.checkpoint_context import CheckpointContext
 from paceline.core.cluster_info import get_cluster_info
-from paceline.core.preempt_context import PreemptContext, PreemptMode
+from paceline.core.stubs import Profiler, Searcher
 from paceline.core.train_context import TrainContext
 from paceline.errors import InvalidCall, InvalidHP, InvalidValue
 from paceline.store.folder import Folder
-from paceline.training.current_run import note_resumable
+from paceline.training.current_run import claim_training, finish_training, note_resumable
 from paceline.training.distributed import DistributedContext
-from paceline.training.identity import claim_training, finish_training
-from paceline.training.notices import notice_once
+from paceline.training.vote import Preemption
 
 Storage = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -26,39 +25,48 @@ class TensorboardMode(enum.Enum):
     MANUAL = "MANUAL"
 
 
-class Profiler:
-    def on(self, *args: Any, **kwargs: Any) -> None:
-        notice_once("system metrics are not collected.")
-
-    def off(self) -> None:
-        """Nothing is on."""
+class PreemptMode(enum.Enum):
+    WorkersAskChief = "WORKERS_ASK_CHIEF"
+    ChiefOnly = "CHIEF_ONLY"
+    WorkersAskMaster = "WORKERS_ASK_MASTER"
 
 
-class Operation:
-    """Determined's older way to tell a trial its length."""
+class PreemptContext:
+    def __init__(
+        self,
+        distributed: DistributedContext,
+        mode: PreemptMode,
+        train: TrainContext,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self._distributed, self._mode, self._train = distributed, mode, train
+        self._cleanup, self._preemption, self._is_listening = cleanup, Preemption(), False
+        self._agreed_signal = 0
 
-    def __init__(self, length: int, train: TrainContext) -> None:
-        self.length, self._train = length, train
+    def should_preempt(self, auto_ack: bool = True) -> bool:
+        """Whether to save and leave: for SIGTERM or Ctrl-C, or because a search stops the trial."""
+        if self._mode is PreemptMode.ChiefOnly and self._distributed.rank:
+            raise InvalidCall("with PreemptMode.ChiefOnly, only the chief calls should_preempt.")
+        self._listen()
+        own = [self._preemption.signal, self._train._is_stopped]
+        is_collective = self._mode is PreemptMode.WorkersAskChief
+        answers = self._distributed._exchange([*own]) if is_collective else [own]
+        signal, is_stopped = map(max, zip(*answers, strict=True))
+        self._agreed_signal = int(signal)
+        return bool(signal or is_stopped)
 
-    def report_progress(self, length: float) -> None:
-        self._train.report_progress(min(length / max(self.length, 1), 1))
+    def acknowledge_preemption_signal(self) -> None:
+        """Leaving `core.init` does that."""
 
-    def report_completed(self, searcher_metric: Any) -> None:
-        """Searches read the validation metrics instead."""
+    def _listen(self) -> None:
+        """Not before the first question: a script that never asks must still end on a signal."""
+        if not self._is_listening:
+            self._is_listening = True
+            self._cleanup.enter_context(self._preemption)
 
-
-class Searcher:
-    def __init__(self, train: TrainContext) -> None:
-        self._train = train
-
-    def operations(self, *args: Any, **kwargs: Any) -> Iterator[Operation]:
-        searcher = self._train._searcher
-        length = searcher.get("max_length") or searcher.get("max_time") or (not searcher and 1)
-        if not length:
-            raise InvalidCall(
-                "searcher.operations needs searcher.max_length in the config. Add it."
-            )
-        yield Operation(sum(length.values()) if isinstance(length, dict) else length, self._train)
+    def _leave_if_preempted(self) -> None:
+        if self._agreed_signal:
+            self._preemption.leave(self._agreed_signal)
 
 
 class Context:

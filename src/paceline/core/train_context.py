@@ -13,7 +13,7 @@ from paceline.store.folder import Format, JsonFile
 from paceline.store.metrics import TRAINING, VALIDATION, Report, describe, read_metrics
 from paceline.training.current_run import current_run
 from paceline.training.distributed import DistributedContext
-from paceline.training.recorder import Recorder, RecordMark
+from paceline.training.reporting import Recorder, RecordMark
 
 
 class TrainContext:

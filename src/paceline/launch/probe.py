@@ -17,7 +17,7 @@ from paceline.common.heartbeat import Heartbeat
 
 _LOOK_SECONDS = 0.25
 _COLLECTIVES = ("/distributed_c10d.py", "/distributed/rendezvous.py")
-_POLLS_FOR_OTHER_RANKS = "/paceline/training/neighbours.py"
+_POLLS_FOR_OTHER_RANKS = "/paceline/training/cpu/pipes.py"
 
 
 class Probe(threading.Thread):

@@ -1,10 +1,9 @@
 """Write a `PyTorchTrial`, and let the `Trainer` run it on any number of ranks."""
 
 from paceline.pytorch.callback import PyTorchCallback
-from paceline.pytorch.context import PyTorchTrialContext
+from paceline.pytorch.context import LRScheduler, PyTorchTrialContext
 from paceline.pytorch.loading import CheckpointLoadContext, load_trial_from_checkpoint_path
 from paceline.pytorch.loop import Loop
-from paceline.pytorch.schedulers import LRScheduler
 from paceline.pytorch.startup import draw_alike as _draw_alike
 from paceline.pytorch.startup import init
 from paceline.pytorch.trainer import Trainer
@@ -12,7 +11,7 @@ from paceline.pytorch.trial import PyTorchTrial
 from paceline.training.batches import TorchData, data_length, to_device
 from paceline.training.data.loader import DataLoader
 from paceline.training.reducers import MetricReducer, Reducer
-from paceline.training.units import Batch, Epoch, Minutes, TrainUnit
+from paceline.training.schedule import Batch, Epoch, Minutes, TrainUnit
 
 __all__ = [
     "Batch",

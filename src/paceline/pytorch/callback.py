@@ -7,7 +7,7 @@ from typing import Any
 from paceline.common.heartbeat import Phase, own_pulse
 from paceline.common.python_code import is_overridden
 from paceline.errors import InvalidType
-from paceline.training.hooks import Hooks
+from paceline.training.stateful import Hooks
 
 
 class PyTorchCallback:

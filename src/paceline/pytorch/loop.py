@@ -2,45 +2,41 @@
 
 import contextlib
 import copy
-import gc
 import os
-import sys
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from paceline.common.heartbeat import Phase, own_pulse
 from paceline.core.cluster_info import get_cluster_info
 from paceline.errors import InvalidCall, InvalidValue, UnusedValues, did_you_mean
-from paceline.pytorch import leaving
-from paceline.pytorch.description import describe_trial
-from paceline.pytorch.schedule import (
+from paceline.pytorch import frames
+from paceline.pytorch.frames import _notice_counters
+from paceline.pytorch.loading import describe_trial
+from paceline.pytorch.settings import (
     DEFAULT_REPORTING_PERIOD,
+    TrialSettings,
     checkpoint_to_start_from,
     make_schedule,
 )
-from paceline.pytorch.settings import TrialSettings
 from paceline.pytorch.startup import join_ranks
 from paceline.search.space import unused_values
 from paceline.training import random_state
 from paceline.training.batches import batch_to_device, to_device
+from paceline.training.console import notice_once
 from paceline.training.current_run import current_run
-from paceline.training.data.adoption import adopted, draw_as_torch_would
-from paceline.training.data.choice import Feeds
-from paceline.training.data.feed import Position, Step
+from paceline.training.data.feeds import Feeds
+from paceline.training.data.loader import adopted, draw_as_torch_would
+from paceline.training.data.order import Position, Step
 from paceline.training.evaluation import as_metrics, evaluate_batches, reduce_over_ranks, validating
-from paceline.training.kept import Kept
 from paceline.training.metrics import Metrics, to_numpy
-from paceline.training.notices import notice_once
-from paceline.training.schedule import is_due
+from paceline.training.schedule import Batch, Epoch, TrainUnit, is_due
 from paceline.training.session import Session
-from paceline.training.units import Batch, Epoch, TrainUnit
+from paceline.training.stateful import Kept
 from paceline.training.vote import Ballot
 
 M = TypeVar("M", bound=torch.nn.Module)
@@ -103,7 +99,7 @@ class Loop:
 
     def epochs(
         self, count: int | None = None, *, steps: int | None = None, keep: Sequence[Any] = ()
-    ) -> leaving.Iterable[int]:
+    ) -> frames.Iterable[int]:
         """The numbers of the epochs that are left, up to `count` epochs or `steps` steps in all.
 
         `keep` lists what a resume needs beside models, optimizers and schedulers: things with a
@@ -129,9 +125,9 @@ class Loop:
         session = self._session = Session(self._replica, schedule, self._told, lambda: self._kept)
         session.window.fills_gaps, self._told, self._loader = True, None, None
         self._replica.stop_requested = self._has_failed = False
-        return leaving.Iterable(lambda: self._epochs(session))
+        return frames.Iterable(lambda: self._epochs(session))
 
-    def batches(self, loader: Any) -> leaving.Iterable[Any]:
+    def batches(self, loader: Any) -> frames.Iterable[Any]:
         """This rank's share of each step that is left in the epoch, on its device."""
         session = self._open_session("batches")
         if session.progress.position.epoch != self._epoch:
@@ -161,7 +157,7 @@ class Loop:
             return batches
 
         steps = session.state.feed.steps_until(Position(self._epoch), self._epoch + 1)
-        return leaving.Iterable(generate, steps)
+        return frames.Iterable(generate, steps)
 
     def stop(self) -> None:
         """Make this epoch the last, with a save at its end. One rank asking is enough."""
@@ -239,12 +235,12 @@ class Loop:
                 try:
                     yield self._epoch
                 except GeneratorExit:
-                    if (frame := leaving.frame_that_breaks()) and not self._has_failed:
+                    if (frame := frames.frame_that_breaks()) and not self._has_failed:
                         try:
                             with cleanup.pop_all():
                                 self._save_after_break(session)
                         except BaseException as error:
-                            leaving.raise_in(frame, error)
+                            frames.raise_in(frame, error)
                     raise
                 self._end_epoch(session)
                 if progress.position.epoch == self._epoch and not session.is_over:
@@ -320,7 +316,7 @@ class Loop:
                 try:
                     yield batch_to_device(step.batch, self.device)
                 except GeneratorExit:
-                    self._has_failed = not (self._is_closing or leaving.frame_that_breaks())
+                    self._has_failed = not (self._is_closing or frames.frame_that_breaks())
                     if self._has_failed:
                         raise  # the step is half done, and the other ranks may not follow
         finally:
@@ -350,24 +346,3 @@ class Loop:
         if self._session is None or not self._is_open:
             raise InvalidCall(f"{method} belongs inside `for epoch in loop.epochs(...)`.")
         return self._session
-
-
-def _notice_counters(is_resumed: bool) -> None:
-    """What counts batches beside `batches` cannot go on where it was, so the user must know."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and str(frame.f_globals.get("__name__")).startswith(("paceline.", "tqdm")):
-        frame = frame.f_back
-    names = frame.f_code.co_names if frame else ()
-    if (counter := next((n for n in ("enumerate", "islice") if n in names), None)) and (
-        "batch_index" not in names
-    ):
-        notice_once(
-            f"after a resume inside an epoch, {counter}(loop.batches(...)) counts from 0 again. "
-            "If training depends on that count, use loop.batch_index."
-        )
-    kinds = {type(each) for each in gc.get_objects()} if is_resumed else ()
-    if (is_resumed and "zip" in names) or any(issubclass(k, _BaseDataLoaderIter) for k in kinds):
-        notice_once(
-            "if a second loader is read beside loop.batches, it has started again, and this resume "
-            "is not exact. Give both as one: loop.batches(zip(a, b))."
-        )

@@ -1,13 +1,20 @@
 """The part of a trial's context that answers questions about its config and its run."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 from paceline.common.determined import batch_size_problem
 from paceline.core.cluster_info import TrialInfo, get_cluster_info
-from paceline.errors import InvalidCall, InvalidValue, did_you_mean
+from paceline.errors import InvalidCall, InvalidType, InvalidValue, did_you_mean
+from paceline.training.console import notice_once
 from paceline.training.current_run import current_run
 from paceline.training.distributed import DistributedContext
+from paceline.training.schedule import Batch, Epoch, Minutes, Schedule, TrainUnit
+
+DEFAULT_REPORTING_PERIOD = Batch(100)
+DEFAULT_CHECKPOINT_PERIOD = Minutes(5)
+_POLICIES = ("best", "all", "none")
 
 
 class TrialSettings:
@@ -81,3 +88,92 @@ def _trial(method: str) -> TrialInfo:
             f"{method} needs a run made from an experiment config: `paceline run CONFIG CONTEXT`."
         )
     return info.trial
+
+
+def make_schedule(
+    settings: TrialSettings,
+    max_length: TrainUnit | None,
+    checkpoint_period: TrainUnit | None,
+    validation_period: TrainUnit | None,
+    reporting_period: TrainUnit | None,
+    checkpoint_policy: str,
+    step_zero_validation: bool,
+    test_mode: bool,
+) -> Schedule:
+    """What the script leaves at its default comes from the config, in a run that has one."""
+    run = current_run()
+    if info := get_cluster_info():
+        config = info.trial._config
+        configured = _length(config["searcher"].get("max_length"), settings)
+        if max_length and configured and repr(max_length) != repr(configured):
+            notice_once(
+                f"the script's max_length, {max_length}, wins over the config's {configured}."
+            )
+        max_length = max_length or configured
+        checkpoint_period = checkpoint_period or _period(config["min_checkpoint_period"], settings)
+        validation_period = validation_period or _period(config["min_validation_period"], settings)
+        if reporting_period is DEFAULT_REPORTING_PERIOD:
+            reporting_period = Batch(config["scheduling_unit"])
+        if checkpoint_policy == "best":
+            checkpoint_policy = config["checkpoint_policy"]
+        step_zero_validation = step_zero_validation or config["perform_initial_validation"]
+    _check(max_length, checkpoint_period, validation_period, reporting_period, checkpoint_policy)
+    assert max_length is not None
+    searcher = (settings._exp_conf or {}).get("searcher") or {}
+    test_mode = test_mode or bool(run and run.plan.test)
+    if test_mode or (checkpoint_policy == "best" and info is None):
+        checkpoint_policy = "all"
+    return Schedule(
+        Batch(1) if test_mode else max_length,
+        checkpoint_period or DEFAULT_CHECKPOINT_PERIOD,
+        validation_period,
+        reporting_period,
+        checkpoint_policy,
+        step_zero_validation,
+        test_mode,
+        searcher.get("metric"),
+        searcher.get("smaller_is_better", True),
+        settings.get_global_batch_size,
+    )
+
+
+def checkpoint_to_start_from(given: str | os.PathLike[str] | None) -> str | None:
+    """None where a script passes on the run's own newest, which may turn out to be damaged."""
+    told, info = os.fspath(given) if given else None, get_cluster_info()
+    return None if info and told == info.latest_checkpoint else told
+
+
+def _check(length: Any, checkpoint: Any, validation: Any, reporting: Any, policy: Any) -> None:
+    if length is None:
+        raise InvalidValue(
+            "fit needs max_length, such as Epoch(1) or Batch(100), and a Loop's epochs a count or "
+            "steps=. In a run made from an experiment config, searcher.max_length also serves."
+        )
+    if not isinstance(length, Batch | Epoch) or not isinstance(length.value, int):
+        raise InvalidType(f"max_length is {length!r}. Give Batch(n) or Epoch(n), with one number.")
+    if not isinstance(checkpoint, Batch | Epoch | Minutes | None):
+        raise InvalidType(
+            f"checkpoint_period is {checkpoint!r}. Give Batch(n), Epoch(n) or Minutes(n)."
+        )
+    for name, period in (("validation_period", validation), ("reporting_period", reporting)):
+        if not isinstance(period, Batch | Epoch | None):
+            raise InvalidType(f"{name} is {period!r}. Give Batch(n) or Epoch(n).")
+    if policy not in _POLICIES:
+        raise InvalidValue(
+            f"checkpoint_policy is {policy!r}.{did_you_mean(str(policy), _POLICIES)} "
+            "Give 'best', 'all' or 'none'."
+        )
+
+
+def _length(length: dict[str, Any] | int | None, settings: TrialSettings) -> TrainUnit | None:
+    if not isinstance(length, dict):
+        return None if length is None else Batch(length)
+    ((unit, count),) = length.items()
+    if unit == "records":
+        return Batch(max(count // settings.get_global_batch_size(), 1) if count else 0)
+    units: dict[str, type[TrainUnit]] = {"batches": Batch, "epochs": Epoch, "minutes": Minutes}
+    return units[unit](count)
+
+
+def _period(period: dict[str, Any], settings: TrialSettings) -> TrainUnit | None:
+    return _length(period, settings) if any(period.values()) else None

@@ -15,9 +15,9 @@ from paceline.core.cluster_info import TrialInfo, get_cluster_info
 from paceline.errors import InvalidCall, InvalidHP, InvalidType, InvalidValue
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.training import random_state
+from paceline.training.console import notice_once
 from paceline.training.current_run import current_run
 from paceline.training.distributed import DistributedContext
-from paceline.training.notices import notice_once
 from paceline.training.process_group import gpu_for
 from paceline.training.replica import Replica
 

@@ -8,7 +8,7 @@ from paceline.common.heartbeat import Phase, own_pulse
 from paceline.pytorch.callback import Callbacks
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.trial import PyTorchTrial, defines
-from paceline.training.data.choice import Feeds, whole
+from paceline.training.data.feeds import Feeds, whole
 from paceline.training.data.indexed import IndexedValidation
 from paceline.training.evaluation import as_metrics, evaluate_batches, reduce_over_ranks, validating
 from paceline.training.metrics import Metrics, to_numpy

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from paceline.errors import InvalidType, InvalidValue
-from paceline.training.notices import notice_once
+from paceline.training.console import notice_once
 
 TorchData: TypeAlias = dict[str, torch.Tensor] | Sequence[torch.Tensor] | torch.Tensor
 

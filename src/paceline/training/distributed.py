@@ -9,7 +9,7 @@ import time
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from paceline.errors import InvalidValue
-from paceline.training.neighbours import Neighbours
+from paceline.training.cpu.pipes import Neighbours
 
 if TYPE_CHECKING:
     import mmap

@@ -1,6 +1,7 @@
 """Evaluate every row once, whatever the number of ranks."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from paceline.common.heartbeat import Phase, own_pulse
 from paceline.errors import InvalidCall
 from paceline.training import random_state
-from paceline.training.data.lockstep import in_lockstep
+from paceline.training.distributed import DistributedContext
 from paceline.training.metrics import Metrics, Weighted, reduce_validation, to_numpy
 from paceline.training.reducers import Reducer
 from paceline.training.replica import Replica
@@ -70,3 +71,21 @@ def as_metrics(result: Any, given_by: str) -> Metrics:
             "{'accuracy': 0.9}."
         )
     return to_numpy(result)
+
+
+def in_lockstep(
+    batches: Iterable[tuple[Any, int]], distributed: DistributedContext
+) -> Iterator[tuple[Any, int]]:
+    """As many batches on every rank. One that has none left gets a borrowed one, with 0 rows."""
+    own, filler = iter(batches), list[Any]()
+    while True:
+        batch, rows = next(own, (None, 0))
+        all_rows = [count for (count,) in distributed._exchange([rows])]
+        if not any(all_rows):
+            return
+        if not all(all_rows) and not filler:
+            lender = next(rank for rank, count in enumerate(all_rows) if count)
+            filler.append(
+                distributed.allgather(batch if distributed.rank == lender else None)[lender]
+            )
+        yield batch if rows else copy.deepcopy(filler[0]), rows

@@ -45,7 +45,7 @@ class TrainingWindow:
                 f"train_batch returned {type(result).__name__}. Return the loss tensor, or a dict "
                 "of metrics such as {'loss': loss}."
             )
-        self._own.append(Weighted({name: _kept(v) for name, v in metrics.items()}, weight))
+        self._own.append(Weighted({name: _copied(v) for name, v in metrics.items()}, weight))
 
     def state(self) -> tuple[list[Metrics], Sequence[tuple[Metrics, float]]]:
         """The steps that are combined, and this rank's part of those that are not yet."""
@@ -130,7 +130,7 @@ def scalar(value: Any) -> float | None:
     return None if array is None or array.size == 0 else float(array.mean(dtype=np.float64))
 
 
-def _kept(value: Any) -> Any:
+def _copied(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
     return value.copy() if isinstance(value, np.ndarray) else value

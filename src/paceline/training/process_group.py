@@ -14,8 +14,8 @@ from torch.distributed.rendezvous import rendezvous
 
 from paceline.errors import InvalidCall
 from paceline.job.plan import patience_for
+from paceline.training.console import notice_once
 from paceline.training.current_run import current_run
-from paceline.training.notices import notice_once
 
 NO_TIMEOUT = datetime.timedelta(hours=24)
 

@@ -1,22 +1,31 @@
 """One rank's copy of what is trained: its models and optimizers, on its device."""
 
 import contextlib
+import ctypes
+import functools
 import math
+import os
+import platform
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from paceline.errors import InvalidExperimentException, InvalidType, InvalidValue
 from paceline.training import sharding
-from paceline.training.data.feed import Step
+from paceline.training.data.order import Step
 from paceline.training.distributed import DistributedContext
 from paceline.training.gradients import Gradients
 from paceline.training.parallel import ParallelModel, as_if_parallel
-from paceline.training.precision import autocast_forward
-from paceline.training.wrapped_reducers import WrappedReducers
+from paceline.training.reducers import WrappedReducers
 
 M = TypeVar("M", bound=torch.nn.Module)
 Opt = TypeVar("Opt", bound=torch.optim.Optimizer)
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_KEPT_BLOCK = 64 * 2**20  # larger ones would leave holes that raise the peak
+_MOST_KEPT_BYTES = 512 * 2**20
 
 
 class Replica:
@@ -120,3 +129,30 @@ class Replica:
             return ParallelModel(model, device, self.distributed, **ddp_options)
         is_lazy = any(map(torch.nn.parameter.is_lazy, model.parameters(recurse=False)))
         return model if is_lazy else as_if_parallel(model)
+
+
+def autocast_forward(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Run the model's forward in `dtype`, and hand its outputs back as float32."""
+    model.forward = functools.update_wrapper(
+        functools.partial(_forward_in, device.type, dtype, model.forward), model.forward
+    )
+
+
+def _forward_in(
+    device: str, dtype: torch.dtype, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with torch.autocast(device, dtype=dtype):
+        outputs = forward(*args, **kwargs)
+    return tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == dtype else t, outputs)
+
+
+def keep_freed_memory() -> None:
+    """Unless the user has tuned the allocator. With another allocator, it does nothing."""
+    is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
+    is_tuned |= "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    if is_tuned or platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    if not mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK):
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK // 2)  # the most that an older glibc takes
+    mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_BYTES)

@@ -1,12 +1,85 @@
-"""How long training goes on, and when it reports, validates and saves."""
+"""Lengths and periods of training."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import numbers
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import Any
 
-from paceline.errors import InvalidCall, did_you_mean
-from paceline.training.data.feed import Position
+from paceline.errors import InvalidCall, InvalidType, InvalidValue, did_you_mean
+from paceline.search.halving import Rungs
+from paceline.training.console import notice_once
+from paceline.training.current_run import current_run
+from paceline.training.data.order import Position
 from paceline.training.metrics import Metrics, scalar
-from paceline.training.units import Batch, Epoch, Minutes, TrainUnit
+from paceline.training.replica import Replica
+from paceline.training.reporting import RecordMark
+
+_COUNTERS = ("batches", "records", "epochs")
+
+
+class TrainUnit:
+    """A whole number is due at each multiple, and 0 never. A container is due at its members."""
+
+    def __init__(self, value: int | Container[int]) -> None:
+        name = type(self).__name__
+        if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+            value = int(value)
+            if value < 0:
+                raise InvalidValue(f"{name}({value}) is negative. Give 0 or more.")
+        elif isinstance(value, str) or not isinstance(value, Container):
+            raise InvalidType(
+                f"{name}({value!r}) takes a whole number or a list of them, as in {name}(100)."
+            )
+        self.value: Any = value
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.value!r})"
+
+    def _is_due(self, count: int) -> bool:
+        if isinstance(self.value, int):
+            return self.value > 0 and count % self.value == 0
+        return count in self.value
+
+
+class Batch(TrainUnit):
+    """Counts steps: calls of `train_batch` on each rank."""
+
+
+class Epoch(TrainUnit):
+    """Counts passes over the training data."""
+
+
+class Minutes(TrainUnit):
+    """Wall time since the last checkpoint. Only `checkpoint_period` takes it."""
+
+    def __init__(self, value: float) -> None:
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise InvalidType(f"Minutes({value!r}) takes a number, as in Minutes(10).")
+        if not value > 0:
+            raise InvalidValue(f"Minutes({value}) is not positive. Give more than 0.")
+        self.value = value
+
+
+@dataclass
+class Progress:
+    seed: int
+    """Of the data order."""
+    step: int = 0
+    position: Position = field(default_factory=Position)
+    window_epoch: int = 0
+    """The epoch in which the open aggregation window began."""
+    validated_at: int | None = None
+    validation_due: bool = False
+    """A validation was due at this step, and is not done yet."""
+    checkpoint_due: bool = False
+    best_score: float | None = None
+    stopped_in_launch: int | None = None
+    """The trial's own stop took effect here. Only a later `resume` trains on."""
+    launch: int | None = None
+    """That last trained it. In the same one, a start is an automatic restart."""
+    data: dict[str, Any] | None = None
+    """The fingerprint of the open epoch's data."""
+    record: RecordMark = field(default_factory=RecordMark)
 
 
 @dataclass(frozen=True)
@@ -54,3 +127,59 @@ def is_due(period: TrainUnit | None, step: int, position: Position) -> bool:
     if isinstance(period, Batch):
         return period._is_due(step)
     return isinstance(period, Epoch) and position.steps == 0 and period._is_due(position.epoch)
+
+
+class EarlyStopping:
+    """Every rank calls these methods at the same steps. The chief alone reads the store."""
+
+    def __init__(self, replica: Replica, schedule: Schedule, progress: Progress) -> None:
+        self._replica, self._schedule, self._progress = replica, schedule, progress
+        run = current_run()
+        self._rungs: Rungs | None = None
+        self._times: list[int] = []
+        self._unit = ""
+        self.is_stopped = False
+        if run and run.plan.trial:
+            own = self._rungs = (
+                Rungs(run.files, run.plan) if replica.distributed.rank == 0 else None
+            )
+            facts = own and (own.times, own.time_metric, own.is_stopped_by(progress.step))
+            self._times, self._unit, self.is_stopped = replica.distributed.broadcast(facts) or (
+                [],
+                "",
+                False,
+            )
+
+    def wants_validation(self) -> bool:
+        step, position = self._progress.step, self._progress.position
+        if not self._times:
+            return False
+        if self._unit not in _COUNTERS:  # only a validation can tell the time
+            if self._schedule.validation_period:
+                return False
+            notice_once(f"validating at each report, to learn the search's time, '{self._unit}'.")
+            return is_due(self._schedule.reporting_period, step, position)
+        if self._unit == "epochs":
+            return position.steps == 0 and position.epoch in self._times
+        return any(self._counted(step - 1) < time <= self._counted(step) for time in self._times)
+
+    def judge(self, metrics: Metrics, score: float | None) -> None:
+        if not self._times:
+            return
+        step, unit, rungs = self._progress.step, self._unit, self._rungs
+        if unit not in _COUNTERS and scalar(metrics.get(unit)) is None:
+            raise InvalidCall(
+                f"searcher.time_metric is '{unit}', which the validation does not give as a number."
+                f"{did_you_mean(unit, {*metrics, *_COUNTERS} - {unit})} Return it, or use batches."
+            )
+        if rungs:
+            time = self._counted(step) if unit in _COUNTERS else scalar(metrics[unit])
+            rungs.enter(time or 0, step, score)
+        self.is_stopped = self._replica.distributed.broadcast(
+            bool(rungs and rungs.is_stopped_by(step))
+        )
+
+    def _counted(self, step: int) -> int:
+        if self._unit == "epochs":
+            return self._progress.position.epoch
+        return step * self._schedule.rows_in_a_step() if self._unit == "records" else step

@@ -10,24 +10,25 @@ from torch.nn.parameter import is_lazy
 
 from paceline.common.heartbeat import Phase, own_pulse
 from paceline.errors import InvalidCall
-from paceline.training import allocator
+from paceline.training import replica
 from paceline.training.checkpoint.resume import by_chief, find_start
 from paceline.training.checkpoint.saver import Saver
 from paceline.training.checkpoint.snapshots import Snapshots
 from paceline.training.checkpoint.state import TrainingState
-from paceline.training.current_run import current_run, note_resumable
-from paceline.training.data.feed import Feed, Position
-from paceline.training.early_stopping import EarlyStopping
-from paceline.training.hooks import Hooks
-from paceline.training.identity import claim_training, finish_training
+from paceline.training.console import notice, notice_once
+from paceline.training.current_run import (
+    claim_training,
+    current_run,
+    finish_training,
+    note_resumable,
+)
+from paceline.training.data.order import Feed, Position
 from paceline.training.metrics import Metrics, TrainingWindow, to_numpy
-from paceline.training.notices import notice, notice_once
-from paceline.training.preemption import Preemption
 from paceline.training.replica import Replica
 from paceline.training.reporting import Reporter
-from paceline.training.schedule import Schedule
-from paceline.training.units import Batch
-from paceline.training.vote import Ballot, Vote
+from paceline.training.schedule import Batch, EarlyStopping, Schedule
+from paceline.training.stateful import Hooks
+from paceline.training.vote import Ballot, Preemption, Vote
 
 
 class Session:
@@ -78,9 +79,11 @@ class Session:
         own_pulse().step = self.progress.step
         # A model is sharded because memory is short.
         if self.replica.device.type == "cpu" and not self.replica.gradients.sharded:
-            allocator.keep_freed_memory()
+            replica.keep_freed_memory()
         if self.replica.distributed.rank == 0:
-            self.reporter = Reporter(self.replica, self._fit, self.progress)
+            self.reporter = Reporter(
+                self.replica, self._fit, self.progress.step, self.progress.record
+            )
             cleanup.callback(self.reporter.close)
         self._snapshots.note_start()
         cleanup.callback(self._snapshots.close)

@@ -16,7 +16,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paceline.training.checkpoint.slots import Layout, Memory, Place, Slot
-from paceline.training.notices import notice
+from paceline.training.console import notice
 
 _THREADS = 4
 _BYTES_FOR_A_THREAD, _BYTES_WORTH_THREADS = 2**20, 32 * 2**20

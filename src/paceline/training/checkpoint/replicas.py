@@ -8,11 +8,11 @@ import torch
 from paceline.common.tensor_files import is_sharded
 from paceline.training.checkpoint.portable import mapped
 from paceline.training.checkpoint.snapshots import Taken
+from paceline.training.console import notice_once
 from paceline.training.distributed import DistributedContext
-from paceline.training.kept import KEY
-from paceline.training.notices import notice_once
 from paceline.training.parallel import ParallelModel, unwrapped
 from paceline.training.replica import Replica
+from paceline.training.stateful import KEY
 
 _AS_THE_CHIEFS = "__paceline_as_the_chiefs__"
 _BYTES_WORTH_COMPARING = 2**16

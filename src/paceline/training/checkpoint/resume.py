@@ -15,12 +15,12 @@ from paceline.store.folder import Folder
 from paceline.store.runs import Store
 from paceline.training.checkpoint.files import RANKS_FILE, read_counters, state_file
 from paceline.training.checkpoint.snapshots import Found, Label, Snapshots
+from paceline.training.console import notice
 from paceline.training.current_run import CurrentRun, current_run, find_checkpoint
 from paceline.training.distributed import DistributedContext
-from paceline.training.notices import notice
-from paceline.training.progress import Progress
-from paceline.training.recorder import RecordMark
 from paceline.training.replica import Replica
+from paceline.training.reporting import RecordMark
+from paceline.training.schedule import Progress
 
 T = TypeVar("T")
 

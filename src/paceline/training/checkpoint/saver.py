@@ -14,11 +14,16 @@ from paceline.store.runs import Store
 from paceline.training import random_state
 from paceline.training.checkpoint import replicas, sharded
 from paceline.training.checkpoint.files import write_files
-from paceline.training.checkpoint.parts import PartWriter, files_of, write_part
 from paceline.training.checkpoint.resume import StartingPoint, machine
 from paceline.training.checkpoint.snapshots import Label, Snapshots, Taken
 from paceline.training.checkpoint.state import TrainingState, paths_on_gpu
-from paceline.training.checkpoint.writer import CheckpointWriter, UnfitCopy
+from paceline.training.checkpoint.writer import (
+    CheckpointWriter,
+    PartWriter,
+    UnfitCopy,
+    files_of,
+    write_part,
+)
 from paceline.training.current_run import current_run
 from paceline.training.metrics import Metrics
 from paceline.training.reporting import Reporter

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from paceline.training.checkpoint.portable import on_cpu
-from paceline.training.notices import notice_once
+from paceline.training.console import notice_once
 
 _ALIGNMENT = 256
 _TENSORS_START = mmap.ALLOCATIONGRANULARITY

@@ -31,7 +31,7 @@ from paceline.store.checkpoints import CheckpointManifest
 from paceline.training.checkpoint.copies import Copy, can_copy_ahead, enter_background_thread
 from paceline.training.checkpoint.portable import freeze, mapped
 from paceline.training.checkpoint.slots import Layout, Memory, Place, Slot
-from paceline.training.notices import notice
+from paceline.training.console import notice
 from paceline.training.replica import Replica
 
 T = TypeVar("T")

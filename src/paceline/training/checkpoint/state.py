@@ -22,16 +22,15 @@ from paceline.training.checkpoint.portable import freeze, mapped, thaw
 from paceline.training.checkpoint.resume import StartingPoint
 from paceline.training.checkpoint.slots import Place
 from paceline.training.checkpoint.snapshots import Found, Frozen
-from paceline.training.checkpoint.spent import SpentGradients
+from paceline.training.console import notice
 from paceline.training.current_run import current_run
-from paceline.training.data.feed import Feed
-from paceline.training.hooks import Hooks
-from paceline.training.kept import KEY, Kept
+from paceline.training.data.order import Feed
+from paceline.training.gradients import SpentGradients
 from paceline.training.metrics import TrainingWindow
-from paceline.training.notices import notice
 from paceline.training.parallel import ParallelModel, unwrapped
-from paceline.training.progress import Progress
 from paceline.training.replica import Replica
+from paceline.training.schedule import Progress
+from paceline.training.stateful import KEY, Hooks, Kept
 
 _COPIED_BY_TORCH = re.compile(r"/models_state_dict/\d+/(?!.*_extra_state)")
 _MOVED_BY_TORCH = re.compile(r"/models_state_dict/|/optimizers_state_dict/\d+/state/")

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
+from paceline.training.cpu.pipes import Neighbours, out_of_step
 from paceline.training.distributed import DistributedContext
-from paceline.training.neighbours import Neighbours, out_of_step
 from paceline.training.process_group import collective_timeout
 
 _SLICE_BYTES = 2**20  # stays in the cache while it is written, added and read back

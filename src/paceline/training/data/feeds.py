@@ -7,14 +7,19 @@ from typing import Any
 import torch
 
 from paceline.training.batches import data_length
+from paceline.training.console import notice_once
 from paceline.training.data import workers
-from paceline.training.data.epochs import EpochOrders
-from paceline.training.data.feed import Feed
-from paceline.training.data.indexed import IndexedFeed, IndexedValidation
+from paceline.training.data.indexed import EpochOrders, IndexedFeed, IndexedValidation
 from paceline.training.data.loader import DataLoader
-from paceline.training.data.sources import Counted, PlainSource, RecipeSource, Source, counting
-from paceline.training.data.streams import StreamFeed
-from paceline.training.notices import notice_once
+from paceline.training.data.order import Feed
+from paceline.training.data.streams import (
+    Counted,
+    PlainSource,
+    RecipeSource,
+    Source,
+    StreamFeed,
+    counting,
+)
 from paceline.training.replica import Replica
 
 

@@ -1,0 +1,43 @@
+"""Parts of Determined's API that exist only so that its scripts keep running."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from paceline.core.train_context import TrainContext
+from paceline.errors import InvalidCall
+from paceline.training.console import notice_once
+
+
+class Profiler:
+    def on(self, *args: Any, **kwargs: Any) -> None:
+        notice_once("system metrics are not collected.")
+
+    def off(self) -> None:
+        """Nothing is on."""
+
+
+class Operation:
+    """Determined's older way to tell a trial its length."""
+
+    def __init__(self, length: int, train: TrainContext) -> None:
+        self.length, self._train = length, train
+
+    def report_progress(self, length: float) -> None:
+        self._train.report_progress(min(length / max(self.length, 1), 1))
+
+    def report_completed(self, searcher_metric: Any) -> None:
+        """Searches read the validation metrics instead."""
+
+
+class Searcher:
+    def __init__(self, train: TrainContext) -> None:
+        self._train = train
+
+    def operations(self, *args: Any, **kwargs: Any) -> Iterator[Operation]:
+        searcher = self._train._searcher
+        length = searcher.get("max_length") or searcher.get("max_time") or (not searcher and 1)
+        if not length:
+            raise InvalidCall(
+                "searcher.operations needs searcher.max_length in the config. Add it."
+            )
+        yield Operation(sum(length.values()) if isinstance(length, dict) else length, self._train)
