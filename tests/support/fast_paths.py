@@ -18,7 +18,7 @@ from paceline import pytorch
 from paceline.core import DistributedContext
 from paceline.training.cpu import pipes as cpu_pipes
 
-PATIENCE = datetime.timedelta(seconds=30)
+TIMEOUT = datetime.timedelta(seconds=30)
 
 
 def gradients():
@@ -48,12 +48,12 @@ def meet_without(lack):
     if rank == distributed.rank:
         patch.start()
     before = _open_files()
-    return distributed._meet_neighbours(PATIENCE, 4096), _open_files() - before
+    return distributed.connect_pipes(TIMEOUT, 4096), _open_files() - before
 
 
 def exchange_with_a_rank_that_goes():
     distributed = DistributedContext.from_torch_distributed()
-    pipes = distributed._meet_neighbours(PATIENCE)
+    pipes = distributed.connect_pipes(TIMEOUT)
     if distributed.rank == 0:
         return pipes.exchange(b"")
     leash, held = os.pipe()
@@ -63,9 +63,9 @@ def exchange_with_a_rank_that_goes():
     return pipes.close()
 
 
-def wait_in_vain(patience):
+def wait_in_vain(timeout):
     distributed = DistributedContext.from_torch_distributed()
-    pipes, began = distributed._meet_neighbours(patience), time.thread_time()
+    pipes, began = distributed.connect_pipes(timeout), time.thread_time()
     if distributed.rank == 0:
         with pytest.raises(TimeoutError, match="rank 0 has waited 0:00:01"):
             pipes.exchange(b"")

@@ -117,7 +117,7 @@ def test_a_metric_stays_on_its_device_until_the_report():
 
 FAULTS_OF_A_STEP = """
 import resource
-from paceline.training.replica import keep_freed_memory
+from paceline.training.session import keep_freed_memory
 keep_freed_memory()
 for _ in range(3):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

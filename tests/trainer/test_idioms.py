@@ -100,7 +100,7 @@ def test_an_optimizer_that_is_not_made_again_ends_the_run():
 
 
 def test_what_counts_beside_the_batches_is_named(capsys, monkeypatch):
-    monkeypatch.setattr("paceline.training.console._said", set())
+    monkeypatch.setattr("paceline.training.console._shown", set())
 
     def one_epoch(batches, other):
         for _ in itertools.islice(batches, 3):

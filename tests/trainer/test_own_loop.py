@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from paceline.errors import UsageError
 from paceline.pytorch import Batch, Loop
 from paceline.store.runs import Store
-from paceline.training.data.loader import adopted
+from paceline.training.data.loader import as_recipe
 
 
 def test_three_ranks_equal_one_process_and_see_the_trainers_rows():
@@ -52,8 +52,8 @@ def test_a_signal_saves_on_two_ranks_and_three_go_on():
 
 def test_a_loader_that_was_sharded_keeps_its_batch_for_each_rank():
     rows = Points(9)
-    assert adopted(DataLoader(rows, 4, sampler=DistributedSampler(rows, 3, 0)), 3)[1] == 12
-    assert adopted(DataLoader(rows, 4), 3)[1] == 4
+    assert as_recipe(DataLoader(rows, 4, sampler=DistributedSampler(rows, 3, 0)), 3)[1] == 12
+    assert as_recipe(DataLoader(rows, 4), 3)[1] == 4
 
 
 def test_breaking_out_ends_an_epoch_and_metrics_may_have_gaps(capsys):
@@ -98,8 +98,8 @@ def test_the_batch_index_outlives_a_resume_and_enumerate_draws_a_warning(capsys)
     assert indexes() == [0, 1, 2, 3] * 2
     assert indexes(latest_checkpoint=saved_steps()[6]) == [2, 3]
     assert "enumerate" not in capsys.readouterr().err
-    loop, optimizer, loader = small_loop()
-    for _ in loop.epochs(1, keep=[optimizer]):
+    loop, optimizer, loader = small_loop(latest_checkpoint=saved_steps()[6])
+    for _ in loop.epochs(2, keep=[optimizer]):
         list(enumerate(loop.batches(loader)))
     assert "loop.batch_index" in capsys.readouterr().err
 

@@ -103,7 +103,7 @@ def test_snapshots_take_a_hundredth_of_the_time(lent, monkeypatch, cost, interva
             while not paced.is_due:
                 clock.now += 0.01
             waits.append(clock.now - began)
-            paced.take(slow_state, None, is_checkpoint=True).is_fit.result()
+            paced.take(slow_state, None, is_checkpoint=True).is_valid.result()
         paced.close()
     assert waits[2:] == pytest.approx([interval] * 3, abs=0.011)
 

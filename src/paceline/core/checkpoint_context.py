@@ -13,21 +13,17 @@ from paceline.common.records import dump_json, jsonable, load_json
 from paceline.core.train_context import TrainContext
 from paceline.errors import CheckpointError, CheckpointNotFound, InvalidCall, InvalidValue
 from paceline.store.checkpoints import (
-    CheckpointManifest,
-    Checkpoints,
     find_damage,
     manifest_of,
     new_checkpoint_id,
 )
 from paceline.store.copying import copy_folder
+from paceline.store.determined_layout import METADATA_FILE
 from paceline.store.folder import Folder
-from paceline.store.runs import Store
-from paceline.training.checkpoint.writer import SCRIPT, CheckpointWriter, Part, files_of
+from paceline.training.checkpoint.writer import SCRIPT, CheckpointWriter
 from paceline.training.console import notice
 from paceline.training.current_run import current_run, find_checkpoint, note_resumable
-from paceline.training.distributed import DistributedContext
-
-_METADATA_FILE = "metadata.json"
+from paceline.training.distributed import DistributedContext, single_rank
 
 
 class CheckpointContext:
@@ -35,17 +31,15 @@ class CheckpointContext:
         self, distributed: DistributedContext, fit: int, train: TrainContext, storage: Folder | None
     ) -> None:
         self._distributed, self._fit, self._train = distributed, fit, train
-        self._run = run = current_run()
-        elsewhere = Checkpoints(storage) if storage else Store().loose_checkpoints
-        self._checkpoints = run.files.checkpoints if run else elsewhere
-        self._writer = CheckpointWriter(run, self._checkpoints) if distributed.rank == 0 else None
-        self._last: CheckpointManifest | None = None
-        train._on_validation = self._add_validation
+        self._run, self._is_chief = current_run(), distributed.rank == 0
+        self._writer = CheckpointWriter(distributed.rank, fit, train._sync, storage)
+        self._checkpoints = self._writer.checkpoints
+        train._on_validation = self._writer.note_validation
 
     def latest(self) -> str | None:
         """A collective: the id of this run's newest whole checkpoint. None outside a run."""
         newest = None
-        if self._run and self._writer:
+        if self._run and self._is_chief:
             note_resumable()
             newest, notices = self._checkpoints.newest_whole(self._fit)
             for text in notices:
@@ -58,25 +52,23 @@ class CheckpointContext:
         self, metadata: Mapping[str, Any] | None = None, *, shard: bool = False
     ) -> Iterator[tuple[Path, str]]:
         """A folder to fill, and its id. With `shard`, every rank calls it, and gets its own."""
-        if not shard and self._writer is None:
+        if not shard and not self._is_chief:
             raise InvalidCall("only the chief may store a checkpoint, unless all pass shard=True.")
-        everyone = self._distributed if shard else None
-        known = (
-            everyone.allgather(jsonable(metadata or {})) if everyone else [jsonable(metadata or {})]
-        )
+        writers, writer = self._distributed if shard else single_rank(), self._writer
+        known = writers.allgather(jsonable(metadata or {}))
         merged = {key: value for each in known for key, value in each.items()}
-        manifest = self._manifest(merged)
-        manifest = everyone.broadcast(manifest) if everyone else manifest
+        step = merged.get("steps_completed", own_pulse().step)
+        if not isinstance(step, int):
+            raise InvalidValue(f"metadata['steps_completed'] is {step!r}. Give a whole number.")
+        checkpoint_id, writer.error = writers.broadcast(new_checkpoint_id()), None
+        manifest = writer.manifest(checkpoint_id, step, SCRIPT, state={"metadata": merged})
         with _saving():
-            rank = self._distributed.rank
-            with self._checkpoints.writing_part(manifest.id, rank) as (folder, files):
-                folder.mkdir(parents=True, exist_ok=True)
-                yield folder, manifest.id
-                if self._writer and not (folder / _METADATA_FILE).exists():
-                    (folder / _METADATA_FILE).write_text(dump_json(merged, indent=2))
-            parts = everyone.gather(Part(files)) if everyone else [Part(files)]
-            failure = self._publish(manifest, parts or [])
-            if failure := everyone.broadcast(failure) if everyone else failure:
+            with writer.writing(manifest, writers.gather) as folder:
+                yield folder, checkpoint_id
+                if self._is_chief and not (folder / METADATA_FILE).exists():
+                    (folder / METADATA_FILE).write_text(dump_json(merged, indent=2))
+            writer.latest = step, checkpoint_id
+            if failure := writers.broadcast(writer.error and str(writer.error)):
                 raise CheckpointError(failure)
 
     def upload(
@@ -107,8 +99,8 @@ class CheckpointContext:
                     said = self._checkpoints.set_aside(stored, f"of step {manifest.step}", damage)
                     raise CheckpointError(f"{said}. A restart takes the one before it.")
                 if self._run and stored.path.startswith(self._checkpoints.folder.path):
-                    pulse = own_pulse()
-                    pulse.step, pulse.train_seconds = manifest.step, manifest.train_seconds
+                    heartbeat = own_pulse()
+                    heartbeat.step, heartbeat.train_seconds = manifest.step, manifest.train_seconds
                     self._train._step = manifest.step
             yield Path(folder.path)
 
@@ -126,42 +118,12 @@ class CheckpointContext:
         folder = self._find(storage_id)
         if (manifest := manifest_of(folder).read()) and "metadata" in manifest.state:
             return dict(manifest.state["metadata"])
-        return dict(load_json(folder.read(_METADATA_FILE) or b"{}"))
+        return dict(load_json(folder.read(METADATA_FILE) or b"{}"))
 
     def delete(self, storage_id: str) -> None:
         if not self._find(storage_id).path.startswith(f"{self._checkpoints.folder.path}/"):
             raise InvalidValue(f"the checkpoint {storage_id} is another run's. Use `paceline rm`.")
         self._checkpoints.remove(storage_id)
-
-    def _manifest(self, metadata: dict[str, Any]) -> CheckpointManifest:
-        step = metadata.get("steps_completed", own_pulse().step)
-        if not isinstance(step, int):
-            raise InvalidValue(f"metadata['steps_completed'] is {step!r}. Give a whole number.")
-        at, validation, score = self._train._validation or (None, None, None)
-        return CheckpointManifest(
-            new_checkpoint_id(),
-            step,
-            fit=self._fit,
-            reason=SCRIPT,
-            validation=validation if at == step else None,
-            score=score if at == step else None,
-            train_seconds=own_pulse().train_seconds,
-            state={"metadata": metadata},
-        )
-
-    def _publish(self, manifest: CheckpointManifest, parts: list[Part]) -> str | None:
-        if self._writer is None:
-            return None
-        if self._train._recorder:
-            self._train._recorder.sync()
-        self._writer.error, self._last = None, manifest
-        self._writer.write(manifest, lambda it: self._checkpoints.publish(it, files_of(parts)))
-        return self._writer.error and str(self._writer.error)
-
-    def _add_validation(self) -> None:
-        at, metrics, score = self._train._validation or (None, {}, None)
-        if self._writer and self._last and self._last.step == at:
-            self._writer.add_validation(self._last.id, metrics, score)
 
     def _find(self, storage_id: str) -> Folder:
         own = self._checkpoints.folder / str(storage_id)
@@ -174,13 +136,13 @@ class CheckpointContext:
 
 @contextlib.contextmanager
 def _saving() -> Iterator[None]:
-    pulse = own_pulse()
-    before = Phase(pulse.phase)
-    pulse.beat(Phase.SAVING)
+    heartbeat = own_pulse()
+    before = Phase(heartbeat.phase)
+    heartbeat.beat(Phase.SAVING)
     try:
         yield
     finally:
-        pulse.beat(Phase.OWN_LOOP if before is Phase.STARTING else before)
+        heartbeat.beat(Phase.OWN_LOOP if before is Phase.STARTING else before)
 
 
 def _copy(source: Path, target: Path, selector: Callable[[str], bool] | None) -> None:

@@ -19,15 +19,17 @@ class TrialInfo:
         self.trial_id = plan.number
         self.experiment_id = plan.trial.search_number if plan.trial else plan.number
         self.trial_seed = plan.seed
-        self._hparams = hparams
-        self._hparams_were_read = False
-        self._config = config
-        self._steps_completed = steps
+        # Determined's names for these two are private, yet its examples read them.
+        self.config = self._config = config
+        self.steps_completed = self._steps_completed = steps
+        self.planned_hparams = hparams
+        """As `hparams`, but reading it does not count as the script's use of them."""
+        self.hparams_were_read = False
 
     @property
     def hparams(self) -> dict[str, Any]:
-        self._hparams_were_read = own_pulse().has_read_hparams = True
-        return self._hparams
+        self.hparams_were_read = own_pulse().has_read_hparams = True
+        return self.planned_hparams
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from typing import Any
 from paceline.common.determined import reject, storage_escape
 from paceline.core.checkpoint_context import CheckpointContext
 from paceline.core.cluster_info import get_cluster_info
-from paceline.core.stubs import Profiler, Searcher
+from paceline.core.stubs import ContextStubs, PreemptStubs, Profiler, Searcher
 from paceline.core.train_context import TrainContext
 from paceline.errors import InvalidCall, InvalidHP, InvalidValue
 from paceline.store.folder import Folder
-from paceline.training.current_run import claim_training, finish_training, note_resumable
+from paceline.training.current_run import finish_training, note_resumable, register_training
 from paceline.training.distributed import DistributedContext
 from paceline.training.vote import Preemption
 
@@ -31,7 +31,7 @@ class PreemptMode(enum.Enum):
     WorkersAskMaster = "WORKERS_ASK_MASTER"
 
 
-class PreemptContext:
+class PreemptContext(PreemptStubs):
     def __init__(
         self,
         distributed: DistributedContext,
@@ -50,13 +50,10 @@ class PreemptContext:
         self._listen()
         own = [self._preemption.signal, self._train._is_stopped]
         is_collective = self._mode is PreemptMode.WorkersAskChief
-        answers = self._distributed._exchange([*own]) if is_collective else [own]
+        answers = self._distributed.allgather_numbers([*own]) if is_collective else [own]
         signal, is_stopped = map(max, zip(*answers, strict=True))
         self._agreed_signal = int(signal)
         return bool(signal or is_stopped)
-
-    def acknowledge_preemption_signal(self) -> None:
-        """Leaving `core.init` does that."""
 
     def _listen(self) -> None:
         """Not before the first question: a script that never asks must still end on a signal."""
@@ -69,7 +66,7 @@ class PreemptContext:
             self._preemption.leave(self._agreed_signal)
 
 
-class Context:
+class Context(ContextStubs):
     """Get one from `core.init`, and use it in a `with` statement."""
 
     def __init__(
@@ -79,7 +76,7 @@ class Context:
         preempt_mode: PreemptMode,
         has_events: bool,
     ) -> None:
-        fit = self._fit = claim_training() if distributed.rank == 0 else 0
+        fit = self._fit = register_training() if distributed.rank == 0 else 0
         self._cleanup = contextlib.ExitStack()
         self.distributed, self.info = distributed, get_cluster_info()
         self.train = TrainContext(distributed, fit, has_events)
@@ -88,12 +85,6 @@ class Context:
         self.profiler, self.searcher = Profiler(), Searcher(self.train)
         if self.info and distributed.rank == 0:  # whose latest_checkpoint a restart goes on from
             note_resumable()
-
-    def alert(
-        self, title: str | None = None, description: str | None = None, level: str = "info"
-    ) -> None:
-        """Determined sends this to a webhook. Here it is a line of the log."""
-        print(f"alert ({level}): {': '.join(filter(None, (title, description)))}", flush=True)
 
     def __enter__(self) -> "Context":
         return self

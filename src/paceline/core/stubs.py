@@ -1,11 +1,51 @@
 """Parts of Determined's API that exist only so that its scripts keep running."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paceline.core.train_context import TrainContext
 from paceline.errors import InvalidCall
 from paceline.training.console import notice_once
+
+if TYPE_CHECKING:
+    from paceline.training.replica import Replica
+
+
+class ContextStubs:
+    def alert(
+        self, title: str | None = None, description: str | None = None, level: str = "info"
+    ) -> None:
+        """Determined sends this to a webhook. Here it is a line of the log."""
+        print(f"alert ({level}): {': '.join(filter(None, (title, description)))}", flush=True)
+
+
+class PreemptStubs:
+    def acknowledge_preemption_signal(self) -> None:
+        """Leaving `core.init` does that."""
+
+
+class TrainerStubs:
+    def configure_profiler(self, *args: Any, **kwargs: Any) -> None:
+        notice_once("system metrics are not collected. context.set_profiler runs torch's profiler.")
+
+
+class TrialContextStubs:
+    _replica: "Replica"
+
+    def configure_apex_amp(
+        self,
+        models: Any,
+        optimizers: Any,
+        enabled: bool = True,
+        opt_level: str = "O1",
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Any, Any]:
+        """Stands in for Apex with torch's own mixed precision."""
+        notice_once("Apex is not used: on CUDA, configure_apex_amp acts as experimental.use_amp.")
+        if enabled and opt_level != "O0":
+            self._replica.use_float16(models if isinstance(models, list | tuple) else [models])
+        return models, optimizers
 
 
 class Profiler:

@@ -1,6 +1,5 @@
 """`context.train` of the Core API: metrics, and what a search makes of them."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 from paceline.common.heartbeat import own_pulse
 from paceline.common.records import jsonable
 from paceline.errors import InvalidType, InvalidValue
-from paceline.search.halving import Rungs
+from paceline.search.objective import Objective, rungs_of
 from paceline.store.folder import Format, JsonFile
 from paceline.store.metrics import TRAINING, VALIDATION, Report, describe, read_metrics
 from paceline.training.current_run import current_run
 from paceline.training.distributed import DistributedContext
-from paceline.training.reporting import Recorder, RecordMark
+from paceline.training.recorder import Recorder, RecordMark
 
 
 class TrainContext:
@@ -24,14 +23,12 @@ class TrainContext:
         self._run = run = current_run()
         config = run.plan.experiment.config if run and run.plan.experiment else {}
         self._searcher: dict[str, Any] = config.get("searcher", {})
-        self._rungs = (
-            Rungs(run.files, run.plan) if run and run.plan.trial and not self._rank else None
-        )
+        self._objective = Objective.of(config)
+        self._rungs = rungs_of(run.files, run.plan) if run and not self._rank else None
         self._recorder: Recorder | None = None
         self._metadata: dict[str, Any] | None = None
         self._step = 0
-        self._validation: tuple[int, dict[str, Any], float | None] | None = None
-        self._on_validation: Callable[[], None] = lambda: None
+        self._on_validation: Callable[[int, dict[str, Any], float | None], None] = lambda *_: None
 
     def report_training_metrics(
         self,
@@ -46,10 +43,8 @@ class TrainContext:
 
     def report_validation_metrics(self, steps_completed: int, metrics: Mapping[str, Any]) -> None:
         plain = self._report(VALIDATION, steps_completed, metrics, {})
-        value, step = _number(plain.get(self._searcher.get("metric", ""))), self._step
-        score = None if value is None or math.isnan(value) else value * self._sign
-        self._validation = (step, plain, score)
-        self._on_validation()
+        step, score = self._step, self._objective.score(plain.get(self._objective.metric or ""))
+        self._on_validation(step, plain, score)
         if self._rungs and self._rungs.times:
             unit = self._rungs.time_metric
             if (time := _number(plain.get(unit, step if unit == "batches" else None))) is None:
@@ -76,13 +71,11 @@ class TrainContext:
 
     def get_experiment_best_validation(self) -> float | None:
         """Of the searcher's metric, over all trials so far."""
-        if self._run is None or not self._searcher.get("metric"):
+        if self._run is None or not (metric := self._objective.metric):
             return None
         runs = self._run.files.search_run().trials() or [self._run.files]
         reports = (r for run in runs for r in read_metrics(run.metrics) if r.group == VALIDATION)
-        values = (_number(report.metrics.get(self._searcher["metric"])) for report in reports)
-        numbers = [value for value in values if value is not None and not math.isnan(value)]
-        return min(numbers, key=lambda value: value * self._sign, default=None)
+        return self._objective.best(report.metrics.get(metric) for report in reports)
 
     def get_tensorboard_path(self) -> Path | None:
         return self._run.tensorboard_path(self._rank) if self._run else None
@@ -98,12 +91,12 @@ class TrainContext:
         return self._metadata
 
     @property
-    def _sign(self) -> int:
-        return 1 if self._searcher.get("smaller_is_better", True) else -1
-
-    @property
     def _is_stopped(self) -> bool:
         return bool(self._rungs and self._rungs.is_stopped_by(self._step))
+
+    def _sync(self) -> None:
+        if self._recorder:
+            self._recorder.sync()
 
     def _report(
         self, group: str, step: int, metrics: Mapping[str, Any], per_step: dict[str, Any]

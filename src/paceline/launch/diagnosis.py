@@ -16,7 +16,7 @@ from paceline.store.attempts import PodReport, RankReport
 # Where a rank stands when it waits for the others.
 _WAITING = re.compile(
     r"torch/(distributed|autograd|nn/parallel)/|"
-    r"paceline/(core|training/(averaging|distributed|neighbours|parallel|process_group|vote))"
+    r"paceline/(core|training/(cpu|distributed|parallel|process_group|vote))"
 )
 _AS_ASKED = (EXIT_REPLACE_ME, as_status(-signal.SIGINT))
 _BLOCKING = "run with --env CUDA_LAUNCH_BLOCKING=1"

@@ -1,15 +1,15 @@
 """Write a `PyTorchTrial`, and let the `Trainer` run it on any number of ranks."""
 
+from paceline.pytorch import samplers
 from paceline.pytorch.callback import PyTorchCallback
 from paceline.pytorch.context import LRScheduler, PyTorchTrialContext
 from paceline.pytorch.loading import CheckpointLoadContext, load_trial_from_checkpoint_path
 from paceline.pytorch.loop import Loop
-from paceline.pytorch.startup import draw_alike as _draw_alike
 from paceline.pytorch.startup import init
+from paceline.pytorch.startup import seed_ranks_alike as _seed_ranks_alike
 from paceline.pytorch.trainer import Trainer
-from paceline.pytorch.trial import PyTorchTrial
+from paceline.pytorch.trial import DataLoader, PyTorchTrial
 from paceline.training.batches import TorchData, data_length, to_device
-from paceline.training.data.loader import DataLoader
 from paceline.training.reducers import MetricReducer, Reducer
 from paceline.training.schedule import Batch, Epoch, Minutes, TrainUnit
 
@@ -36,4 +36,4 @@ __all__ = [
     "to_device",
 ]
 
-_draw_alike()
+_seed_ranks_alike()

@@ -7,7 +7,8 @@ from typing import Any
 from paceline.common.heartbeat import Phase, own_pulse
 from paceline.common.python_code import is_overridden
 from paceline.errors import InvalidType
-from paceline.training.stateful import Hooks
+from paceline.training.console import notice
+from paceline.training.stateful import Adapter, Saved
 
 
 class PyTorchCallback:
@@ -68,7 +69,7 @@ class PyTorchCallback:
         """With what `state_dict` gave."""
 
 
-class Callbacks(Hooks):
+class Callbacks(Adapter):
     """A trial's callbacks, by name, called in order."""
 
     def __init__(self, named: Mapping[str, PyTorchCallback]) -> None:
@@ -77,11 +78,24 @@ class Callbacks(Hooks):
                 f"build_callbacks returned a {type(named).__name__}. Return a dict of names to "
                 "callbacks, as in {'log': MyCallback()}."
             )
-        super().__init__(named)
+        super().__init__()
+        self._named, self.runs_user_code = dict(named), bool(named)
+        self.mismatch_hint = ", or edit the checkpoint in a callback's on_checkpoint_load_start"
         self.edits_checkpoints = self.use_any("on_checkpoint_save_start")
         self.needs_files = self.use_any(
             "on_checkpoint_end", "on_checkpoint_write_end", "on_checkpoint_upload_end"
         )
+
+    def shared_state(self) -> dict[str, Any]:
+        return {"callbacks": {name: each.state_dict() for name, each in self._named.items()}}
+
+    def load_shared(self, saved: Saved) -> None:
+        states = saved.shared.get("callbacks", {})
+        for name, callback in self._named.items():
+            if name in states:
+                callback.load_state_dict(states[name])
+            elif callback.state_dict():
+                notice(f"the checkpoint has no state for the callback '{name}', which starts anew.")
 
     def before_load(self, checkpoint: dict[str, Any]) -> None:
         self.call("on_checkpoint_load_start", checkpoint)
@@ -121,5 +135,5 @@ class Callbacks(Hooks):
         return any(self._methods(hook) for hook in hooks)
 
     def _methods(self, hook: str) -> list[Any]:
-        methods = (getattr(callback, hook, None) for callback in self.named.values())
+        methods = (getattr(callback, hook, None) for callback in self._named.values())
         return [method for method in methods if method and is_overridden(method, PyTorchCallback)]

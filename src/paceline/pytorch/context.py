@@ -1,4 +1,4 @@
-"""When learning-rate schedulers step."""
+"""The context that a trial wraps its parts with, and trains through."""
 
 import enum
 from collections.abc import Callable
@@ -8,15 +8,14 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 
 from paceline.core.cluster_info import get_cluster_info
+from paceline.core.stubs import TrialContextStubs
 from paceline.errors import InvalidCall, InvalidExperimentException, InvalidType
 from paceline.pytorch.settings import TrialSettings
 from paceline.training import sharding
 from paceline.training.batches import to_device
-from paceline.training.console import notice_once
 from paceline.training.gradients import parameters_of
-from paceline.training.parallel import unwrapped
 from paceline.training.reducers import FunctionReducer, MetricReducer, WrappedReducer
-from paceline.training.replica import Replica, autocast_forward
+from paceline.training.replica import Replica
 
 T = TypeVar("T")
 M = TypeVar("M", bound=torch.nn.Module)
@@ -95,7 +94,7 @@ class Experimental:
         self._allows_plain_loaders = True
 
 
-class PyTorchTrialContext(TrialSettings):
+class PyTorchTrialContext(TrialSettings, TrialContextStubs):
     """Get one from `pytorch.init`."""
 
     def __init__(
@@ -116,7 +115,7 @@ class PyTorchTrialContext(TrialSettings):
         self._epoch_len: int | None = None  # private in Determined too, yet its examples read it
         self._batch: CurrentBatch | None = None
         info = get_cluster_info()
-        self._initial_batch = info.trial._steps_completed if info else 0
+        self._initial_batch = info.trial.steps_completed if info else 0
 
     def wrap_model(
         self,
@@ -146,7 +145,7 @@ class PyTorchTrialContext(TrialSettings):
         """The second and third arguments are Horovod's, and have no effect."""
         if average_aggregated_gradients is None:
             info = get_cluster_info()
-            optimizations = info.trial._config["optimizations"] if info else {}
+            optimizations = info.trial.config["optimizations"] if info else {}
             average_aggregated_gradients = optimizations.get("average_aggregated_gradients", True)
         self._averages[id(optimizer)] = average_aggregated_gradients
         return self._replica.add_optimizer(optimizer)
@@ -326,23 +325,6 @@ class PyTorchTrialContext(TrialSettings):
         folder = str(self.get_tensorboard_path() or "runs")
         kwargs.setdefault("on_trace_ready", torch.profiler.tensorboard_trace_handler(folder))
         self._profiler = torch.profiler.profile(*args, **kwargs)
-
-    def configure_apex_amp(
-        self,
-        models: Any,
-        optimizers: Any,
-        enabled: bool = True,
-        opt_level: str = "O1",
-        *args: Any,
-        **kwargs: Any,
-    ) -> tuple[Any, Any]:
-        """Stands in for Apex with torch's own mixed precision."""
-        notice_once("Apex is not used: on CUDA, configure_apex_amp acts as experimental.use_amp.")
-        if enabled and opt_level != "O0" and self.device.type == "cuda":
-            self._replica.scaler, self._replica.uses_amp = torch.amp.GradScaler("cuda"), True
-            for model in models if isinstance(models, list | tuple) else [models]:
-                autocast_forward(unwrapped(model), self.device, torch.float16)
-        return models, optimizers
 
     def _purge_tensorboard(self) -> None:
         """Make TensorBoard drop the trial's own values for the steps that are trained again."""

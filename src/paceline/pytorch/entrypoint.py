@@ -17,7 +17,7 @@ def main(spec: str) -> None:
     if not (isinstance(trial_class, type) and issubclass(trial_class, pytorch.PyTorchTrial)):
         raise InvalidValue(
             f"{module.__file__} has no PyTorchTrial named {class_name}."
-            f"{did_you_mean(class_name, vars(module).keys() - {class_name})} Mend `entrypoint`."
+            f"{did_you_mean(class_name, vars(module).keys() - {class_name})} Fix `entrypoint`."
         )
     with pytorch.init() as context:
         pytorch.Trainer(trial_class(context), context).fit()

@@ -1,16 +1,11 @@
 """Act when a script leaves a `for` loop over one of our generators, which Python only closes."""
 
 import dis
-import gc
 import inspect
 import sys
 from collections.abc import Callable, Generator, Iterator
 from types import FrameType
 from typing import Any, Generic, NoReturn, TypeVar
-
-from torch.utils.data.dataloader import _BaseDataLoaderIter
-
-from paceline.training.console import notice_once
 
 T = TypeVar("T")
 
@@ -18,7 +13,7 @@ T = TypeVar("T")
 _LEAVING = ("POP_TOP", "POP_ITER", "RETURN_VALUE", "RETURN_CONST")
 
 
-class Iterable(Generic[T]):
+class ForLoop(Generic[T]):
     """Only the `for` loop holds the generator, so `break` closes it even if tqdm holds this."""
 
     def __init__(
@@ -70,24 +65,3 @@ def _is_leaving(frame: FrameType) -> bool:
 
 def _is_ours(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("paceline.")
-
-
-def _notice_counters(is_resumed: bool) -> None:
-    """What counts batches beside `batches` cannot go on where it was, so the user must know."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and str(frame.f_globals.get("__name__")).startswith(("paceline.", "tqdm")):
-        frame = frame.f_back
-    names = frame.f_code.co_names if frame else ()
-    if (counter := next((n for n in ("enumerate", "islice") if n in names), None)) and (
-        "batch_index" not in names
-    ):
-        notice_once(
-            f"after a resume inside an epoch, {counter}(loop.batches(...)) counts from 0 again. "
-            "If training depends on that count, use loop.batch_index."
-        )
-    kinds = {type(each) for each in gc.get_objects()} if is_resumed else ()
-    if (is_resumed and "zip" in names) or any(issubclass(k, _BaseDataLoaderIter) for k in kinds):
-        notice_once(
-            "if a second loader is read beside loop.batches, it has started again, and this resume "
-            "is not exact. Give both as one: loop.batches(zip(a, b))."
-        )

@@ -20,13 +20,13 @@ from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.settings import TrialSettings
 from paceline.pytorch.startup import refusing_to_train
 from paceline.pytorch.trial import PyTorchTrial
+from paceline.store.determined_layout import LOAD_DATA_FILE, METADATA_FILE
 from paceline.store.folder import Folder
 from paceline.training import sharding
 from paceline.training.checkpoint import files, sharded
-from paceline.training.checkpoint.files import LOAD_DATA_FILE
 from paceline.training.checkpoint.portable import thaw
 from paceline.training.checkpoint.resume import locate
-from paceline.training.distributed import DistributedContext
+from paceline.training.distributed import single_rank
 from paceline.training.replica import Replica
 
 M = TypeVar("M", bound=torch.nn.Module)
@@ -41,10 +41,7 @@ class CheckpointLoadContext(PyTorchTrialContext):
     def __init__(
         self, hparams: dict[str, Any] | None = None, exp_conf: dict[str, Any] | None = None
     ) -> None:
-        alone = DistributedContext(
-            rank=0, size=1, local_rank=0, local_size=1, cross_rank=0, cross_size=1
-        )
-        super().__init__(hparams, exp_conf, Replica(alone, torch.device("cpu")))
+        super().__init__(hparams, exp_conf, Replica(single_rank(), torch.device("cpu")))
 
     def wrap_model(self, model: M, **options: Any) -> M:
         sharding.materialize(model)
@@ -87,7 +84,7 @@ def load_trial_from_checkpoint_path(
 
 def _load_data(folder: Folder) -> dict[str, Any]:
     """Up to Determined 0.17.6 it is in metadata.json, whose config's entrypoint names the class."""
-    name = files.LOAD_DATA_FILE if folder.size(files.LOAD_DATA_FILE) else "metadata.json"
+    name = LOAD_DATA_FILE if folder.size(LOAD_DATA_FILE) else METADATA_FILE
     try:
         data = dict(load_json(folder.read(name) or b"{}"))
     except (ValueError, TypeError) as error:

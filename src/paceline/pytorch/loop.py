@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import gc
+import itertools
 import os
 import time
 import weakref
@@ -10,33 +12,33 @@ from typing import Any, TypeVar
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from paceline.common.heartbeat import Phase, own_pulse
 from paceline.core.cluster_info import get_cluster_info
 from paceline.errors import InvalidCall, InvalidValue, UnusedValues, did_you_mean
 from paceline.pytorch import frames
-from paceline.pytorch.frames import _notice_counters
 from paceline.pytorch.loading import describe_trial
+from paceline.pytorch.script_state import ScriptState
 from paceline.pytorch.settings import (
-    DEFAULT_REPORTING_PERIOD,
     TrialSettings,
     checkpoint_to_start_from,
     make_schedule,
 )
 from paceline.pytorch.startup import join_ranks
+from paceline.pytorch.trial import DataLoader
 from paceline.search.space import unused_values
 from paceline.training import random_state
 from paceline.training.batches import batch_to_device, to_device
 from paceline.training.console import notice_once
 from paceline.training.current_run import current_run
 from paceline.training.data.feeds import Feeds
-from paceline.training.data.loader import adopted, draw_as_torch_would
+from paceline.training.data.loader import as_recipe, draw_as_torch_would
 from paceline.training.data.order import Position, Step
 from paceline.training.evaluation import as_metrics, evaluate_batches, reduce_over_ranks, validating
 from paceline.training.metrics import Metrics, to_numpy
 from paceline.training.schedule import Batch, Epoch, TrainUnit, is_due
 from paceline.training.session import Session
-from paceline.training.stateful import Kept
 from paceline.training.vote import Ballot
 
 M = TypeVar("M", bound=torch.nn.Module)
@@ -57,22 +59,20 @@ class Loop:
         smaller_is_better: bool = True,
     ) -> None:
         self._replica = replica = join_ranks()
-        searcher, info = (
-            {"metric": metric, "smaller_is_better": smaller_is_better},
-            get_cluster_info(),
-        )
-        config = dict(info.trial._config) if info else {}
+        info = get_cluster_info()
+        searcher = {"metric": metric, "smaller_is_better": smaller_is_better}
+        config = dict(info.trial.config) if info else {}
         if not config.get("searcher", {}).get("metric"):
             config["searcher"] = {**config.get("searcher", {}), **searcher}
         self._settings = TrialSettings(
-            info.trial._hparams if info else None, config, replica.distributed
+            info.trial.planned_hparams if info else None, config, replica.distributed
         )
         used = config["searcher"]
         if metric and any(used.get(key) != value for key, value in searcher.items()):
             notice_once(f"the config's searcher, not metric={metric!r}, ranks the checkpoints.")
         self.device, self.distributed = replica.device, replica.distributed
         self._period = checkpoint_period
-        self._told = checkpoint_to_start_from(latest_checkpoint)
+        self._requested_checkpoint = checkpoint_to_start_from(latest_checkpoint)
         self._session: Session | None = None
         self._is_open = False
         self._batch_index = 0
@@ -80,8 +80,8 @@ class Loop:
         self._logged: dict[str, Any] | None = None
         self._open_batches: weakref.ref[Generator[Any, None, None]] | None = None
         self._has_failed = self._is_closing = False
-        self._replay: tuple[Any, ...] | None = None
-        """While the top of an epoch runs again after a resume: what to go back to."""
+        self._undo_replay: Callable[[], None] | None = None
+        """Set while the top of an epoch runs a second time, after a resume inside that epoch."""
 
     @property
     def step(self) -> int:
@@ -99,7 +99,7 @@ class Loop:
 
     def epochs(
         self, count: int | None = None, *, steps: int | None = None, keep: Sequence[Any] = ()
-    ) -> frames.Iterable[int]:
+    ) -> frames.ForLoop[int]:
         """The numbers of the epochs that are left, up to `count` epochs or `steps` steps in all.
 
         `keep` lists what a resume needs beside models, optimizers and schedulers: things with a
@@ -111,53 +111,39 @@ class Loop:
         if unused and not any(self.distributed.allgather(own_pulse().has_read_hparams)):
             raise UnusedValues(unused)
         length = Epoch(count) if count is not None else None if steps is None else Batch(steps)
-        schedule = make_schedule(
-            self._settings,
-            length,
-            self._period,
-            None,
-            DEFAULT_REPORTING_PERIOD,
-            "best",
-            False,
-            False,
+        schedule = make_schedule(self._settings, length, self._period)
+        self._script_state = ScriptState(keep, self._replica)
+        session = self._session = Session(
+            self._replica, schedule, self._requested_checkpoint, lambda: self._script_state
         )
-        self._kept = Kept(keep, self._replica)
-        session = self._session = Session(self._replica, schedule, self._told, lambda: self._kept)
-        session.window.fills_gaps, self._told, self._loader = True, None, None
+        session.window.fills_gaps, self._requested_checkpoint, self._loader = True, None, None
         self._replica.stop_requested = self._has_failed = False
-        return frames.Iterable(lambda: self._epochs(session))
+        return frames.ForLoop(lambda: self._epochs(session))
 
-    def batches(self, loader: Any) -> frames.Iterable[Any]:
+    def batches(self, loader: Any) -> frames.ForLoop[Any]:
         """This rank's share of each step that is left in the epoch, on its device."""
         session = self._open_session("batches")
         if session.progress.position.epoch != self._epoch:
             raise InvalidCall("this epoch's batches are used up. Call batches once in each epoch.")
-        self._kept.restore_late_ones(is_mid_epoch=bool(self._replay))
-        is_resumed = bool(self._replay)
-        if not is_resumed:
+        is_resumed = self._undo_replay is not None
+        self._script_state.restore_late_optimizers(is_mid_epoch=is_resumed)
+        if self._undo_replay:
+            self._undo_replay()
+            self._undo_replay = None
+        else:
             draw_as_torch_would(loader)
-        if self._replay:
-            kept, modes, gradients, random = self._replay
-            for parameter, gradient in gradients:
-                parameter.grad = gradient
-            self._kept.go_back(kept)
-            session.state.put_modes(modes)
-            random_state.restore(random, self.device)
-            self._replay = None
         if loader is not self._loader:
             feeds, recipe = self._feeds(loader)
-            self._loader, session.state.feed = loader, feeds.for_training(recipe)
-        assert session.state.feed is not None
-        session.note_data(session.state.feed, checks=is_resumed)
-        session.foresee(session.state.feed)
+            self._loader, session.feed = loader, feeds.for_training(recipe)
+        session.fingerprint_data(checks=is_resumed)
+        session.estimate_total_steps()
 
         def generate() -> Generator[Any, None, None]:
-            _notice_counters(is_resumed)
-            self._open_batches = weakref.ref(batches := self._batches(session))
+            self._open_batches = weakref.ref(batches := self._batches(session, is_resumed))
             return batches
 
-        steps = session.state.feed.steps_until(Position(self._epoch), self._epoch + 1)
-        return frames.Iterable(generate, steps)
+        steps = session.feed.steps_until(Position(self._epoch), self._epoch + 1)
+        return frames.ForLoop(generate, steps)
 
     def stop(self) -> None:
         """Make this epoch the last, with a save at its end. One rank asking is enough."""
@@ -170,7 +156,7 @@ class Loop:
         """In a step, they are averaged over ranks and steps. Elsewhere, rank 0's are recorded."""
         if self._logged is not None:
             self._logged.update(metrics)
-        elif (reporter := self._open_session("log").reporter) and not self._replay:
+        elif (reporter := self._open_session("log").reporter) and not self._undo_replay:
             reporter.training(self.step, to_numpy(metrics), [{}])
 
     def set_batch_weight(self, weight: float | torch.Tensor) -> None:
@@ -186,7 +172,7 @@ class Loop:
         if session:
             session.vote.hold(Ballot(validating=True))  # a rank that is not would wait for ever
         feeds, recipe = self._feeds(loader)
-        models = [*replica.models, *(self._kept.modules if self._session else ())]
+        models = [*replica.models, *(self._script_state.modules if self._session else ())]
         modes = {each: each.training for model in models for each in model.modules()}
         phase = Phase(own_pulse().phase)
 
@@ -201,9 +187,9 @@ class Loop:
             with validating(replica):
                 own = evaluate_batches(replica, data, on_batch, only_one=is_test)
                 metrics = reduce_over_ranks(replica, own or [])
-            if session and not self._replay:
+            if session and not self._undo_replay:
                 session.note_validation(dict(metrics))
-                if (wanted := session.schedule.metric) and wanted not in metrics:
+                if (wanted := session.schedule.objective.metric) and wanted not in metrics:
                     notice_once(
                         f"this validation has no metric '{wanted}', so it marks no checkpoint as "
                         f"the best.{did_you_mean(wanted, metrics)}"
@@ -217,19 +203,19 @@ class Loop:
         }
 
     def _epochs(self, session: Session) -> Generator[int, None, None]:
-        progress, state = session.progress, session.state
+        progress = session.progress
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(own_pulse().beat, Phase.AFTER_FIT)
             cleanup.callback(self._replica.gradients.release)
-            cleanup.enter_context(state.spent.watching())
+            cleanup.enter_context(session.registry.gradients.spent.watching())
             self._draws_alike = self._ranks_draw_alike()
-            self._feed_states = state.begin(session.start, in_train_mode=False)
+            session.load(in_train_mode=False)
             session.open(cleanup, describe_trial(None, self._settings))
             cleanup.callback(register_optimizer_step_pre_hook(self._before_optimizer_step).remove)
             self._is_open = True
             cleanup.callback(setattr, self, "_is_open", False)
             while not (session.is_over or session.must_leave or session.was_stopped):
-                self._epoch = self._kept.epoch = progress.position.epoch
+                self._epoch = self._script_state.epoch = progress.position.epoch
                 self._prepare_top_of_epoch(session)
                 own_pulse().beat(Phase.CALLBACKS)
                 try:
@@ -258,16 +244,25 @@ class Loop:
             random_state.restore(self.distributed.broadcast(random_state.capture()))
 
     def _prepare_top_of_epoch(self, session: Session) -> None:
-        """After a resume inside an epoch, the lines above `batches` draw what they drew before."""
-        state, now = session.state, random_state.capture(self.device)
+        """After a resume inside an epoch, let the lines above `batches` rerun without effect."""
+        registry, random = session.registry, random_state.capture(self.device)
         if not session.progress.position.steps:
-            state.random_at_epoch_start = now
+            registry.random.at_epoch_start = random
             return
         # A zero_grad up there must not wipe the gradients that are being accumulated.
-        pending = filter(state.spent.is_pending, self._replica.gradients.parameters())
+        pending = filter(registry.gradients.spent.is_pending, self._replica.gradients.parameters())
         gradients = [(parameter, copy.deepcopy(parameter.grad)) for parameter in pending]
-        self._replay = self._kept.mark(), state.modes(), gradients, now
-        random_state.restore(state.random_at_epoch_start or now, self.device)
+        remembered, modes = self._script_state.remember(), registry.modes.read()
+
+        def undo() -> None:
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
+            self._script_state.undo_since(remembered)
+            registry.modes.apply(modes)
+            random_state.restore(random, self.device)
+
+        self._undo_replay = undo
+        random_state.restore(registry.random.at_epoch_start or random, self.device)
 
     def _end_epoch(self, session: Session) -> None:
         if batches := self._open_batches and self._open_batches():
@@ -287,17 +282,17 @@ class Loop:
 
     def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._logged is not None:
-            self._kept.notice_step(optimizer)
+            self._script_state.note_step(optimizer)
 
-    def _batches(self, session: Session) -> Generator[Any, None, None]:
-        progress, states, self._feed_states = session.progress, self._feed_states, []
-        assert session.state.feed is not None
+    def _batches(self, session: Session, is_resumed: bool) -> Generator[Any, None, None]:
         own_pulse().beat(Phase.PREPARING)
-        with contextlib.closing(session.state.feed.steps(progress.position, states)) as steps:
+        if is_resumed:
+            _notice_restarted_iterators(self._open_batches and self._open_batches())
+        with session.steps() as steps:
             began = time.monotonic()
             while (step := next(steps)).before.epoch == self._epoch:
                 yield from self._take(session, step, began)
-                is_last = step.closes_epoch or session.is_over or session.early.is_stopped
+                is_last = step.closes_epoch or session.is_over or session.early_stopping.is_stopped
                 if is_last or is_due(session.schedule.reporting_period, self.step, step.after):
                     session.report()
                 if is_last:  # no save before the rest of the epoch's code has run
@@ -320,7 +315,7 @@ class Loop:
                     if self._has_failed:
                         raise  # the step is half done, and the other ranks may not follow
         finally:
-            logged, self._logged = self._logged, None
+            logged, self._logged = self._logged or {}, None
             session.window.add(logged, replica.batch_weight)
         session.count_step(began)
 
@@ -338,7 +333,8 @@ class Loop:
             session.finish()
 
     def _feeds(self, loader: Any) -> tuple[Feeds, Any]:
-        recipe, rows = adopted(loader, self.distributed.size)
+        loader = loader.get_data_loader() if isinstance(loader, DataLoader) else loader
+        recipe, rows = as_recipe(loader, self.distributed.size)
         seed = self._session.progress.seed if self._session else 0
         return Feeds(self._replica, seed, rows, takes_any_iterable=True), recipe
 
@@ -346,3 +342,30 @@ class Loop:
         if self._session is None or not self._is_open:
             raise InvalidCall(f"{method} belongs inside `for epoch in loop.epochs(...)`.")
         return self._session
+
+
+def _notice_restarted_iterators(batches: object) -> None:
+    """Warn of iterators beside `batches`, which cannot go on where they were before a resume."""
+    everything = gc.get_objects()
+    kinds = set(map(type, everything))
+    wrappers = {
+        type(each).__name__
+        for each in everything
+        if type(each) in (enumerate, itertools.islice, zip) and _wraps(each, batches)
+    }
+    for counter in sorted(wrappers - {"zip"}):
+        notice_once(
+            f"after this resume, {counter}(loop.batches(...)) counts from 0 again. If training "
+            "depends on that count, use loop.batch_index."
+        )
+    if "zip" in wrappers or any(issubclass(kind, _BaseDataLoaderIter) for kind in kinds):
+        notice_once(
+            "if a second loader is read beside loop.batches, it has started again, and this resume "
+            "is not exact. Give both as one: loop.batches(zip(a, b))."
+        )
+
+
+def _wraps(wrapper: object, iterator: object) -> bool:
+    held = gc.get_referents(wrapper)
+    held += [member for each in held if type(each) is tuple for member in each]  # zip's
+    return any(each is iterator for each in held)

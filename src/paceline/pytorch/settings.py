@@ -7,6 +7,7 @@ from typing import Any
 from paceline.common.determined import batch_size_problem
 from paceline.core.cluster_info import TrialInfo, get_cluster_info
 from paceline.errors import InvalidCall, InvalidType, InvalidValue, did_you_mean
+from paceline.search.objective import Objective
 from paceline.training.console import notice_once
 from paceline.training.current_run import current_run
 from paceline.training.distributed import DistributedContext
@@ -94,16 +95,16 @@ def make_schedule(
     settings: TrialSettings,
     max_length: TrainUnit | None,
     checkpoint_period: TrainUnit | None,
-    validation_period: TrainUnit | None,
-    reporting_period: TrainUnit | None,
-    checkpoint_policy: str,
-    step_zero_validation: bool,
-    test_mode: bool,
+    validation_period: TrainUnit | None = None,
+    reporting_period: TrainUnit | None = DEFAULT_REPORTING_PERIOD,
+    checkpoint_policy: str = "best",
+    step_zero_validation: bool = False,
+    test_mode: bool = False,
 ) -> Schedule:
     """What the script leaves at its default comes from the config, in a run that has one."""
     run = current_run()
     if info := get_cluster_info():
-        config = info.trial._config
+        config = info.trial.config
         configured = _length(config["searcher"].get("max_length"), settings)
         if max_length and configured and repr(max_length) != repr(configured):
             notice_once(
@@ -119,7 +120,6 @@ def make_schedule(
         step_zero_validation = step_zero_validation or config["perform_initial_validation"]
     _check(max_length, checkpoint_period, validation_period, reporting_period, checkpoint_policy)
     assert max_length is not None
-    searcher = (settings._exp_conf or {}).get("searcher") or {}
     test_mode = test_mode or bool(run and run.plan.test)
     if test_mode or (checkpoint_policy == "best" and info is None):
         checkpoint_policy = "all"
@@ -131,16 +131,15 @@ def make_schedule(
         checkpoint_policy,
         step_zero_validation,
         test_mode,
-        searcher.get("metric"),
-        searcher.get("smaller_is_better", True),
+        Objective.of(settings._exp_conf),
         settings.get_global_batch_size,
     )
 
 
 def checkpoint_to_start_from(given: str | os.PathLike[str] | None) -> str | None:
     """None where a script passes on the run's own newest, which may turn out to be damaged."""
-    told, info = os.fspath(given) if given else None, get_cluster_info()
-    return None if info and told == info.latest_checkpoint else told
+    requested, info = os.fspath(given) if given else None, get_cluster_info()
+    return None if info and requested == info.latest_checkpoint else requested
 
 
 def _check(length: Any, checkpoint: Any, validation: Any, reporting: Any, policy: Any) -> None:

@@ -45,7 +45,7 @@ def init(
         raise InvalidValue(f"aggregation_frequency is {aggregation_frequency!r}. Give 1 or more.")
     replica = join_ranks(distributed)
     if info := get_cluster_info():
-        exp_conf, hparams = info.trial._config, _trial_hparams(hparams, info.trial)
+        exp_conf, hparams = info.trial.config, _trial_hparams(hparams, info.trial)
         own_pulse().has_read_hparams = True
         if aggregation_frequency == 1:
             aggregation_frequency = exp_conf["optimizations"]["aggregation_frequency"]
@@ -77,7 +77,7 @@ def join_ranks(distributed: DistributedContext | None = None) -> Replica:
             "start it with torchrun."
         )
     distributed = distributed or DistributedContext.from_torch_distributed()
-    replica = Replica(distributed, _claim_device(distributed))
+    replica = Replica(distributed, _select_device(distributed))
     replica.is_seeded_by_script = _is_seeded_by_script()
     _settle_seeds(distributed)
     return replica
@@ -99,15 +99,17 @@ def open_context() -> PyTorchTrialContext | None:
 def _trial_hparams(passed: dict[str, Any] | None, trial: TrialInfo) -> dict[str, Any]:
     """The run's values win over those that a script read from a file by itself."""
     if passed is None:
-        return trial._hparams
-    if trial._hparams_were_read:
+        return trial.planned_hparams
+    if trial.hparams_were_read:
         return passed
-    if changed := [k for k, value in trial._hparams.items() if k in passed and passed[k] != value]:
+    if changed := [
+        k for k, value in trial.planned_hparams.items() if k in passed and passed[k] != value
+    ]:
         notice_once(f"using the run's values, not the script's, for {', '.join(changed)}.")
-    return {**passed, **trial._hparams}
+    return {**passed, **trial.planned_hparams}
 
 
-def _claim_device(distributed: DistributedContext) -> torch.device:
+def _select_device(distributed: DistributedContext) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = gpu_for(distributed.local_rank)
@@ -115,7 +117,7 @@ def _claim_device(distributed: DistributedContext) -> torch.device:
     return device
 
 
-def draw_alike() -> None:
+def seed_ranks_alike() -> None:
     """As a script imports us: a `random_split` that it makes next must be the same on all ranks.
 
     Other scripts keep the launcher's seed for each rank, since they may sample rows by it.

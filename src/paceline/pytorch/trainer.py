@@ -1,12 +1,16 @@
 """The Trainer."""
 
 import contextlib
+import inspect
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
+
 from paceline.common.heartbeat import Phase, own_pulse
+from paceline.core.stubs import TrainerStubs
 from paceline.errors import InvalidCall, InvalidExperimentException, InvalidHP, InvalidType
 from paceline.pytorch.callback import Callbacks
 from paceline.pytorch.context import CurrentBatch, PyTorchTrialContext
@@ -16,19 +20,18 @@ from paceline.pytorch.settings import (
     checkpoint_to_start_from,
     make_schedule,
 )
-from paceline.pytorch.trial import PyTorchTrial, check_trial, defines
-from paceline.pytorch.validation import Validation
+from paceline.pytorch.trial import DataLoader, PyTorchTrial, check_trial, defines
 from paceline.training.batches import batch_to_device
-from paceline.training.console import notice_once
 from paceline.training.data.feeds import Feeds
-from paceline.training.data.loader import DataLoader
-from paceline.training.data.order import Feed, Position, Step
-from paceline.training.metrics import TrainingWindow
-from paceline.training.schedule import Progress, Schedule, TrainUnit, is_due
+from paceline.training.data.indexed import IndexedValidation
+from paceline.training.data.order import Position, Step
+from paceline.training.evaluation import as_metrics, evaluate_batches, reduce_over_ranks, validating
+from paceline.training.metrics import Metrics, to_numpy
+from paceline.training.schedule import Schedule, TrainUnit, is_due
 from paceline.training.session import Session
 
 
-class Trainer:
+class Trainer(TrainerStubs):
     def __init__(self, trial: PyTorchTrial, context: PyTorchTrialContext) -> None:
         self._trial, self._context = trial, context
 
@@ -63,11 +66,8 @@ class Trainer:
             step_zero_validation,
             test_mode,
         )
-        told = checkpoint_to_start_from(latest_checkpoint)
-        Fit(self._trial, self._context, schedule, told).run()
-
-    def configure_profiler(self, *args: Any, **kwargs: Any) -> None:
-        notice_once("system metrics are not collected. context.set_profiler runs torch's profiler.")
+        requested = checkpoint_to_start_from(latest_checkpoint)
+        Fit(self._trial, self._context, schedule, requested).run()
 
     def _check_parts(self) -> None:
         check_trial(self._trial)
@@ -90,11 +90,13 @@ class Fit:
         trial: PyTorchTrial,
         context: PyTorchTrialContext,
         schedule: Schedule,
-        told_checkpoint: str | None,
+        requested_checkpoint: str | None,
     ) -> None:
         self._trial, self._context, self._schedule = trial, context, schedule
         self._replica = context._replica
-        self._session = Session(self._replica, schedule, told_checkpoint, self._build_callbacks)
+        self._session = Session(
+            self._replica, schedule, requested_checkpoint, self._build_callbacks
+        )
         self._progress = self._session.progress
 
     def run(self) -> None:
@@ -119,12 +121,8 @@ class Fit:
         return self._callbacks
 
     def _prepare(self, cleanup: contextlib.ExitStack) -> None:
-        trial, context, progress, session = (
-            self._trial,
-            self._context,
-            self._progress,
-            self._session,
-        )
+        trial, context = self._trial, self._context
+        progress, session = self._progress, self._session
         context._initial_batch = progress.step
         context._purge_tensorboard()
         self._replica.reducers.shared = [trial, context, *context.models, *context.optimizers]
@@ -136,16 +134,19 @@ class Fit:
         feeds = Feeds(
             self._replica, progress.seed, context._global_batch_size, count_rows=count_rows
         )
-        self._feed = session.state.feed = feeds.for_training(training)
+        session.feed = feeds.for_training(training)
         self._validation = Validation(
             trial, context, feeds, validation, self._callbacks, self._schedule.test_mode
         )
-        self._feed_states = session.state.begin(session.start, in_train_mode=True)
-        context._epoch_len = self._feed.steps_until(Position(), 1)
-        session.note_data(self._feed, checks=True)
-        announce_resumed(context, progress)
+        session.load(in_train_mode=True)
+        context._epoch_len = session.feed.steps_until(Position(), 1)
+        session.fingerprint_data(checks=True)
+        if progress.step:  # a resume may begin with a validation, which can ask about this
+            steps, epoch = progress.position.steps, progress.position.epoch
+            ended = steps == 0
+            context._batch = CurrentBatch(progress.step - 1, epoch - ended, steps == 1, ended)
         session.open(cleanup, describe_trial(trial, context))
-        session.foresee(self._feed)
+        session.estimate_total_steps()
 
     def _loader(self, purpose: str) -> Any:
         builder = f"build_{purpose}_data_loader"
@@ -164,15 +165,18 @@ class Fit:
 
     def _train(self) -> None:
         progress, schedule, session = self._progress, self._schedule, self._session
-        if schedule.max_length.value == 0 or session.early.is_stopped or session.was_stopped:
+        if (
+            schedule.max_length.value == 0
+            or session.early_stopping.is_stopped
+            or session.was_stopped
+        ):
             return
         if schedule.step_zero_validation and progress.step == 0 and progress.validated_at is None:
             self._validate()
         if progress.validation_due:
             self._finish_boundary()
 
-        steps = self._feed.steps(progress.position, self._feed_states)
-        with contextlib.closing(steps):
+        with session.steps() as steps:
             own_pulse().beat(Phase.PREPARING)
             while not session.is_over and not session.must_leave:
                 began = time.monotonic()
@@ -183,23 +187,65 @@ class Fit:
             self._validate()
 
     def _take(self, step: Step, began: float) -> None:
-        progress, pulse = self._progress, own_pulse()
-        patient = pulse.phase == Phase.PREPARING
-        announce(self._context, step, progress.step)
+        progress, heartbeat = self._progress, own_pulse()
+        is_preparing = heartbeat.phase == Phase.PREPARING
+        epoch = step.before.epoch
+        self._context._batch = CurrentBatch(
+            progress.step, epoch, step.opens_epoch, step.closes_epoch
+        )
         if step.opens_epoch:
             progress.position = step.before
-            self._session.note_data(self._feed, checks=False)
-            self._callbacks.start_epoch(step.before.epoch)
-        pulse.beat(Phase.PREPARING if patient else Phase.TRAINING)
-        train_step(self._trial, self._context, self._feed, step, progress, self._session.window)
+            self._session.fingerprint_data(checks=False)
+            self._callbacks.start_epoch(epoch)
+        heartbeat.beat(Phase.PREPARING if is_preparing else Phase.TRAINING)
+        self._train_batch(step)
         self._session.count_step(began)
         if step.closes_epoch:
-            self._callbacks.call("on_training_epoch_end", step.before.epoch)
+            self._callbacks.call("on_training_epoch_end", epoch)
+
+    def _train_batch(self, step: Step) -> None:
+        context, replica, progress = self._context, self._replica, self._progress
+        index, epoch = progress.step, step.before.epoch
+        ends_window = (index + 1) % replica.aggregation_frequency == 0
+        moves_batches = context.experimental._moves_batches
+        batch = batch_to_device(step.batch, context.device) if moves_batches else step.batch
+        with (
+            replica.weighted(step, ends_window),
+            contextlib.nullcontext() if step.rows else replica.reducers.suspended(),
+        ):
+            result = self._trial.train_batch(batch=batch, epoch_idx=epoch, batch_idx=index)
+        self._session.window.add(_training_metrics(result), replica.batch_weight)
+        replica.reducers.saw_rows |= step.rows > 0
+        if context._scaler_has_stepped:
+            replica.scaler.update()
+            context._scaler_has_stepped = False
+        if ends_window and context.lr_schedulers:
+            size = replica.aggregation_frequency
+            epochs = self._epochs_to_schedule(step, size)
+            for scheduler in context.lr_schedulers:
+                scheduler._advance(range(index + 1 - size, index + 1), epochs)
+        if ends_window:
+            progress.window_epoch = step.after.epoch
+        if context._profiler is not None:
+            context._profiler.step()
+        progress.step, progress.position = index + 1, step.after
+
+    def _epochs_to_schedule(self, step: Step, window_size: int) -> range:
+        """The epochs that end with this step or before the next optimizer step."""
+        stop = step.after.epoch
+        while window_size > 1:
+            steps = self._session.feed.steps_until(step.after, stop + 1)
+            if steps is None:  # the end of a stream cannot be foreseen, so it is made up for
+                return range(self._progress.window_epoch, step.after.epoch)
+            if steps >= window_size:
+                break
+            stop += 1
+        return range(step.before.epoch, stop)
 
     def _after_step(self) -> None:
         progress, schedule, session = self._progress, self._schedule, self._session
         at = (progress.step, progress.position)
-        is_rung = session.early.wants_validation()
+        is_rung = session.early_stopping.wants_validation()
         progress.validation_due = is_rung or is_due(schedule.validation_period, *at)
         progress.checkpoint_due = is_due(schedule.checkpoint_period, *at)
         is_due_now = progress.validation_due or progress.checkpoint_due or session.is_over
@@ -243,60 +289,89 @@ class Fit:
         return bool(self._session.agreed.signal)
 
 
-def train_step(
-    trial: PyTorchTrial,
-    context: PyTorchTrialContext,
-    feed: Feed,
-    step: Step,
-    progress: Progress,
-    window: TrainingWindow,
-) -> None:
-    replica, index, epoch = context._replica, progress.step, step.before.epoch
-    ends_window = (index + 1) % replica.aggregation_frequency == 0
-    moves_batches = context.experimental._moves_batches
-    batch = batch_to_device(step.batch, context.device) if moves_batches else step.batch
-    with (
-        replica.weighted(step, ends_window),
-        contextlib.nullcontext() if step.rows else replica.reducers.blind(),
-    ):
-        result = trial.train_batch(batch=batch, epoch_idx=epoch, batch_idx=index)
-    window.add(result, replica.batch_weight)
-    replica.reducers.saw_rows |= step.rows > 0
-    if context._scaler_has_stepped:
-        replica.scaler.update()
-        context._scaler_has_stepped = False
-    if ends_window and context.lr_schedulers:
-        size = replica.aggregation_frequency
-        epochs = _epochs_to_schedule(feed, step, progress, size)
-        for scheduler in context.lr_schedulers:
-            scheduler._advance(range(index + 1 - size, index + 1), epochs)
-    if ends_window:
-        progress.window_epoch = step.after.epoch
-    if context._profiler is not None:
-        context._profiler.step()
-    progress.step, progress.position = index + 1, step.after
+class Validation:
+    """A trial's validation, with its callbacks and reducers."""
+
+    def __init__(
+        self,
+        trial: PyTorchTrial,
+        context: PyTorchTrialContext,
+        feeds: Feeds,
+        loader: Any,
+        callbacks: Callbacks,
+        test_mode: bool,
+    ) -> None:
+        self._trial, self._context, self._replica = trial, context, feeds.replica
+        self._callbacks, self._test_mode = callbacks, test_mode
+        self._per_batch = defines(trial, "evaluate_batch")
+        self._takes_index = _takes(trial.evaluate_batch, "batch_idx")
+        self._data: Any = loader
+        if self._per_batch:
+            self._data = feeds.for_validation(loader)
+        elif isinstance(loader, DataLoader):
+            self._data = loader.get_data_loader()
+        # A start hook may have swapped the weights, as for an average, until its end hook runs.
+        self._can_be_left = isinstance(self._data, IndexedValidation) and not callbacks.use_any(
+            "on_validation_start", "on_validation_epoch_start"
+        )
+
+    def run(self, must_leave: Callable[[], bool]) -> Metrics | None:
+        """None if it was given up because `must_leave`, which every rank asks after each step."""
+        replica = self._replica
+        replica.reducers.reset()
+        for model in replica.models:
+            model.eval()
+        with validating(replica):
+            self._callbacks.call("on_validation_start")
+            metrics = self._by_batch(must_leave) if self._per_batch else self._at_once()
+            if metrics is not None:
+                metrics.update(to_numpy(replica.reducers.reduce(training=False)))
+                self._callbacks.call("on_validation_end", metrics)
+            return metrics
+
+    def _by_batch(self, must_leave: Callable[[], bool]) -> Metrics | None:
+        self._callbacks.call("on_validation_epoch_start")
+        own = evaluate_batches(
+            self._replica,
+            self._data,
+            self._evaluate,
+            self._test_mode,
+            lambda: self._can_be_left and must_leave(),
+        )
+        if own is None:
+            return None
+        self._callbacks.call("on_validation_epoch_end", [batch.metrics for batch in own])
+        return reduce_over_ranks(self._replica, own, self._trial.evaluation_reducer())
+
+    def _evaluate(self, batch: Any, index: int) -> Metrics:
+        context, named = self._context, {"batch_idx": index} if self._takes_index else {}
+        moved = context.to_device(batch) if context.experimental._moves_batches else batch
+        return as_metrics(self._trial.evaluate_batch(batch=moved, **named), "evaluate_batch")
+
+    def _at_once(self) -> Metrics:
+        own_pulse().beat(Phase.VALIDATING)
+        replica = self._replica
+        metrics: Metrics = {}
+        if replica.distributed.rank == 0:
+            replica.reducers.saw_rows = True
+            result = self._trial.evaluate_full_dataset(data_loader=self._data)
+            metrics = as_metrics(result, "evaluate_full_dataset")
+        elif replica.gradients.sharded:  # the chief's forward passes need this rank's part
+            with replica.reducers.suspended():
+                self._trial.evaluate_full_dataset(data_loader=self._data)
+        return replica.distributed.broadcast(metrics)
 
 
-def announce(context: PyTorchTrialContext, step: Step, index: int) -> None:
-    context._batch = CurrentBatch(index, step.before.epoch, step.opens_epoch, step.closes_epoch)
+def _takes(method: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(method).parameters
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def announce_resumed(context: PyTorchTrialContext, progress: Progress) -> None:
-    """A resume may begin with a validation, which can ask about the latest batch."""
-    position, closed_epoch = progress.position, progress.position.steps == 0
-    if progress.step:
-        epoch = position.epoch - closed_epoch
-        context._batch = CurrentBatch(progress.step - 1, epoch, position.steps == 1, closed_epoch)
-
-
-def _epochs_to_schedule(feed: Feed, step: Step, progress: Progress, window_size: int) -> range:
-    """The epochs that end with this step or before the next optimizer step."""
-    stop = step.after.epoch
-    while window_size > 1:
-        steps = feed.steps_until(step.after, stop + 1)
-        if steps is None:  # the end of a stream cannot be foreseen, so it is made up for
-            return range(progress.window_epoch, step.after.epoch)
-        if steps >= window_size:
-            break
-        stop += 1
-    return range(step.before.epoch, stop)
+def _training_metrics(result: Any) -> Mapping[str, Any]:
+    metrics = {"loss": result} if isinstance(result, torch.Tensor) else result
+    if not isinstance(metrics, Mapping):
+        raise InvalidCall(
+            f"train_batch returned {type(result).__name__}. Return the loss tensor, or a dict "
+            "of metrics such as {'loss': loss}."
+        )
+    return metrics

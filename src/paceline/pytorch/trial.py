@@ -1,15 +1,45 @@
-"""The class that users fill in."""
+"""The class that users fill in, and the loader that it returns."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from paceline.common import determined
-from paceline.errors import InvalidExperimentException, InvalidType
+from paceline.errors import InvalidExperimentException, InvalidType, InvalidValue
+from paceline.pytorch import samplers
 from paceline.pytorch.callback import PyTorchCallback
 from paceline.training.batches import data_length
+from paceline.training.data.loader import Recipe
 from paceline.training.reducers import Reducer
 
 if TYPE_CHECKING:
     from paceline.pytorch.context import PyTorchTrialContext
+
+
+class DataLoader(Recipe):
+    """Takes the arguments of torch's DataLoader. `batch_size` is per rank.
+
+    There is no need to shard or repeat the data. Iterating over it gives one unsharded pass.
+    """
+
+    def __len__(self) -> int:
+        return len(self.unsharded)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.unsharded)
+
+    def get_data_loader(
+        self, repeat: bool = False, skip: int = 0, num_replicas: int = 1, rank: int = 0
+    ) -> "torch.utils.data.DataLoader[Any]":
+        """A torch loader that deals whole batches round-robin, for use outside the Trainer."""
+        if not repeat and not skip and num_replicas == 1:
+            return self.unsharded
+        if self.is_iterable:
+            raise InvalidValue("an iterable dataset cannot be repeated, skipped or sharded here.")
+        batches = samplers.RepeatBatchSampler(self.batch_sampler) if repeat else self.batch_sampler
+        batches = samplers.DistributedBatchSampler(batches, num_replicas, rank)
+        return self.build(batch_sampler=samplers.SkipBatchSampler(batches, skip))
 
 
 class PyTorchTrial:

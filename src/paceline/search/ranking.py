@@ -9,6 +9,7 @@ from typing import Any
 
 from paceline.errors import PacelineError
 from paceline.job.plan import STORAGE_KEY_VARIABLES, Plan
+from paceline.search.objective import Objective
 from paceline.search.space import varied
 from paceline.store.checkpoints import CheckpointManifest, best_first
 from paceline.store.copying import copy_folder
@@ -57,7 +58,7 @@ def ranking(search: RunFolder) -> list[Standing]:
 
 def _sign(plan: Plan) -> int:
     assert plan.experiment is not None
-    return 1 if plan.experiment.config["searcher"]["smaller_is_better"] else -1
+    return Objective.of(plan.experiment.config).sign
 
 
 def settle_checkpoints(plan: Plan, trials: Sequence[RunFolder], say: Callable[[str], None]) -> None:

@@ -3,7 +3,7 @@
 import os
 import sys
 
-_said: set[str] = set()
+_shown: set[str] = set()
 
 
 def notice(text: str) -> None:
@@ -12,6 +12,6 @@ def notice(text: str) -> None:
 
 
 def notice_once(text: str) -> None:
-    if text not in _said:
-        _said.add(text)
+    if text not in _shown:
+        _shown.add(text)
         notice(text)

@@ -28,11 +28,6 @@ class CurrentRun:
     files: RunFolder
     plan: Plan
 
-    @property
-    def trial_id(self) -> int:
-        """As Determined's checkpoints record it. Only a run from a config has one."""
-        return self.plan.number if self.plan.experiment else 0
-
     def writable(self, folder: Folder) -> Path:
         """A folder of the run as a path. For an object store, the pod's mirror of it."""
         return Path(
@@ -70,7 +65,7 @@ def current_run() -> CurrentRun | None:
     return CurrentRun(files, files.plan())
 
 
-def claim_training(models: object = None) -> int:
+def register_training(models: object = None) -> int:
     """On the chief: the number of the calling training. `models` tells stages apart."""
     if (run := current_run()) is None:
         return 0

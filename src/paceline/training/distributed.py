@@ -6,10 +6,11 @@ import functools
 import os
 import struct
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from paceline.errors import InvalidValue
-from paceline.training.cpu.pipes import Neighbours
+from paceline.errors import InvalidValue, PacelineError
+from paceline.training.cpu.pipes import Pipes
 
 if TYPE_CHECKING:
     import mmap
@@ -20,9 +21,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Ranks wait here while the chief validates or saves alone. The launcher watches for hangs.
-_PATIENCE = datetime.timedelta(hours=24)
+_TIMEOUT = datetime.timedelta(hours=24)
 _SECONDS_FOR_THREADS_TO_LET_GO = 0.02
-_OF_A_THREAD = range(0)
+_THREAD_GROUP = range(0)
 _MOST_BYTES_AT_ONCE = 2**30
 
 
@@ -52,16 +53,18 @@ class DistributedContext:
     @classmethod
     def from_torch_distributed(cls, chief_ip: str | None = None) -> "DistributedContext":
         """Read the variables that torchrun and `paceline run` set. Without them: one rank."""
-        rank, size = _variable("RANK", 0), _variable("WORLD_SIZE", 1)
-        local_size = _variable("LOCAL_WORLD_SIZE", size if "LOCAL_RANK" in os.environ else 1)
-        local_rank = _variable("LOCAL_RANK", 0)
+        rank, size = _int_from_environment("RANK", 0), _int_from_environment("WORLD_SIZE", 1)
+        local_size = _int_from_environment(
+            "LOCAL_WORLD_SIZE", size if "LOCAL_RANK" in os.environ else 1
+        )
+        local_rank = _int_from_environment("LOCAL_RANK", 0)
         return cls(
             rank=rank,
             size=size,
             local_rank=local_rank,
             local_size=local_size,
-            cross_rank=_variable("GROUP_RANK", rank // local_size),
-            cross_size=_variable("GROUP_WORLD_SIZE", -(-size // local_size)),
+            cross_rank=_int_from_environment("GROUP_RANK", rank // local_size),
+            cross_size=_int_from_environment("GROUP_WORLD_SIZE", -(-size // local_size)),
         )
 
     def get_rank(self) -> int:
@@ -81,28 +84,28 @@ class DistributedContext:
         return self._gather(stuff, range(self.size))
 
     def gather_local(self, stuff: T) -> list[T] | None:
-        return self._gather(stuff, self._node)
+        return self._gather(stuff, self.node_ranks)
 
     def allgather(self, stuff: T) -> list[T]:
         return self._allgather(stuff, range(self.size))
 
     def allgather_local(self, stuff: T) -> list[T]:
-        return self._allgather(stuff, self._node)
+        return self._allgather(stuff, self.node_ranks)
 
     def broadcast(self, stuff: T) -> T:
         """The chief's value, on every rank."""
         return self._broadcast(stuff, range(self.size))
 
     def broadcast_local(self, stuff: T = None) -> T:  # type: ignore[assignment]
-        return self._broadcast(stuff, self._node)
+        return self._broadcast(stuff, self.node_ranks)
 
-    def _exchange(self, numbers: list[float]) -> list[list[float]]:
+    def allgather_numbers(self, numbers: list[float]) -> list[list[float]]:
         """As `allgather`, in one round and without pickling: cheap enough for every step."""
         if self.size == 1:
             return [numbers]
-        if self._neighbours:
+        if self._pipes:
             layout = f"{len(numbers)}d"
-            messages = self._neighbours.exchange(struct.pack(layout, *numbers))
+            messages = self._pipes.exchange(struct.pack(layout, *numbers))
             return [list(struct.unpack(layout, message)) for message in messages]
         import torch
 
@@ -112,7 +115,7 @@ class DistributedContext:
         self._last_exchange = [own, *rows]
         return [row.tolist() for row in rows]
 
-    def _broadcast_bytes(self, buffer: "mmap.mmap") -> None:
+    def broadcast_bytes(self, buffer: "mmap.mmap") -> None:
         """The chief's bytes overwrite those of every other rank."""
         import torch
 
@@ -120,32 +123,30 @@ class DistributedContext:
             torch.distributed.broadcast(piece, src=0, group=self._group(range(self.size)))
 
     @functools.cached_property
-    def _neighbours(self) -> Neighbours | None:
-        return self._meet_neighbours(_PATIENCE)
+    def _pipes(self) -> Pipes | None:
+        return self.connect_pipes(_TIMEOUT)
 
-    def _meet_neighbours(
-        self, patience: datetime.timedelta, shared_bytes: int = 0
-    ) -> Neighbours | None:
+    def connect_pipes(self, timeout: datetime.timedelta, shared_bytes: int = 0) -> Pipes | None:
         """A collective. Nodes use the network even on one machine, as they would on a cluster."""
         if self.cross_size > 1:
             return None
-        return Neighbours.meet(self.allgather, self.rank, patience, shared_bytes)
+        return Pipes.connect(self.allgather, self.rank, timeout, shared_bytes)
 
-    def _group_for(self, tensor: "Tensor") -> "ProcessGroup | None":
+    def group_for(self, tensor: "Tensor") -> "ProcessGroup | None":
         """A default group that the script has made may have no backend for the CPU."""
         return self._group(range(self.size)) if tensor.is_cpu else None
 
-    def _group_for_a_thread(self) -> "ProcessGroup":
+    def group_for_thread(self) -> "ProcessGroup":
         """A collective. A group's calls must come in one order, so a thread needs its own."""
         import torch.distributed as dist
 
         self._group(range(self.size))
-        if _OF_A_THREAD not in self._groups:
-            self._groups[_OF_A_THREAD] = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        return self._groups[_OF_A_THREAD]
+        if _THREAD_GROUP not in self._groups:
+            self._groups[_THREAD_GROUP] = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        return self._groups[_THREAD_GROUP]
 
     @property
-    def _node(self) -> range:
+    def node_ranks(self) -> range:
         first = self.rank - self.local_rank
         return range(first, first + self.local_size)
 
@@ -186,10 +187,10 @@ class DistributedContext:
             process_group.join(self.rank, self.size, self.local_rank)
             # torch wants every rank to make every group, in the same order.
             everyone = range(self.size)
-            self._groups[everyone] = dist.new_group(backend="gloo", timeout=_PATIENCE)
-            nodes = set(self.allgather(self._node)) - {everyone}
+            self._groups[everyone] = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+            nodes = set(self.allgather(self.node_ranks)) - {everyone}
             for node in sorted((node for node in nodes if len(node) > 1), key=min):
-                self._groups[node] = dist.new_group(list(node), _PATIENCE, "gloo")
+                self._groups[node] = dist.new_group(list(node), _TIMEOUT, "gloo")
             atexit.register(self._release_groups)
         return self._groups[ranks]
 
@@ -203,10 +204,30 @@ class DistributedContext:
         self._groups.clear()
 
 
-def _variable(name: str, default: int) -> int:
+def _int_from_environment(name: str, default: int) -> int:
     text = os.environ.get(name, "").strip()
     if text and not text.isdecimal():
         raise InvalidValue(
-            f"the variable {name} is '{text}'. Set it to a whole number, or unset it."
+            f"the environment variable {name} is '{text}'. Set it to a whole number, or unset it."
         )
     return int(text) if text else default
+
+
+def by_chief(distributed: DistributedContext, decide: Callable[[], T]) -> T:
+    """A collective. Every rank gets the chief's answer, or raises its error."""
+    answer: Any = None
+    if distributed.rank == 0:
+        try:
+            answer = decide()
+        except PacelineError as error:
+            answer = error
+    answer = distributed.broadcast(answer)
+    if isinstance(answer, PacelineError):
+        raise answer
+    return answer  # type: ignore[no-any-return]
+
+
+def single_rank() -> DistributedContext:
+    return DistributedContext(
+        rank=0, size=1, local_rank=0, local_size=1, cross_rank=0, cross_size=1
+    )

@@ -22,7 +22,11 @@ def validating(replica: Replica) -> Iterator[None]:
     """The block leaves training's gradients, random state and batch weight as they were."""
     weight, replica.is_validating = replica.batch_weight, True
     try:
-        with torch.no_grad(), random_state.forked(replica.device), replica.gradients.apart():
+        with (
+            torch.no_grad(),
+            random_state.forked(replica.device),
+            replica.gradients.unsynchronized(),
+        ):
             yield
     finally:
         replica.batch_weight, replica.is_validating = weight, False
@@ -45,7 +49,7 @@ def evaluate_batches(
             replica.batch_weight, replica.reducers.saw_rows = rows, True
             own.append(Weighted(evaluate(batch, len(own)), replica.batch_weight))
         elif is_sharded:
-            with replica.reducers.blind():
+            with replica.reducers.suspended():
                 evaluate(batch, len(own))
         own_pulse().beat(Phase.VALIDATING)
         if must_leave():
@@ -80,7 +84,7 @@ def in_lockstep(
     own, filler = iter(batches), list[Any]()
     while True:
         batch, rows = next(own, (None, 0))
-        all_rows = [count for (count,) in distributed._exchange([rows])]
+        all_rows = [count for (count,) in distributed.allgather_numbers([rows])]
         if not any(all_rows):
             return
         if not all(all_rows) and not filler:

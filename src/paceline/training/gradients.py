@@ -61,7 +61,7 @@ class Gradients:
     @property
     def are_unsynced(self) -> bool:
         """Whether the last backward pass has left each rank with gradients of its own."""
-        return not all(model._synced for model in self._parallel_models)
+        return not all(model._synced for model in self.parallel_models)
 
     def add_sharded(self, model: torch.nn.Module) -> None:
         """Before it is sharded."""
@@ -80,7 +80,7 @@ class Gradients:
     @contextlib.contextmanager
     def step(self, share: float, ends_window: bool) -> Iterator[None]:
         """Around `train_batch`. `share` is this rank's fraction of the step's rows."""
-        for model in self._parallel_models:
+        for model in self.parallel_models:
             # A static graph learns itself from a first backward pass, which must be reduced.
             model.require_backward_grad_sync = ends_window or model.static_graph
             model._synced = model._was_called = False
@@ -92,25 +92,25 @@ class Gradients:
             yield
         finally:
             self._weight, self._ends_window = 1.0, None
-            for model in self._parallel_models:
+            for model in self.parallel_models:
                 model.require_backward_grad_sync = True
         if self._may_bypass and ends_window and not self._bypassed:
             self._may_bypass = False
             self._stop_watching()
-        for model in self._parallel_models:
+        for model in self.parallel_models:
             model.share_buffers()
         for sharded in self.sharded:
             share_buffers(sharded)
 
     @contextlib.contextmanager
-    def apart(self) -> Iterator[None]:
+    def unsynchronized(self) -> Iterator[None]:
         """In the block, a forward pass involves no other rank."""
-        for model in self._parallel_models:
+        for model in self.parallel_models:
             model._in_step = False
         try:
             yield
         finally:
-            for model in self._parallel_models:
+            for model in self.parallel_models:
                 model._in_step = True
 
     def weigh(self, share: float) -> None:
@@ -131,7 +131,7 @@ class Gradients:
 
     def _watch_unreduced(self) -> None:
         """So that a script may clip or read, right after `backward`, what DDP does not average."""
-        reduced = [model._reduced for model in self._parallel_models]
+        reduced = [model._reduced for model in self.parallel_models]
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         self._unreduced = [
             p for p in trained if not any(p in each for each in reduced) and not is_sharded(p)
@@ -140,7 +140,7 @@ class Gradients:
         for parameter in trained if self._unreduced or self._may_bypass else ():
             if parameter not in self._watched and not is_sharded(parameter):
                 node = get_gradient_edge(parameter).node
-                owners = [model for model in self._parallel_models if parameter in model._reduced]
+                owners = [model for model in self.parallel_models if parameter in model._reduced]
                 hook = functools.partial(self._queue_averaging, owners)
                 self._watched[parameter] = node, node.register_prehook(hook)
 
@@ -186,7 +186,7 @@ class Gradients:
         if not isinstance(loss, torch.Tensor | float):
             return loss
         own = float(torch.as_tensor(loss, dtype=torch.float64).detach()) if self._weight else 0.0
-        total = sum(part for (part,) in self._distributed._exchange([own * self._weight]))
+        total = sum(part for (part,) in self._distributed.allgather_numbers([own * self._weight]))
         mean = total / self._ranks
         return torch.full_like(loss, mean) if isinstance(loss, torch.Tensor) else mean
 
@@ -203,8 +203,8 @@ class Gradients:
         """Of parameters outside models, unfrozen late, or reached past a model's `forward`."""
         if self._ranks == 1:
             return False
-        seen = {p for model in self._parallel_models if model._synced for p in model._reduced}
-        seen.update(p for model in self._parallel_models for p in model._ignored)
+        seen = {p for model in self.parallel_models if model._synced for p in model._reduced}
+        seen.update(p for model in self.parallel_models for p in model._ignored)
         missed = [p for p in parameters if p.requires_grad and p not in seen and not is_sharded(p)]
         is_done = all(p in self._averaged and self._averaged[p] == _stamp(p) for p in missed)
         if not missed or (is_done and not is_due):
@@ -227,7 +227,7 @@ class Gradients:
         self._watched.clear()
 
     @property
-    def _parallel_models(self) -> list[ParallelModel]:
+    def parallel_models(self) -> list[ParallelModel]:
         return [model for model in self._models if isinstance(model, ParallelModel)]
 
     def _weighted(self, gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:

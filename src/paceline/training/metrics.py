@@ -38,13 +38,7 @@ class TrainingWindow:
     def __bool__(self) -> bool:
         return bool(self._own or self.settled)
 
-    def add(self, result: Any, weight: float) -> None:
-        metrics = {"loss": result} if isinstance(result, torch.Tensor) else result
-        if not isinstance(metrics, Mapping):
-            raise InvalidCall(
-                f"train_batch returned {type(result).__name__}. Return the loss tensor, or a dict "
-                "of metrics such as {'loss': loss}."
-            )
+    def add(self, metrics: Mapping[str, Any], weight: float) -> None:
         self._own.append(Weighted({name: _copied(v) for name, v in metrics.items()}, weight))
 
     def state(self) -> tuple[list[Metrics], Sequence[tuple[Metrics, float]]]:

@@ -160,7 +160,7 @@ def average_gradients(parameters: list[torch.Tensor], distributed: DistributedCo
     """For gradients that DDP has not seen. A rank that lacks one counts as zero."""
     has_gradient = [parameter.grad is not None for parameter in parameters]
     present = torch.tensor(has_gradient, dtype=torch.int32, device="cpu")
-    dist.all_reduce(present, group=distributed._group_for(present))
+    dist.all_reduce(present, group=distributed.group_for(present))
     gradients = []
     for parameter, count in zip(parameters, present.tolist(), strict=True):
         if count and parameter.grad is None:
@@ -169,10 +169,10 @@ def average_gradients(parameters: list[torch.Tensor], distributed: DistributedCo
             gradients.append(parameter.grad)
     for gradient in gradients:
         if gradient.is_sparse:
-            dist.all_reduce(gradient.div_(distributed.size), group=distributed._group_for(gradient))
+            dist.all_reduce(gradient.div_(distributed.size), group=distributed.group_for(gradient))
     for dense in _by_type(gradient for gradient in gradients if not gradient.is_sparse):
         flat = _flatten(dense).div_(distributed.size)
-        dist.all_reduce(flat, group=distributed._group_for(flat))
+        dist.all_reduce(flat, group=distributed.group_for(flat))
         _unflatten(flat, dense)
 
 

@@ -17,17 +17,15 @@ from paceline.job.plan import patience_for
 from paceline.training.console import notice_once
 from paceline.training.current_run import current_run
 
-NO_TIMEOUT = datetime.timedelta(hours=24)
-
 
 def collective_timeout() -> datetime.timedelta:
     """Longer than the launcher's watch, which can tell who is to blame. A timeout cannot."""
     if (run := current_run()) is None:
         return default_pg_timeout
     if not run.plan.hang_timeout:
-        return NO_TIMEOUT
-    patience = datetime.timedelta(seconds=patience_for(run.plan.hang_timeout))
-    return max(default_pg_timeout, 2 * patience)
+        return datetime.timedelta(hours=24)
+    watchdog = datetime.timedelta(seconds=patience_for(run.plan.hang_timeout))
+    return max(default_pg_timeout, 2 * watchdog)
 
 
 def gpu_for(local_rank: int) -> torch.device:

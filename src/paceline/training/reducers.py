@@ -105,7 +105,7 @@ class WrappedReducers:
         return metrics
 
     @contextlib.contextmanager
-    def blind(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """What the trial feeds its reducers in the block is forgotten."""
         memo: dict[int, Any] = {id(part): part for part in self.shared}
         before = [{k: _copied(v, memo) for k, v in vars(w.reducer).items()} for w in self.all]

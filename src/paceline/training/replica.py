@@ -1,12 +1,9 @@
 """One rank's copy of what is trained: its models and optimizers, on its device."""
 
 import contextlib
-import ctypes
 import functools
 import math
-import os
-import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -17,15 +14,11 @@ from paceline.training import sharding
 from paceline.training.data.order import Step
 from paceline.training.distributed import DistributedContext
 from paceline.training.gradients import Gradients
-from paceline.training.parallel import ParallelModel, as_if_parallel
+from paceline.training.parallel import ParallelModel, as_if_parallel, unwrapped
 from paceline.training.reducers import WrappedReducers
 
 M = TypeVar("M", bound=torch.nn.Module)
 Opt = TypeVar("Opt", bound=torch.optim.Optimizer)
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_KEPT_BLOCK = 64 * 2**20  # larger ones would leave holes that raise the peak
-_MOST_KEPT_BYTES = 512 * 2**20
 
 
 class Replica:
@@ -71,6 +64,13 @@ class Replica:
             optimizer.register_step_pre_hook(self.gradients.as_optimizer_hook)
         return optimizer
 
+    def use_float16(self, models: Iterable[torch.nn.Module]) -> None:
+        """Switch models that are already wrapped to float16 with loss scaling, on CUDA."""
+        if self.device.type == "cuda":
+            self.scaler, self.uses_amp = torch.amp.GradScaler("cuda"), True
+            for model in models:
+                _autocast_forward(unwrapped(model), self.device, torch.float16)
+
     def weighted(self, step: Step, ends_window: bool) -> contextlib.AbstractContextManager[None]:
         """In the block, this rank's gradients count by its share of the step's rows."""
         self.batch_weight, self.has_rows = step.rows, step.rows > 0
@@ -85,7 +85,7 @@ class Replica:
             self.batch_weight = weight
             return
         self.batch_weight = weight if self.has_rows else 0.0
-        total = sum(own for (own,) in self.distributed._exchange([self.batch_weight]))
+        total = sum(own for (own,) in self.distributed.allgather_numbers([self.batch_weight]))
         self.gradients.weigh(self.batch_weight / total if total else 0.0)
 
     def _prepared(
@@ -112,9 +112,9 @@ class Replica:
         device, ranks = self.device, self.distributed.size
         units = sharding.units_of(model, shard) if shard else []
         if precision:
-            autocast_forward(model, device, torch.bfloat16)
+            _autocast_forward(model, device, torch.bfloat16)
         elif self.uses_amp and device.type == "cuda":
-            autocast_forward(model, device, torch.float16)
+            _autocast_forward(model, device, torch.float16)
         for part in units or [model] if compile is not False else ():
             part.compile(**(compile if isinstance(compile, dict) else {}))
 
@@ -131,7 +131,7 @@ class Replica:
         return model if is_lazy else as_if_parallel(model)
 
 
-def autocast_forward(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+def _autocast_forward(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Run the model's forward in `dtype`, and hand its outputs back as float32."""
     model.forward = functools.update_wrapper(
         functools.partial(_forward_in, device.type, dtype, model.forward), model.forward
@@ -144,15 +144,3 @@ def _forward_in(
     with torch.autocast(device, dtype=dtype):
         outputs = forward(*args, **kwargs)
     return tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == dtype else t, outputs)
-
-
-def keep_freed_memory() -> None:
-    """Unless the user has tuned the allocator. With another allocator, it does nothing."""
-    is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
-    is_tuned |= "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
-    if is_tuned or platform.libc_ver()[0] != "glibc":
-        return
-    mallopt = ctypes.CDLL(None).mallopt
-    if not mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK):
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK // 2)  # the most that an older glibc takes
-    mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_BYTES)

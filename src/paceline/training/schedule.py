@@ -5,14 +5,14 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.errors import InvalidCall, InvalidType, InvalidValue, did_you_mean
-from paceline.search.halving import Rungs
+from paceline.errors import InvalidType, InvalidValue
+from paceline.search.objective import Objective, missing_time_metric, rungs_of
 from paceline.training.console import notice_once
 from paceline.training.current_run import current_run
 from paceline.training.data.order import Position
 from paceline.training.metrics import Metrics, scalar
+from paceline.training.recorder import RecordMark
 from paceline.training.replica import Replica
-from paceline.training.reporting import RecordMark
 
 _COUNTERS = ("batches", "records", "epochs")
 
@@ -91,8 +91,7 @@ class Schedule:
     checkpoint_policy: str
     step_zero_validation: bool
     test_mode: bool
-    metric: str | None
-    smaller_is_better: bool
+    objective: Objective
     rows_in_a_step: Callable[[], int]
     """Asked only by a search that counts records."""
 
@@ -107,20 +106,13 @@ class Schedule:
 
     def score(self, validation: Metrics) -> float | None:
         """Lower is better. None where the run names no metric, or the value is NaN."""
-        if self.metric is None:
+        if self.objective.metric is None:
             return None
-        value = validation.get(self.metric)
+        value = validation.get(self.objective.metric)
         number = scalar(value) if getattr(value, "size", 1) == 1 else None
         if number is None and self.checkpoint_policy == "best":
-            found = f"is {value!r}, not one number" if self.metric in validation else "is missing"
-            raise InvalidCall(
-                f"the validation metric '{self.metric}', which searcher.metric names, {found}."
-                f"{did_you_mean(self.metric, validation.keys() - {self.metric})} "
-                f"The validation gave: {', '.join(validation)}."
-            )
-        if number is None or number != number:
-            return None
-        return number if self.smaller_is_better else -number
+            raise self.objective.unusable(validation)
+        return self.objective.score(number)
 
 
 def is_due(period: TrainUnit | None, step: int, position: Position) -> bool:
@@ -134,21 +126,12 @@ class EarlyStopping:
 
     def __init__(self, replica: Replica, schedule: Schedule, progress: Progress) -> None:
         self._replica, self._schedule, self._progress = replica, schedule, progress
-        run = current_run()
-        self._rungs: Rungs | None = None
-        self._times: list[int] = []
-        self._unit = ""
-        self.is_stopped = False
-        if run and run.plan.trial:
-            own = self._rungs = (
-                Rungs(run.files, run.plan) if replica.distributed.rank == 0 else None
-            )
-            facts = own and (own.times, own.time_metric, own.is_stopped_by(progress.step))
-            self._times, self._unit, self.is_stopped = replica.distributed.broadcast(facts) or (
-                [],
-                "",
-                False,
-            )
+        run, is_chief = current_run(), replica.distributed.rank == 0
+        rungs = self._rungs = rungs_of(run.files, run.plan) if run and is_chief else None
+        known: tuple[list[int], str, bool] = [], "", False
+        if rungs:
+            known = rungs.times, rungs.time_metric, rungs.is_stopped_by(progress.step)
+        self._times, self._unit, self.is_stopped = replica.distributed.broadcast(known)
 
     def wants_validation(self) -> bool:
         step, position = self._progress.step, self._progress.position
@@ -163,15 +146,12 @@ class EarlyStopping:
             return position.steps == 0 and position.epoch in self._times
         return any(self._counted(step - 1) < time <= self._counted(step) for time in self._times)
 
-    def judge(self, metrics: Metrics, score: float | None) -> None:
+    def note_validation(self, metrics: Metrics, score: float | None) -> None:
         if not self._times:
             return
         step, unit, rungs = self._progress.step, self._unit, self._rungs
         if unit not in _COUNTERS and scalar(metrics.get(unit)) is None:
-            raise InvalidCall(
-                f"searcher.time_metric is '{unit}', which the validation does not give as a number."
-                f"{did_you_mean(unit, {*metrics, *_COUNTERS} - {unit})} Return it, or use batches."
-            )
+            raise missing_time_metric(unit, [*metrics, *_COUNTERS])
         if rungs:
             time = self._counted(step) if unit in _COUNTERS else scalar(metrics[unit])
             rungs.enter(time or 0, step, score)

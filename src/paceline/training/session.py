@@ -1,34 +1,43 @@
 """One training, whoever owns its loop: the start, reports, votes, saves and the end."""
 
 import contextlib
+import ctypes
 import dataclasses
+import os
+import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from paceline.common.heartbeat import Phase, own_pulse
 from paceline.errors import InvalidCall
-from paceline.training import replica
-from paceline.training.checkpoint.resume import by_chief, find_start
+from paceline.training.checkpoint.registry import Scope
+from paceline.training.checkpoint.resume import find_start
 from paceline.training.checkpoint.saver import Saver
 from paceline.training.checkpoint.snapshots import Snapshots
 from paceline.training.checkpoint.state import TrainingState
+from paceline.training.checkpoint.writer import TIMER
 from paceline.training.console import notice, notice_once
 from paceline.training.current_run import (
-    claim_training,
     current_run,
     finish_training,
     note_resumable,
+    register_training,
 )
-from paceline.training.data.order import Feed, Position
+from paceline.training.data.order import Feed, Position, Step
+from paceline.training.distributed import by_chief
 from paceline.training.metrics import Metrics, TrainingWindow, to_numpy
 from paceline.training.replica import Replica
 from paceline.training.reporting import Reporter
 from paceline.training.schedule import Batch, EarlyStopping, Schedule
-from paceline.training.stateful import Hooks
+from paceline.training.stateful import Adapter
 from paceline.training.vote import Ballot, Preemption, Vote
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_CACHED_BLOCK = 64 * 2**20  # larger ones would leave holes that raise the peak
+_MOST_CACHED_BYTES = 512 * 2**20
 
 
 class Session:
@@ -38,8 +47,8 @@ class Session:
         self,
         replica: Replica,
         schedule: Schedule,
-        told_checkpoint: str | None,
-        build_hooks: Callable[[], Hooks],
+        requested_checkpoint: str | None,
+        build_adapter: Callable[[], Adapter],
     ) -> None:
         own_pulse().beat(Phase.PREPARING)
         self.replica, self.schedule = replica, schedule
@@ -47,7 +56,7 @@ class Session:
             [list(p.shape) for p in model.parameters() if not is_lazy(p)]
             for model in replica.models
         ]
-        self._fit = by_chief(replica.distributed, lambda: claim_training(shapes))
+        self._fit = by_chief(replica.distributed, lambda: register_training(shapes))
         if replica.distributed.rank == 0:
             note_resumable()
         self._launch = run.plan.launch if (run := current_run()) else None
@@ -57,29 +66,35 @@ class Session:
             )
             torch.backends.cudnn.benchmark = False
         self._snapshots = Snapshots(replica)
-        self.start = find_start(replica, self._snapshots, self._fit, told_checkpoint)
+        self.start = find_start(replica, self._snapshots, self._fit, requested_checkpoint)
         self.progress = self.start.progress
-        self.hooks = build_hooks()  # which may ask where training starts
+        self._adapter = build_adapter()  # which may ask where training starts
         if replica.first_step_was_read:  # it was told of a checkpoint, not of a snapshot
             self._snapshots.turn_off()
         self.window = TrainingWindow(replica.distributed)
         is_resized = self.start.machine.get("ranks") != replica.distributed.size
         is_restart = self._launch is not None and self.progress.launch == self._launch
         self.progress.launch = self._launch
-        self.state = TrainingState(
-            replica, self.hooks, self.window, self.progress, is_restart and not is_resized
+        self._scope = Scope(
+            replica, self._adapter, self.window, self.progress, is_restart and not is_resized
         )
+        self._state = TrainingState(self._scope)
+        self.registry = self._state.registry
         self.vote, self.agreed = Vote(replica.distributed), Ballot()
         self.preemption = Preemption()
-        self.early = EarlyStopping(replica, schedule, self.progress)
+        self.early_stopping = EarlyStopping(replica, schedule, self.progress)
         self.reporter: Reporter | None = None
 
-    def open(self, cleanup: contextlib.ExitStack, description: dict[str, bytes]) -> None:
+    def load(self, *, in_train_mode: bool) -> None:
+        """Apply the checkpoint or snapshot that `start` names, if any."""
+        self._state.load(self.start, in_train_mode=in_train_mode)
+
+    def open(self, cleanup: contextlib.ExitStack, extra_files: dict[str, bytes]) -> None:
         """Once the state is loaded. From here on, a signal is acted on at an agreed step."""
         own_pulse().step = self.progress.step
         # A model is sharded because memory is short.
         if self.replica.device.type == "cpu" and not self.replica.gradients.sharded:
-            replica.keep_freed_memory()
+            keep_freed_memory()
         if self.replica.distributed.rank == 0:
             self.reporter = Reporter(
                 self.replica, self._fit, self.progress.step, self.progress.record
@@ -88,16 +103,31 @@ class Session:
         self._snapshots.note_start()
         cleanup.callback(self._snapshots.close)
         self.saver = Saver(
-            description, self.state, self._snapshots, self.start, self._fit, self.reporter
+            extra_files, self._state, self._snapshots, self.start, self._fit, self.reporter
         )
         self.start = dataclasses.replace(self.start, snapshot=None)  # to free its memory
         cleanup.callback(self.saver.wait)
         cleanup.enter_context(self.preemption)
 
-    def note_data(self, feed: Feed, *, checks: bool) -> None:
+    @property
+    def feed(self) -> Feed:
+        assert self.registry.data.feed is not None
+        return self.registry.data.feed
+
+    @feed.setter
+    def feed(self, feed: Feed) -> None:
+        self.registry.data.feed = feed
+
+    def steps(self) -> contextlib.closing[Generator[Step, None, None]]:
+        """Start the feed at the current position. Its steps go on through all later epochs."""
+        states, self.registry.data.loaded = self.registry.data.loaded, []
+        return contextlib.closing(self.feed.steps(self.progress.position, states))
+
+    def fingerprint_data(self, *, checks: bool) -> None:
         """As an epoch opens or goes on. `checks` compares with the checkpoint, as a collective."""
         progress, position = self.progress, self.progress.position
-        before, now = progress.data, {**feed.fingerprint(position.epoch), "epoch": position.epoch}
+        before = progress.data
+        now = {**self.feed.fingerprint(position.epoch), "epoch": position.epoch}
         if checks:
             now = self.replica.distributed.broadcast(now)
         progress.data = now
@@ -107,7 +137,7 @@ class Session:
         if changed & {"rows", "content"}:
             rows = f"the dataset's rows: {before['rows']} -> {now['rows']}"
             what = rows if "rows" in changed else "the dataset's content"
-            self.state.accept_change(what, f"Epoch {position.epoch + 1} starts afresh.")
+            self._scope.accept_change(what, f"Epoch {position.epoch + 1} starts afresh.")
             progress.position = Position(position.epoch)
         elif changed == {"order"} and position.steps:
             notice(
@@ -115,20 +145,20 @@ class Session:
                 "this epoch, some rows come twice and some never."
             )
 
-    def foresee(self, feed: Feed) -> None:
+    def estimate_total_steps(self) -> None:
         length, progress = self.schedule.max_length, self.progress
         total: int | None = length.value
         if not isinstance(length, Batch):
-            left = feed.steps_until(progress.position, length.value)
+            left = self.feed.steps_until(progress.position, length.value)
             total = None if left is None else progress.step + left
         own_pulse().total_steps = total or 0
         if self.reporter:
             self.reporter.display.total = total
 
     def count_step(self, began: float) -> None:
-        pulse, seconds = own_pulse(), time.monotonic() - began
-        pulse.step, pulse.step_seconds = self.progress.step, seconds
-        pulse.train_seconds += seconds
+        heartbeat, seconds = own_pulse(), time.monotonic() - began
+        heartbeat.step, heartbeat.step_seconds = self.progress.step, seconds
+        heartbeat.train_seconds += seconds
         self._snapshots.note_step()
         if self.reporter:
             self.reporter.display.advance(self.progress.step)
@@ -139,7 +169,7 @@ class Session:
         self._add_counters(means)
         if self.reporter:
             self.reporter.training(self.progress.step, means, steps)
-        self.hooks.after_report(means, steps)
+        self._adapter.after_report(means, steps)
 
     def note_validation(self, metrics: Metrics) -> None:
         progress = self.progress
@@ -148,8 +178,8 @@ class Session:
         if self.reporter:
             self.reporter.validation(progress.step, metrics)
         progress.validated_at, progress.validation_due = progress.step, False
-        self.saver.note_validation(metrics, score)
-        self.early.judge(metrics, score)
+        self.saver.writer.note_validation(progress.step, metrics, score)
+        self.early_stopping.note_validation(metrics, score)
         is_best = score is not None and (progress.best_score is None or score < progress.best_score)
         if is_best and progress.step:
             progress.best_score = score
@@ -162,7 +192,7 @@ class Session:
             self.preemption.signal,
             (at_boundary and self.replica.stop_requested) or self.agreed.stop_requested,
             (interval is not None and saver.seconds_since_save >= interval)
-            or saver.must_save_again,
+            or saver.writer.has_skipped,
             saver.has_failed,
             snapshot_not_due=not saver.is_snapshot_due,
         )
@@ -196,7 +226,7 @@ class Session:
             self.is_over or self.must_leave
         ):
             if agreed.timer_due:
-                self.saver.save("timer")
+                self.saver.save(TIMER)
             else:
                 self.saver.take_snapshot()
             self.agreed = Ballot()
@@ -215,7 +245,9 @@ class Session:
 
     @property
     def must_leave(self) -> bool:
-        return bool(self.agreed.signal or self.agreed.stop_requested or self.early.is_stopped)
+        return bool(
+            self.agreed.signal or self.agreed.stop_requested or self.early_stopping.is_stopped
+        )
 
     @property
     def is_over(self) -> bool:
@@ -224,3 +256,15 @@ class Session:
     def _add_counters(self, metrics: Metrics) -> None:
         metrics.setdefault("batches", self.progress.step)
         metrics.setdefault("epochs", self.progress.position.epoch)
+
+
+def keep_freed_memory() -> None:
+    """Unless the user has tuned the allocator. With another allocator, it does nothing."""
+    is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
+    is_tuned |= "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    if is_tuned or platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    if not mallopt(_M_MMAP_THRESHOLD, _LARGEST_CACHED_BLOCK):
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_CACHED_BLOCK // 2)  # the most that an older glibc takes
+    mallopt(_M_TRIM_THRESHOLD, _MOST_CACHED_BYTES)

@@ -1,297 +1,108 @@
-"""Where an adapter takes part in what a `Session` does."""
+"""The two interfaces that plug into a `Session`: a kind of state, and a training API."""
 
-import copy
-import functools
-import gc
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from paceline.common.tensor_files import is_sharded
-from paceline.errors import Changed, InvalidType, InvalidValue
-from paceline.training.checkpoint import optimizers
-from paceline.training.checkpoint.in_place import InPlace
-from paceline.training.checkpoint.optimizers import Optimizer
-from paceline.training.console import notice
-from paceline.training.gradients import parameters_of
-from paceline.training.replica import Replica
+from paceline.errors import Changed
 
-KEY = "kept"
-_GENERATORS = ("get_state", "getstate", "bit_generator")
+State = dict[str, Any]
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint or a snapshot that is being loaded."""
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+    where: str
+    shared: State
+    ranks: list[State]
+    """Each rank's own state at the save. Empty for Determined's checkpoints and warm starts."""
+    mismatch_hint: str
+
+    @property
+    def chief(self) -> State:
+        return self.ranks[0] if self.ranks else {}
+
+    def paired(self, live: list[Any], kind: str) -> list[tuple[Any, Any]]:
+        """Pair objects with their saved states. If a hook has removed those, they start anew."""
+        states = self.shared.get(f"{kind}_state_dict")
+        if states is None:
+            return []
+        if len(states) != len(live):
+            raise Changed(
+                f"{self.where} holds {len(states)} {kind}, and the script wraps {len(live)}. "
+                f"Restore the script's code{self.mismatch_hint}."
+            )
+        return list(zip(live, states, strict=True))
 
 
-class Hooks:
-    """These do nothing. They run on every rank, unless they say otherwise."""
+class Stateful:
+    """One kind of training state. `checkpoint.registry.Registry` lists them all.
 
-    def __init__(self, named: Mapping[str, Stateful] | None = None) -> None:
-        self.named = dict(named or {})
-        """The chief saves their state with each checkpoint, and every rank loads it."""
+    The keys that it returns are stored in checkpoints. Its tensors are copied for it.
+    """
+
+    def prepare(self) -> None:
+        """Run before the first step, and before anything is loaded."""
+
+    def shared_state(self) -> State:
+        """Return what is the same on all ranks. The chief's is saved, with any shards."""
+        return {}
+
+    def load_shared(self, saved: Saved) -> None:
+        """Run on every rank."""
+
+    def rank_state(self) -> State:
+        """Return what this rank has of its own."""
+        return {}
+
+    def load_rank(self, own: State | None, ranks: list[State]) -> None:
+        """Run after `Adapter.before_training`. `own` is None on a rank that the save lacked."""
+
+
+class Adapter(Stateful):
+    """A training API's own state and hooks. Hooks run on every rank, unless they say otherwise."""
+
+    def __init__(self) -> None:
+        self.modules: list[torch.nn.Module] = []
+        """Modules that it saves itself, beside the wrapped models."""
+        self.rank_copies: dict[str, tuple[str, ...]] = {}
+        """Keys of `rank_state` that hold a rank's version of a list in `shared_state`, with the
+        path to that list. A rank loads its own version in place of the chief's."""
+        self.runs_user_code = False
+        """Taking its state may draw random numbers, which must not change training's."""
+        self.keeps_script_seeds = False
+        """Python's and NumPy's generators stay alike on all ranks if the script has seeded them."""
         self.edits_checkpoints = False
-        """`before_save` counts on a checkpoint, so no snapshots are taken."""
+        """`before_save` expects a checkpoint, so no snapshots are taken."""
         self.needs_files = False
         """`after_write` or `after_save` does something, so training waits for each save."""
+        self.mismatch_hint = ""
+        """Ends the message for a checkpoint with another number of models or optimizers."""
 
-    def before_load(self, checkpoint: dict[str, Any]) -> None:
+    def schedulers(self) -> list[Any]:
+        """Return the schedulers that it saves itself."""
+        return []
+
+    def tunable(self) -> list[Any]:
+        """Return the optimizers and schedulers that it may come to save."""
+        return []
+
+    def before_load(self, checkpoint: State) -> None:
         """May edit the checkpoint."""
 
     def before_training(self) -> None:
-        """After the checkpoint is loaded, if there is one."""
+        """Run after the shared state is loaded, if there is any."""
 
     def after_report(self, means: dict[str, Any], steps: list[dict[str, Any]]) -> None:
-        """With the training metrics since the last report."""
+        """Receive the training metrics since the last report."""
 
-    def before_save(self, checkpoint: dict[str, Any]) -> None:
+    def before_save(self, checkpoint: State) -> None:
         """Chief only. May edit the checkpoint."""
 
     def after_write(self, folder: str) -> None:
         """Chief only. May add files."""
 
     def after_save(self, checkpoint_id: str) -> None:
-        """Once the checkpoint is whole."""
-
-
-class Kept(Hooks):
-    def __init__(self, things: Sequence[Any], replica: Replica) -> None:
-        super().__init__({KEY: self})
-        things = things if isinstance(things, list | tuple) else [things]
-        listed = [each for each in things if isinstance(each, Optimizer)]
-        known = {id(each) for each in (*listed, *replica.models)}
-        known |= {id(model.module) for model in replica.models if hasattr(model, "module")}
-        self._replica, self._others = replica, [each for each in things if id(each) not in known]
-        self.modules = [each for each in self._others if isinstance(each, torch.nn.Module)]
-        if not replica.models:
-            raise InvalidValue("a resume needs the model. Write model = loop.wrap_model(model).")
-        for thing in self._others:
-            is_known = isinstance(thing, dict) or any(hasattr(thing, n) for n in _GENERATORS)
-            if not is_known and not hasattr(thing, "load_state_dict"):
-                raise InvalidType(
-                    f"keep has a {type(thing).__name__}, which cannot be restored in place. Put "
-                    "it in a dict, and keep that."
-                )
-        replica.optimizers.clear()
-        for optimizer in listed:
-            replica.add_optimizer(optimizer)
-        self._alive = _optimizers_and_their_helpers()
-        self._found: dict[Optimizer, int | None] = {}
-        """Each with the epoch that made it, or None if it was there from the start."""
-        self._helpers: list[Any] = []
-        self._awaited: list[tuple[Any, Any]] = []
-        self._awaited_helpers: dict[Any, Any] = {}
-        self.epoch = 0
-        self._find_helpers(self._alive)
-        # Parameters outside the models have gradients to average and save before the first step.
-        weights = set(self._weights())
-        unlisted = [e for e in self._alive if isinstance(e, Optimizer) and not self._is_kept(e)]
-        for optimizer in sorted(unlisted, key=self._key):
-            if len({p in weights for p in parameters_of(optimizer)}) == 2:
-                self._adopt(optimizer, None, self._alive)
-
-    @property
-    def tunable(self) -> list[Any]:
-        """The optimizers and schedulers whose settings a user may have changed."""
-        everything = {id(each): each for each in (*self._alive, *self._others)}.values()
-        return [e for e in everything if isinstance(e, Optimizer) or optimizers.is_scheduler(e)]
-
-    @property
-    def schedulers(self) -> list[Any]:
-        return list(filter(optimizers.is_scheduler, (*self._others, *self._helpers)))
-
-    def notice_step(self, optimizer: Optimizer) -> None:
-        """Keep an optimizer that the script did not list."""
-        replica = self._replica
-        if self._is_kept(optimizer):
-            return
-        if any(optimizer is each for each in self._alive):
-            self._adopt(optimizer, None, self._alive)
-        elif not set(self._weights()).isdisjoint(parameters_of(optimizer)):
-            for older, made_in in list(self._found.items()):  # which the new one replaces
-                if made_in is not None and self._key(older) == self._key(optimizer):
-                    replica.optimizers.remove(older)
-                    del self._found[older]
-            is_scheduled = "initial_lr" in optimizer.param_groups[0]
-            alive = _optimizers_and_their_helpers() if is_scheduled else self._alive
-            self._adopt(optimizer, self.epoch, alive)
-        else:
-            return  # of a passing tensor, such as an adversarial input
-        replica.gradients.before_optimizer_step(optimizer)
-
-    def before_load(self, checkpoint: dict[str, Any]) -> None:
-        """Find the checkpoint's unlisted optimizers among those that the script has made."""
-        found = checkpoint.get("callbacks", {}).get(KEY, {}).get("found", [])
-        while self._found:
-            self._replica.optimizers.remove(self._found.popitem()[0])
-        states = checkpoint["optimizers_state_dict"]
-        listed = states[: len(states) - len(found)]
-        for (key, made_in), state in zip(found, states[len(listed) :], strict=True):
-            if made_in is None and self._adopt_by(key, None, self._alive):
-                listed.append(state)
-            else:
-                self._awaited.append(((key, made_in), state))
-        checkpoint["optimizers_state_dict"] = listed
-
-    def restore_late_ones(self, is_mid_epoch: bool) -> None:
-        """Those that are made at the top of an epoch exist only now."""
-        awaited, self._awaited = self._awaited, []
-        early = set(map(id, self._alive))
-        alive = (
-            [e for e in _optimizers_and_their_helpers() if id(e) not in early] if awaited else []
-        )
-        for (key, made_in), state in awaited:
-            is_made_anew = not is_mid_epoch and made_in == self.epoch - 1
-            if not self._adopt_by(key, made_in, alive):
-                if made_in is None:
-                    notice(f"the script no longer makes the checkpoint's {key[0]}.")
-                    continue
-                raise Changed(
-                    f"the script made a new {key[0]} in epoch {made_in}, and has not made it again "
-                    "after the restart. Make it before the loop, or whenever the epoch is at "
-                    "least that one and it is not yet made. Then resume."
-                )
-            if not is_made_anew:
-                optimizers.load_in_place(self._replica.optimizers[-1], state)
-                self._load_helpers(InPlace(self._weights()))
-
-    def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"states": [_state_of(thing) for thing in self._others]}
-        if self._found:
-            state["found"] = [(self._key(each), made_in) for each, made_in in self._found.items()]
-        if self._helpers:
-            state["helpers"] = {key: each.state_dict() for key, each in self._named_helpers()}
-        return state
-
-    def state_of_this_rank(self) -> list[Any]:
-        """None for what is sharded, since that is saved in parts."""
-        sharded = [each for each in self.modules if any(map(is_sharded, each.parameters()))]
-        return [
-            None if any(e is each for e in sharded) else _state_of(each) for each in self._others
-        ]
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if len(states := state_dict["states"]) != len(self._others):
-            raise Changed(
-                f"the checkpoint holds {len(states)} things beside models and optimizers, and "
-                f"`keep` has {len(self._others)}. Restore that list, or start a new run."
-            )
-        in_place = InPlace(self._weights())
-        for thing, state in zip(self._others, states, strict=True):
-            if hasattr(thing, "load_state_dict"):
-                thing.load_state_dict(in_place.attributes(thing, state))
-            elif (restored := in_place.restored(thing, state)) is not thing:
-                thing.clear()  # a dict of another class
-                thing.update(restored)
-        self._awaited_helpers |= state_dict.get("helpers", {})
-        self._load_helpers(in_place)
-
-    def mark(self) -> tuple[Any, ...]:
-        groups = [group for each in self._replica.optimizers for group in each.param_groups]
-        settings = [{k: v for k, v in group.items() if k != "params"} for group in groups]
-        for optimizer in self._replica.optimizers:
-            vars(optimizer)["add_param_group"] = functools.partial(_add_group_once, optimizer)
-        shared = {id(each): each for each in (*self._replica.optimizers, *self._weights())}
-        return groups, *copy.deepcopy((settings, self.state_dict()), shared)
-
-    def go_back(self, mark: tuple[Any, ...]) -> None:
-        """Undo what the top of an epoch has done for a second time, such as a scheduler's step."""
-        groups, settings, state = mark
-        for optimizer in self._replica.optimizers:
-            vars(optimizer).pop("add_param_group", None)
-        for group, before in zip(groups, settings, strict=True):
-            group.update(before)
-        self.load_state_dict(state)
-
-    def _is_kept(self, optimizer: Optimizer) -> bool:
-        """By itself, or inside another that saves it, as ZeRO and Lookahead do and SAM does not."""
-        return any(
-            each is optimizer
-            or (
-                any(optimizer is held for held in vars(each).values())
-                and (each.state is optimizer.state or optimizers.is_partitioned(each))
-            )
-            for each in self._replica.optimizers
-        )
-
-    def _weights(self) -> list[torch.Tensor]:
-        models = (*self._replica.models, *self.modules)
-        return [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
-
-    def _key(self, optimizer: Optimizer) -> tuple[str, str]:
-        """The same in the next process: its class, and what its first group trains."""
-        places = {weight: index for index, weight in enumerate(self._weights())}
-        group = optimizer.param_groups[0]["params"]
-        return type(optimizer).__name__, str([places.get(p, tuple(p.shape)) for p in group])
-
-    def _adopt_by(self, key: tuple[str, str], made_in: int | None, alive: list[Any]) -> bool:
-        unkept = (
-            e for e in alive if isinstance(e, Optimizer) and e not in self._replica.optimizers
-        )
-        # One that has stepped in this process is left over from an earlier training.
-        matches = sorted((e for e in unkept if self._key(e) == key), key=lambda e: bool(e.state))
-        if matches:
-            self._adopt(matches[0], made_in, alive)
-        return bool(matches)
-
-    def _adopt(self, optimizer: Optimizer, made_in: int | None, alive: list[Any]) -> None:
-        self._found[self._replica.add_optimizer(optimizer)] = made_in
-        self._find_helpers([*self._helpers, *alive])
-
-    def _find_helpers(self, alive: list[Any]) -> None:
-        """The schedulers of kept optimizers, and loss scalers, unless they are saved already."""
-        kept = self._replica.optimizers
-        schedulers = [
-            each
-            for each in filter(optimizers.is_scheduler, alive)
-            if any(optimizers.shares_groups(each.optimizer, optimizer) for optimizer in kept)
-        ]
-        inner = (inner for each in schedulers for inner in optimizers.inner_schedulers(each))
-        saved = set(map(id, (*self._others, *inner)))
-        scalers = [e for e in alive if isinstance(e, torch.amp.GradScaler) and e.is_enabled()]
-        helpers = {id(each): each for each in (*schedulers, *scalers) if id(each) not in saved}
-        # By their settings, since the order in which they are found differs between processes.
-        new = [each for each in helpers.values() if not any(each is old for old in self._helpers)]
-        new.sort(key=lambda each: (type(each).__name__, repr(optimizers.settings_of(each))))
-        self._helpers = [each for each in self._helpers if id(each) in helpers] + new
-
-    def _named_helpers(self) -> list[tuple[str, Any]]:
-        named: dict[str, Any] = {}
-        for each in self._helpers:
-            of = self._key(each.optimizer) if optimizers.is_scheduler(each) else ""
-            name = f"{type(each).__name__} {of}"
-            while name in named:
-                name += "'"
-            named[name] = each
-        return list(named.items())
-
-    def _load_helpers(self, in_place: InPlace) -> None:
-        for name, each in self._named_helpers():
-            if (state := self._awaited_helpers.pop(name, None)) is not None:
-                each.load_state_dict(in_place.attributes(each, state))
-
-
-def _add_group_once(optimizer: Optimizer, group: dict[str, Any]) -> None:
-    """The top of an epoch may add a group that the checkpoint has already brought back."""
-    given = [group["params"]] if isinstance(group["params"], torch.Tensor) else [*group["params"]]
-    tensors = {each[1] if isinstance(each, tuple) else each for each in given}
-    if not tensors <= set(parameters_of(optimizer)):
-        type(optimizer).add_param_group(optimizer, {**group, "params": given})
-
-
-def _state_of(thing: Any) -> Any:
-    return thing.state_dict() if hasattr(thing, "load_state_dict") else thing
-
-
-def _optimizers_and_their_helpers() -> list[Any]:
-    """All that are alive. A resume must find them before any of them has stepped."""
-    everything = gc.get_objects()
-    kinds = {
-        kind
-        for kind in set(map(type, everything))
-        if {"step", "load_state_dict"} <= {name for base in kind.__mro__ for name in vars(base)}
-    }
-    return [each for each in everything if type(each) in kinds]
+        """Run once the checkpoint is published."""

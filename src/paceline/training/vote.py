@@ -47,7 +47,7 @@ class Vote:
         if self._distributed.size == 1:
             return own
         step_seconds = (time.monotonic() - self._held_at) / max(self._steps, 1)
-        ballots = self._distributed._exchange([step_seconds, *astuple(own)])
+        ballots = self._distributed.allgather_numbers([step_seconds, *astuple(own)])
         slowest, *outcome = map(max, zip(*ballots, strict=True))
         if self._steps:
             affordable = int(_SECONDS_BETWEEN_VOTES / max(slowest, 1e-9))

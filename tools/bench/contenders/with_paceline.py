@@ -5,18 +5,18 @@ import os
 import workloads
 
 from paceline import pytorch
-from paceline.training import replica
-from paceline.training.cpu.pipes import Neighbours
+from paceline.training import session
+from paceline.training.cpu.pipes import Pipes
 from paceline.training.data import workers
 
 # To show what each fast path is worth.
 match os.environ.get("BENCH_WITHOUT"):
     case "shared memory":
-        Neighbours.meet = lambda *_: None
+        Pipes.connect = lambda *_: None
     case "whole batches":
         workers.whole_batch_options = lambda _: {}
     case "kept memory":
-        replica.keep_freed_memory = lambda: None
+        session.keep_freed_memory = lambda: None
 
 
 class Trial(pytorch.PyTorchTrial):

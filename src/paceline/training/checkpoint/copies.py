@@ -91,13 +91,13 @@ class Copy:
                 is_same = (torch.cat(norms) == self._norms).all().to("cpu", non_blocking=True)
                 self._arrived.record(stream)
         finally:
-            self.let_training_go()
+            self.release_training()
         self._arrived.synchronize()
         for group in self._groups:
             group.clear()
         return bool(is_same)
 
-    def let_training_go(self) -> None:
+    def release_training(self) -> None:
         self._is_enqueued.set()
 
     def _enqueue(self, pairs: Pairs, still: Container[int], is_probe: bool) -> None:

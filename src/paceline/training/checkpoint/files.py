@@ -11,18 +11,12 @@ import torch
 from paceline import __version__
 from paceline.common.tensor_files import STATE_FILE, plain_data_allowed
 from paceline.errors import Changed, CheckpointNotFound, FormatError
+from paceline.store import determined_layout
+from paceline.store.determined_layout import Counters
 from paceline.store.folder import Folder
+from paceline.training.current_run import current_run
 
 RANKS_FILE = "ranks.pth"
-LOAD_DATA_FILE = "load_data.json"
-_COUNTERS_FILE = "trial_state.pkl"
-_OLDER_COUNTERS_FILE = "workload_sequencer.pkl"
-_OLDER_STATE_FILES = ("determined/state_dict.pth", "pedl/state_dict.pth", "checkpoint.pt")
-_OLDER_KEYS = {
-    "model_state_dict": "models_state_dict",
-    "optimizer_state_dict": "optimizers_state_dict",
-    "lr_scheduler": "lr_schedulers_state_dict",
-}
 _DDP_PREFIX = "module."
 
 
@@ -30,7 +24,7 @@ def write_files(
     folder: Path,
     state: dict[str, Any],
     ranks: dict[str, Any],
-    counters: dict[str, int],
+    counters: Counters,
     description: dict[str, bytes],
 ) -> None:
     # The file of the ranks comes first: by it, a cut-off folder is told from one of Determined's.
@@ -42,13 +36,14 @@ def write_files(
                 raise error.__context__ or error from None
     metadata = {
         "paceline_version": __version__,
-        "steps_completed": counters["batches_trained"],
+        "steps_completed": counters.step,
         "framework": f"torch-{torch.__version__}",
         "format": "pickle",
     }
+    plan = run.plan if (run := current_run()) else None
     small = {
-        _COUNTERS_FILE: pickle.dumps(counters, protocol=4),
-        "metadata.json": json.dumps(metadata, indent=2).encode(),
+        determined_layout.COUNTERS_FILE: determined_layout.dump_counters(counters, plan),
+        determined_layout.METADATA_FILE: json.dumps(metadata, indent=2).encode(),
     }
     for name, data in {**description, **small}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -56,7 +51,7 @@ def write_files(
 
 
 def state_file(checkpoint: Folder) -> str:
-    for name in (STATE_FILE, *_OLDER_STATE_FILES):
+    for name in (STATE_FILE, *determined_layout.OLDER_STATE_FILES):
         if checkpoint.size(name) is not None:
             return name
     raise CheckpointNotFound(
@@ -76,9 +71,7 @@ def load_tensors(data: bytes | Path, where: str, **options: Any) -> dict[str, An
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
         reason = str(error).partition("WeightsUnpickler error: ")[2] or str(error)
         raise FormatError(f"{where} cannot be loaded: {reason.strip().splitlines()[0]}") from None
-    for older, newer in _OLDER_KEYS.items():
-        if older in state and newer not in state:
-            state[newer] = [state[older]]
+    determined_layout.add_current_keys(state)
     return state
 
 
@@ -94,21 +87,3 @@ def load_weights(model: torch.nn.Module, weights: dict[str, Any], where: str) ->
             f"the weights in {where} do not fit the model. Restore the model's code, or start a "
             f"new run. {error}"
         ) from None
-
-
-def read_counters(checkpoint: Folder) -> dict[str, Any]:
-    """The counters of a checkpoint that Determined wrote."""
-    for name in (_COUNTERS_FILE, _OLDER_COUNTERS_FILE):
-        if (data := checkpoint.read(name)) is not None:
-            try:
-                counters = dict(_NumbersOnly(io.BytesIO(data)).load())
-            except (pickle.UnpicklingError, EOFError, TypeError, ValueError) as error:
-                raise FormatError(f"{checkpoint}/{name} cannot be loaded: {error}") from None
-            counters.setdefault("batches_trained", counters.get("steps_completed", 0))
-            return counters
-    return {}
-
-
-class _NumbersOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"it holds a {module}.{name} where numbers are due")

@@ -93,8 +93,8 @@ def settings_of(thing: Any) -> Settings | None:
 def changes(before: Settings | None, now: Settings | None) -> Iterator[tuple[int, str, Any, Any]]:
     for index, (old, new) in enumerate(zip(before or (), now or (), strict=False)):
         for key in sorted(old.keys() & new.keys()):
-            is_wish = key not in _PROGRESS or (key == "lr" and "initial_lr" not in new)
-            if is_wish and repr(old[key]) != repr(new[key]):
+            is_setting = key not in _PROGRESS or (key == "lr" and "initial_lr" not in new)
+            if is_setting and repr(old[key]) != repr(new[key]):
                 yield index, key, old[key], new[key]
 
 

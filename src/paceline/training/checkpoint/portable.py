@@ -74,6 +74,13 @@ def mapped(value: Any, change: Callable[[Any, str], Any], path: str = "") -> Any
     return changed
 
 
+def leaves(value: Any) -> dict[str, Any]:
+    """Return each leaf by its path."""
+    found: dict[str, Any] = {}
+    mapped(value, lambda leaf, path: found.setdefault(path, leaf))
+    return found
+
+
 def _freeze(value: Any, keep: Keep, where: str) -> Any:
     kind = type(value)
     if kind in _PLAIN and not (kind is int and value.bit_length() > _MOST_BITS):

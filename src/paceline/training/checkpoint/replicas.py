@@ -1,52 +1,60 @@
 """At a save, tell what the ranks have in common from what each has of its own."""
 
+import functools
+import operator
 import zlib
 from typing import Any
 
 import torch
 
 from paceline.common.tensor_files import is_sharded
-from paceline.training.checkpoint.portable import mapped
-from paceline.training.checkpoint.snapshots import Taken
+from paceline.training.checkpoint.portable import leaves, mapped
+from paceline.training.checkpoint.snapshots import Staged
 from paceline.training.console import notice_once
 from paceline.training.distributed import DistributedContext
-from paceline.training.parallel import ParallelModel, unwrapped
+from paceline.training.parallel import unwrapped
 from paceline.training.replica import Replica
-from paceline.training.stateful import KEY
 
 _AS_THE_CHIEFS = "__paceline_as_the_chiefs__"
 _BYTES_WORTH_COMPARING = 2**16
 
+RankCopies = dict[str, tuple[str, ...]]
 
-def gather_own(distributed: DistributedContext, taken: Taken, has_kept: bool) -> list[Any] | None:
-    """A collective. The chief gets the other ranks' own state, without what equals its own."""
-    frozen = taken.frozen
+
+def gather_own(
+    distributed: DistributedContext, staged: Staged, copies: RankCopies
+) -> list[Any] | None:
+    """A collective: give the chief the other ranks' state, less large tensors equal to its own."""
+    frozen = staged.frozen
     if distributed.size == 1:
         return [None]
-    taken.copy.wait_for_training_stream()
+    staged.copy.wait_for_training_stream()
     own = None if distributed.rank == 0 else frozen.views(frozen.state["own"])
-    if has_kept and own is None:
-        states = frozen.views(frozen.state["shared"]["callbacks"][KEY]["states"])
-        digests: dict[str, int | None] = {}
-        mapped(states, lambda leaf, path: digests.setdefault(path, _digest_if_large(leaf)))
-        distributed.broadcast(digests)
-    elif has_kept and own:
-        chiefs: dict[str, int | None] = distributed.broadcast({})
-
-        def unless_same(leaf: Any, path: str) -> Any:
-            is_same = chiefs.get(path) is not None and chiefs[path] == _digest_if_large(leaf)
-            return _AS_THE_CHIEFS if is_same else leaf
-
-        own["kept"] = mapped(own["kept"], unless_same)
+    for key, path in copies.items():
+        if own is None:
+            chiefs = leaves(frozen.views(_at(frozen.state["shared"], path)))
+            distributed.broadcast({at: _digest_if_large(leaf) for at, leaf in chiefs.items()})
+        else:
+            own[key] = _without_equals(own[key], distributed.broadcast({}))
     return distributed.gather(own)
+
+
+def insert_own(shared: dict[str, Any], own: dict[str, Any], copies: RankCopies) -> None:
+    """Put a rank's versions in place of the chief's, with what `gather_own` has left out."""
+    for key, path in copies.items():
+        if own.get(key):
+            chiefs = _at(shared, path)
+            pairs = zip(chiefs, _with_equals(own[key], leaves(chiefs)), strict=True)
+            chiefs[:] = [theirs if mine is None else mine for theirs, mine in pairs]
 
 
 def notice_drift(replica: Replica) -> None:
     """A collective. A checkpoint holds only the chief's weights."""
     if replica.distributed.size == 1:
         return
-    parallel = [model for model in replica.models if isinstance(model, ParallelModel)]
-    ignored = {parameter for model in parallel for parameter in model._ignored}
+    ignored = {
+        parameter for model in replica.gradients.parallel_models for parameter in model._ignored
+    }
     trained = [p for p in replica.gradients.parameters() if p.requires_grad]
     replicas = [p for p in trained if p not in ignored and not is_sharded(p)]
     sums = [p.detach().sum().abs().double().to(replica.device) for p in replicas]
@@ -73,9 +81,17 @@ def _digest_if_large(leaf: Any) -> int | None:
     return zlib.crc32(leaf.contiguous().view(-1).view(torch.uint8).numpy(), leaf.numel())
 
 
-def with_own(chiefs: list[Any], own: list[Any]) -> list[Any]:
-    """The kept states of a rank, with what `gather_own` has left out."""
-    leaves: dict[str, Any] = {}
-    mapped(chiefs, lambda leaf, path: leaves.setdefault(path, leaf))
-    own = mapped(own, lambda v, path: leaves[path] if type(v) is str and v == _AS_THE_CHIEFS else v)
-    return [theirs if mine is None else mine for theirs, mine in zip(chiefs, own, strict=True)]
+def _without_equals(own: Any, digests: dict[str, int | None]) -> Any:
+    def unless_equal(leaf: Any, path: str) -> Any:
+        is_equal = digests.get(path) is not None and digests[path] == _digest_if_large(leaf)
+        return _AS_THE_CHIEFS if is_equal else leaf
+
+    return mapped(own, unless_equal)
+
+
+def _with_equals(own: Any, chiefs: dict[str, Any]) -> Any:
+    return mapped(own, lambda v, at: chiefs[at] if type(v) is str and v == _AS_THE_CHIEFS else v)
+
+
+def _at(state: Any, path: tuple[str, ...]) -> Any:
+    return functools.reduce(operator.getitem, path, state)

@@ -2,24 +2,24 @@
 
 import dataclasses
 import platform
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 
 from paceline.common.records import from_json
-from paceline.errors import CheckpointNotFound, PacelineError
+from paceline.errors import CheckpointNotFound
 from paceline.store.checkpoints import MANIFEST, CheckpointManifest, find_damage, manifest_of
+from paceline.store.determined_layout import read_counters
 from paceline.store.folder import Folder
 from paceline.store.runs import Store
-from paceline.training.checkpoint.files import RANKS_FILE, read_counters, state_file
-from paceline.training.checkpoint.snapshots import Found, Label, Snapshots
+from paceline.training.checkpoint.files import RANKS_FILE, state_file
+from paceline.training.checkpoint.snapshots import OpenedSnapshot, SnapshotInfo, Snapshots
 from paceline.training.console import notice
 from paceline.training.current_run import CurrentRun, current_run, find_checkpoint
-from paceline.training.distributed import DistributedContext
+from paceline.training.distributed import by_chief
+from paceline.training.recorder import RecordMark
 from paceline.training.replica import Replica
-from paceline.training.reporting import RecordMark
 from paceline.training.schedule import Progress
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class StartingPoint:
     machine: dict[str, Any] = field(default_factory=dict)
     newest_id: str | None = None
     """Of this fit's checkpoints in the run."""
-    snapshot: Found | None = None
+    snapshot: OpenedSnapshot | None = None
 
 
 def machine(replica: Replica) -> dict[str, Any]:
@@ -57,22 +57,24 @@ def machine(replica: Replica) -> dict[str, Any]:
     }
 
 
-def find_start(replica: Replica, snapshots: Snapshots, fit: int, told: str | None) -> StartingPoint:
+def find_start(
+    replica: Replica, snapshots: Snapshots, fit: int, requested: str | None
+) -> StartingPoint:
     """A collective: the chief decides."""
     distributed, run = replica.distributed, current_run()
 
-    def follow_the_store(labels: list[Label]) -> list[bool]:
+    def follows_the_store(labels: list[SnapshotInfo]) -> list[bool]:
         newest = _newest_id(run, fit)
         return [
             (each.manifest.fit, each.after) == (fit, newest)
-            and told in (None, each.manifest.origin)
+            and requested in (None, each.manifest.origin)
             for each in labels
         ]
 
     def from_the_store() -> StartingPoint:
-        return dataclasses.replace(_decide(run, fit, told), newest_id=_newest_id(run, fit))
+        return dataclasses.replace(_decide(run, fit, requested), newest_id=_newest_id(run, fit))
 
-    found = snapshots.find(lambda labels: by_chief(distributed, lambda: follow_the_store(labels)))
+    found = snapshots.find(lambda labels: by_chief(distributed, lambda: follows_the_store(labels)))
     start = _from_snapshot(found) if found else by_chief(distributed, from_the_store)
     _announce(start, machine(replica))
     return start
@@ -93,26 +95,12 @@ def locate(id_or_path: str) -> Folder:
     return folder
 
 
-def by_chief(distributed: DistributedContext, decide: Callable[[], T]) -> T:
-    """A collective. Every rank gets the chief's answer, or raises its error."""
-    answer: Any = None
-    if distributed.rank == 0:
-        try:
-            answer = decide()
-        except PacelineError as error:
-            answer = error
-    answer = distributed.broadcast(answer)
-    if isinstance(answer, PacelineError):
-        raise answer
-    return answer  # type: ignore[no-any-return]
-
-
 def _newest_id(run: CurrentRun | None, fit: int) -> str | None:
     published = run.files.checkpoints.published() if run else []
     return next((manifest.id for manifest in reversed(published) if manifest.fit == fit), None)
 
 
-def _from_snapshot(found: Found) -> StartingPoint:
+def _from_snapshot(found: OpenedSnapshot) -> StartingPoint:
     label, manifest = found.label, found.label.manifest
     return StartingPoint(
         from_json(Progress, manifest.state),
@@ -126,27 +114,31 @@ def _from_snapshot(found: Found) -> StartingPoint:
     )
 
 
-def _decide(run: CurrentRun | None, fit: int, told: str | None) -> StartingPoint:
+def _decide(run: CurrentRun | None, fit: int, requested: str | None) -> StartingPoint:
     if run:
         newest, notices = run.files.checkpoints.newest_whole(fit)
         for text in notices:
             notice(text)
         if notices and not newest:
             notice("no whole checkpoint is left, so training starts again from its beginning.")
-        if newest and told in (None, newest.origin):
+        if newest and requested in (None, newest.origin):
             return _from_ours(run.files.checkpoints.folder / newest.id, newest, newest.origin, run)
-    if run and run.plan.warm_start and told in (None, run.plan.warm_start):
+    if run and run.plan.warm_start and requested in (None, run.plan.warm_start):
         source = run.files.search_run().warm_start / run.plan.warm_start
         notice(f"starting from the state of checkpoint {source.name}. Steps count from 0.")
         return StartingPoint(
-            Progress(seed=torch.initial_seed()), str(source), source.name, told, is_foreign=True
+            Progress(seed=torch.initial_seed()),
+            str(source),
+            source.name,
+            requested,
+            is_foreign=True,
         )
-    if told is None:
+    if requested is None:
         return StartingPoint(Progress(seed=torch.initial_seed()))
-    folder = locate(told)
+    folder = locate(requested)
     if manifest := manifest_of(folder).read():
-        return _from_ours(folder, manifest, told, run)
-    return _from_determined(folder, told, run.trial_id if run else 0)
+        return _from_ours(folder, manifest, requested, run)
+    return _from_determined(folder, requested, run)
 
 
 def _from_ours(
@@ -173,14 +165,13 @@ def _from_ours(
     )
 
 
-def _from_determined(folder: Folder, told: str, trial_id: int) -> StartingPoint:
-    counters, progress = read_counters(folder), Progress(seed=torch.initial_seed())
-    if counters.get("trial_id") == trial_id:
-        progress.step = counters["batches_trained"]
-        progress.validated_at = counters.get("last_val") or None
+def _from_determined(folder: Folder, requested: str, run: CurrentRun | None) -> StartingPoint:
+    progress = Progress(seed=torch.initial_seed())
+    if counters := read_counters(folder, run.plan if run else None):
+        progress.step, progress.validated_at = counters.step, counters.validated_at
     else:
-        notice(f"{folder} is of another trial: its state is loaded, and steps count from 0.")
-    return StartingPoint(progress, str(folder), folder.name, told, is_foreign=True)
+        notice(f"{folder} is of another run: its state is loaded, and steps count from 0.")
+    return StartingPoint(progress, str(folder), folder.name, requested, is_foreign=True)
 
 
 def _has_deterministic_kernels() -> bool:

@@ -29,7 +29,7 @@ from paceline.common.tensor_files import local_part
 from paceline.errors import InvalidType
 from paceline.store.checkpoints import CheckpointManifest
 from paceline.training.checkpoint.copies import Copy, can_copy_ahead, enter_background_thread
-from paceline.training.checkpoint.portable import freeze, mapped
+from paceline.training.checkpoint.portable import freeze, leaves, mapped
 from paceline.training.checkpoint.slots import Layout, Memory, Place, Slot
 from paceline.training.console import notice
 from paceline.training.replica import Replica
@@ -43,7 +43,7 @@ _SPARE_SHARE, _SPARE_BYTES = 1 / 32, 2**20  # for small tensors that come and go
 
 
 @dataclass(frozen=True)
-class Label:
+class SnapshotInfo:
     """What a resume needs to know of a snapshot before it loads it."""
 
     manifest: CheckpointManifest
@@ -60,7 +60,7 @@ class Snapshot:
 
     serial: tuple[int, int]
     """The attempt, and the count within its fit. It is the same on all ranks."""
-    label: Label
+    label: SnapshotInfo
     state: dict[str, Any]
     """Frozen, with places for tensors."""
     size: int
@@ -90,17 +90,17 @@ class Frozen:
 
 
 @dataclass(frozen=True)
-class Found:
-    label: Label
+class OpenedSnapshot:
+    label: SnapshotInfo
     own: Frozen
     chiefs: Frozen
 
 
 @dataclass(frozen=True)
-class Taken:
+class Staged:
     frozen: Frozen
     copy: Copy
-    is_fit: "Future[bool]"
+    is_valid: "Future[bool]"
     """Whether it is whole, and its weights are finite."""
 
 
@@ -140,7 +140,7 @@ class Snapshots:
             self._last_copy = None
         return waited >= statistics.median_low(self._costs) / _SHARE_OF_TIME
 
-    def find(self, choose: Callable[[list[Label]], list[bool]]) -> Found | None:
+    def find(self, choose: Callable[[list[SnapshotInfo]], list[bool]]) -> OpenedSnapshot | None:
         """A collective: the newest whole snapshot that all ranks have, of those that are chosen."""
         own: dict[tuple[int, tuple[int, int]], tuple[int, Snapshot]] = {}
         for number, slot in enumerate(self._slots if self._borrowed else ()):
@@ -169,11 +169,11 @@ class Snapshots:
     def take(
         self,
         state: Callable[[], dict[str, Any]],
-        label: Label,
+        label: SnapshotInfo,
         *,
         is_checkpoint: bool = False,
         may_overlap: bool = True,
-    ) -> Taken | None:
+    ) -> Staged | None:
         """A collective. Unless it is for a checkpoint, it is left out while memory is not ready.
 
         `may_overlap` says that a training step comes next, and may run beside the copy.
@@ -187,17 +187,17 @@ class Snapshots:
                 raise
             frozen = None
         seconds = time.monotonic() - began
-        taken = None
+        staged = None
         if self._choose_slot(layout.size, wait=is_checkpoint) and frozen is not None:
             began, is_safe = time.monotonic(), self._side_stream_is_safe
             # A checkpoint does not try out the side stream, since a torn copy would put it off.
             may_overlap &= is_safe is True or (is_safe is None and not is_checkpoint)
-            taken = self._fill_slot(frozen, layout, label, may_overlap, is_checkpoint)
+            staged = self._fill_slot(frozen, layout, label, may_overlap, is_checkpoint)
             seconds += time.monotonic() - began
-        if taken or frozen is None:
+        if staged or frozen is None:
             self._costs.append(seconds)
-            self._taken_at, self._last_copy = time.monotonic(), taken.copy if taken else None
-        return taken
+            self._taken_at, self._last_copy = time.monotonic(), staged.copy if staged else None
+        return staged
 
     def turn_off(self) -> None:
         """Give the launcher's memory back."""
@@ -220,10 +220,12 @@ class Snapshots:
 
     def _choose_slot(self, size: int, wait: bool) -> bool:
         """A collective. Whether the slot to overwrite has room."""
-        sealed, sizes = zip(*self._distributed._exchange([self._is_sealed, size]), strict=True)
+        sealed, sizes = zip(
+            *self._distributed.allgather_numbers([self._is_sealed, size]), strict=True
+        )
         self._turn = 1 - self._turn if all(sealed) else self._turn
         self._is_sealed, self._count = False, self._count + 1
-        on_node = sum(sizes[rank] for rank in self._distributed._node)
+        on_node = sum(sizes[rank] for rank in self._distributed.node_ranks)
         while size > self._slot.capacity:
             self._work = self._in_background(lambda: self._make_room(size, size / on_node))
             if not wait:
@@ -256,10 +258,10 @@ class Snapshots:
         self,
         state: dict[str, Any],
         layout: Layout,
-        label: Label,
+        label: SnapshotInfo,
         may_overlap: bool,
         is_checkpoint: bool,
-    ) -> Taken:
+    ) -> Staged:
         slot, memory, size = self._slot, self._slot.memory, layout.size
         assert memory is not None
         parameters = self._replica.gradients.parameters()
@@ -297,10 +299,10 @@ class Snapshots:
         # On the CPU, a snapshot is sealed here, so that the pace counts what that costs.
         is_later = copy.is_async or is_checkpoint
         self._work = self._in_background(finish) if is_later else _done(finish())
-        self._work.add_done_callback(lambda _: copy.let_training_go())  # also if the thread fails
-        return Taken(Frozen(state, memory), copy, self._work)
+        self._work.add_done_callback(lambda _: copy.release_training())  # also if the thread fails
+        return Staged(Frozen(state, memory), copy, self._work)
 
-    def _open(self, number: int, snapshot: Snapshot) -> Found | None:
+    def _open(self, number: int, snapshot: Snapshot) -> OpenedSnapshot | None:
         """A collective. If this attempt dies before its first step, the next takes another."""
         distributed, slot = self._distributed, self._slots[number]
         slot.mark_as_tried(True)
@@ -318,8 +320,8 @@ class Snapshots:
         else:
             memory = Memory(mmap.mmap(-1, chiefs.size))
         if distributed.cross_size > 1:
-            distributed._broadcast_bytes(memory.buffer)
-        return Found(chiefs.label, own, Frozen(chiefs.state, memory))
+            distributed.broadcast_bytes(memory.buffer)
+        return OpenedSnapshot(chiefs.label, own, Frozen(chiefs.state, memory))
 
     def _in_background(self, work: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
@@ -361,9 +363,9 @@ def _is_bad(tensor: torch.Tensor, is_trained: bool) -> bool:
 
 
 def _name_of(place: Place, state: dict[str, Any]) -> str:
-    leaves: dict[str, Any] = {}
-    mapped(state, lambda leaf, path: leaves.setdefault(path, leaf))
-    paths = [path for path, leaf in leaves.items() if isinstance(leaf, Place) and leaf == place]
+    paths = [
+        path for path, leaf in leaves(state).items() if isinstance(leaf, Place) and leaf == place
+    ]
     return paths[0].partition("models_state_dict/")[2].partition("/")[2] or paths[0].lstrip("/")
 
 

@@ -1,14 +1,19 @@
-"""The chief's writer of checkpoints: one at a time, in the background, then retention."""
+"""The one save sequence, below whole, sharded and Core API checkpoints. It needs no torch.
+
+Each rank that takes part fills a folder. The chief then syncs the metrics, publishes the manifest,
+which makes the checkpoint count, and removes the checkpoints that retention no longer covers.
+"""
 
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from paceline.common.heartbeat import own_pulse
+from paceline.common.records import jsonable
 from paceline.errors import CheckpointError
 from paceline.store.checkpoints import (
     CheckpointManifest,
@@ -17,88 +22,172 @@ from paceline.store.checkpoints import (
     expendable,
     manifest_of,
 )
-from paceline.training.current_run import CurrentRun
+from paceline.store.determined_layout import prunes_script_checkpoints
+from paceline.store.folder import Folder
+from paceline.store.runs import Store
+from paceline.training.current_run import current_run
 
 TIMER, SCRIPT = "timer", "script"
 _TIMER_SAVES_KEPT_OUTSIDE_A_RUN = 2
 
 
-class UnfitCopy(Exception):
-    """The copy of the state is torn or has diverged, so nothing is written."""
+@dataclass(frozen=True)
+class Part:
+    """The files that one rank has written of a checkpoint, or why it could not."""
+
+    files: list[FileDigest] = field(default_factory=list)
+    failure: str | None = None
+
+
+Gather = Callable[[Part], list[Part] | None]
 
 
 class CheckpointWriter:
-    def __init__(self, run: CurrentRun | None, checkpoints: Checkpoints) -> None:
-        self._run, self.checkpoints = run, checkpoints
+    """Every rank has one. It writes one checkpoint at a time."""
+
+    def __init__(
+        self, rank: int, fit: int, sync_metrics: Callable[[], None], storage: Folder | None = None
+    ) -> None:
+        """Outside a run, checkpoints go to `storage`, or else to this machine's store."""
+        self._rank, self._fit, self._sync_metrics = rank, fit, sync_metrics
+        self._run = run = current_run()
+        elsewhere = Checkpoints(storage) if storage else Store().loose_checkpoints
+        self.checkpoints = run.files.checkpoints if run else elsewhere
+        self.latest: tuple[int, str] | None = None
+        """The step and id of the last save, to which a later validation of that step is added."""
         self.error: CheckpointError | None = None
         self.has_skipped = False
+        self._validation: tuple[int | None, dict[str, Any], float | None] = None, {}, None
         self._thread: threading.Thread | None = None
         self._written: list[CheckpointManifest] = []
         self._number = 0
-        if run:
+        if run and rank == 0:
             self.checkpoints.remove_unfinished()
             self._number = max((m.number for m in self.checkpoints.published()), default=0)
 
-    def write_in_background(
-        self, manifest: CheckpointManifest, store: Callable[[CheckpointManifest], None]
-    ) -> None:
-        """`store` runs in another thread, so it may only use copies of the training state."""
-        self.wait()
-        own_pulse().writing, self.has_skipped = True, False
-        self._thread = threading.Thread(
-            target=self.write, args=(manifest, store), name="checkpoint-writer"
+    def manifest(
+        self, checkpoint_id: str, step: int, reason: str, **fields: Any
+    ) -> CheckpointManifest:
+        validated_at, metrics, score = self._validation
+        if validated_at == step:
+            fields.update(validation=metrics, score=score)
+        seconds = own_pulse().train_seconds
+        return CheckpointManifest(
+            checkpoint_id, step, fit=self._fit, reason=reason, train_seconds=seconds, **fields
         )
-        self._thread.start()
 
-    def write(
-        self, manifest: CheckpointManifest, store: Callable[[CheckpointManifest], None]
-    ) -> None:
-        """`store` writes and publishes. A failure is kept in `error`, for the loop to share."""
-        own_pulse().writing = True
+    def note_validation(self, step: int, metrics: dict[str, Any], score: float | None) -> None:
+        """Attach the metrics to the checkpoint of `step`, whether it is saved before or after."""
+        validated_at, earlier, earlier_score = self._validation
+        metrics = jsonable(metrics)
+        if validated_at == step:  # of another set of rows
+            metrics, score = {**earlier, **metrics}, earlier_score if score is None else score
+        self._validation = step, metrics, score
+        if self._rank == 0 and self.latest and self.latest[0] == step:
+            self.wait()
+            document = manifest_of(self.checkpoints.folder / self.latest[1])
+            if manifest := document.read():
+                metrics = {**(manifest.validation or {}), **metrics}
+                score = manifest.score if score is None else score
+                document.write(dataclasses.replace(manifest, validation=metrics, score=score))
+
+    @contextlib.contextmanager
+    def writing(
+        self, manifest: CheckpointManifest, gather: Gather | None, *, shares_errors: bool = False
+    ) -> Iterator[Path]:
+        """Yield this rank's folder to fill, and then publish the checkpoint.
+
+        Without `gather`, the chief alone writes, straight into the checkpoint's folder. With it, a
+        failure to publish is left in the chief's `error`. So is an error in any rank's block if
+        `shares_errors` is set, which needs every rank to reach `gather` whatever the others do.
+        """
         self._number += 1
         manifest = dataclasses.replace(manifest, number=self._number)
+        if gather is None:
+            with self.checkpoints.writing(manifest) as folder:
+                yield folder
+                self._sync_metrics()  # a resume keeps these reports, also after a power cut
+        else:
+            try:
+                with self.checkpoints.writing_part(manifest.id, self._rank) as (folder, files):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    yield folder
+                part = Part(files)
+            except Exception as error:
+                if not shares_errors:
+                    raise
+                part = Part(failure=f"on rank {self._rank}, {error}")
+            parts = gather(part) or []
+            if self._rank:
+                return
         try:
-            store(manifest)
+            if gather is not None:
+                self._sync_metrics()
+                self.checkpoints.publish(manifest, _files_of(parts))
             self._written.append(manifest)
             self._prune()
-        except UnfitCopy:
-            self.has_skipped = True
-        except Exception as error:
-            with contextlib.suppress(OSError):
-                if manifest not in self._written:
-                    self.checkpoints.remove(manifest.id)
-            if not isinstance(error, OSError) and threading.current_thread() is not self._thread:
-                raise  # from a callback of the user's, who needs its traceback
-            self.error = CheckpointError(
-                f"the checkpoint of step {manifest.step} could not be written to "
-                f"{self.checkpoints.folder}: {error}. Older checkpoints are whole. Make room or "
-                "mend the storage, then resume."
-            )
-        finally:
-            own_pulse().writing = False
+        except OSError as error:
+            self._fail(manifest, error)
+
+    def write(
+        self,
+        manifest: CheckpointManifest,
+        fill: Callable[[Path], None],
+        gather: Gather | None,
+        is_valid: Callable[[], bool],
+        *,
+        in_background: bool,
+    ) -> None:
+        """Run `writing` around `fill`, unless `is_valid` finds the copy of the state unusable.
+
+        In the background, the functions may use only copies of the training state. A failure is
+        left in the chief's `error`, for the next vote to share.
+        """
+
+        def run() -> None:
+            try:
+                if not is_valid():
+                    self.has_skipped = True
+                    return
+                with self.writing(manifest, gather, shares_errors=True) as folder:
+                    fill(folder)
+            except Exception as error:
+                if self._rank == 0:  # elsewhere it means that a rank has gone, as the loop learns
+                    self._fail(manifest, error)
+                if not in_background and not isinstance(error, OSError):
+                    raise  # from a hook of the user's, who needs its traceback
+            finally:
+                own_pulse().writing = False
+
+        self.wait()
+        own_pulse().writing, self.has_skipped = True, False
+        if in_background:
+            self._thread = threading.Thread(target=run, name="checkpoint-writer")
+            self._thread.start()
+        else:
+            run()
 
     def wait(self) -> None:
         if self._thread:
             self._thread.join()
             self._thread = None
 
-    def add_validation(
-        self, checkpoint_id: str, metrics: dict[str, Any], score: float | None
-    ) -> None:
-        """For a validation that comes after the checkpoint of its step."""
-        self.wait()
-        document = manifest_of(self.checkpoints.folder / checkpoint_id)
-        if manifest := document.read():
-            metrics = {**(manifest.validation or {}), **metrics}
-            score = manifest.score if score is None else score
-            document.write(dataclasses.replace(manifest, validation=metrics, score=score))
+    def _fail(self, manifest: CheckpointManifest, error: Exception) -> None:
+        with contextlib.suppress(OSError):
+            if all(written.id != manifest.id for written in self._written):
+                self.checkpoints.remove(manifest.id)
+        self.error = CheckpointError(
+            f"the checkpoint of step {manifest.step} could not be written to "
+            f"{self.checkpoints.folder}: {error}. Older checkpoints are whole. Make room or "
+            "fix the storage, then resume."
+        )
 
     def _prune(self) -> None:
         if self._run:
             plan = self._run.plan
-            is_asked = plan.limits_own_checkpoints or plan.experiment is not None
-            ours = [m for m in self.checkpoints.published() if is_asked or m.reason != SCRIPT]
-            surplus = expendable(ours, plan.keep_latest, plan.keep_best)
+            covers_all = prunes_script_checkpoints(plan)
+            covered = [m for m in self.checkpoints.published() if covers_all or m.reason != SCRIPT]
+            surplus = expendable(covered, plan.keep_latest, plan.keep_best)
         else:  # what the script asked for is never removed
             timer_saves = [manifest for manifest in self._written if manifest.reason == TIMER]
             surplus = expendable(timer_saves, _TIMER_SAVES_KEPT_OUTSIDE_A_RUN, keep_best=0)
@@ -107,28 +196,7 @@ class CheckpointWriter:
         self._written = [manifest for manifest in self._written if manifest not in surplus]
 
 
-@dataclass(frozen=True)
-class Part:
-    files: list[FileDigest] = field(default_factory=list)
-    failure: str | None = None
-
-
-Gather = Callable[[Part], list[Part] | None]
-
-
-def write_part(
-    checkpoints: Checkpoints, checkpoint_id: str, rank: int, fill: Callable[[Path], None]
-) -> Part:
-    """It never raises, since the other ranks wait to hear of it."""
-    try:
-        with checkpoints.writing_part(checkpoint_id, rank) as (folder, files):
-            fill(folder)
-    except Exception as error:
-        return Part(failure=f"on rank {rank}, {error}")
-    return Part(files)
-
-
-def files_of(parts: list[Part]) -> list[FileDigest]:
+def _files_of(parts: list[Part]) -> list[FileDigest]:
     files: dict[str, FileDigest] = {}
     for part in parts:
         if part.failure:
@@ -137,37 +205,3 @@ def files_of(parts: list[Part]) -> list[FileDigest]:
             if files.setdefault(file.path, file) != file:
                 raise OSError(f"two ranks have written different files named {file.path}")
     return list(files.values())
-
-
-class PartWriter:
-    """Of a rank other than the chief: one part at a time, in the background."""
-
-    def __init__(self, checkpoints: Checkpoints, rank: int, gather: Gather) -> None:
-        self._checkpoints, self._rank, self._gather = checkpoints, rank, gather
-        self._thread: threading.Thread | None = None
-
-    def write_in_background(
-        self,
-        checkpoint_id: str,
-        fill: Callable[[Path], None],
-        goes_ahead: Callable[[], bool],
-    ) -> None:
-        """Both run in the thread. `goes_ahead` gives the same answer on every rank."""
-
-        def write() -> None:
-            try:
-                if goes_ahead():
-                    self._gather(write_part(self._checkpoints, checkpoint_id, self._rank, fill))
-            except RuntimeError:  # a rank has gone, as the loop is about to learn
-                pass
-            finally:
-                own_pulse().writing = False
-
-        own_pulse().writing = True
-        self._thread = threading.Thread(target=write, name="checkpoint-writer")
-        self._thread.start()
-
-    def wait(self) -> None:
-        if self._thread:
-            self._thread.join()
-            self._thread = None

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
-from paceline.training.cpu.pipes import Neighbours, out_of_step
+from paceline.training.cpu.pipes import Pipes, out_of_step
 from paceline.training.distributed import DistributedContext
 from paceline.training.process_group import collective_timeout
 
@@ -26,8 +26,8 @@ Hook = Callable[[Any, Any], torch.futures.Future[torch.Tensor]]
 def hook_for(distributed: DistributedContext) -> Hook | None:
     """A collective: a communication hook for DDP, or None where its own way is as good."""
     shared_bytes = _SLICES_IN_TURN * distributed.size * _SLICE_BYTES
-    if neighbours := distributed._meet_neighbours(collective_timeout(), shared_bytes):
-        return _as_hook(_SharedMemory(neighbours).average)
+    if pipes := distributed.connect_pipes(collective_timeout(), shared_bytes):
+        return _as_hook(_SharedMemory(pipes).average)
     return _as_hook(_average_by_gloo) if distributed.size > 2 else None
 
 
@@ -60,32 +60,32 @@ def _average_by_gloo(gradients: torch.Tensor) -> None:
 class _SharedMemory:
     """Slice by slice: each rank writes its own, adds up one part of all, and reads the total."""
 
-    def __init__(self, neighbours: Neighbours) -> None:
-        self._neighbours, self._turn = neighbours, 0
-        memory = torch.frombuffer(neighbours.memory, dtype=torch.uint8)
-        self._memory = memory.view(_SLICES_IN_TURN, neighbours.size, _SLICE_BYTES)
+    def __init__(self, pipes: Pipes) -> None:
+        self._pipes, self._turn = pipes, 0
+        memory = torch.frombuffer(pipes.memory, dtype=torch.uint8)
+        self._memory = memory.view(_SLICES_IN_TURN, pipes.size, _SLICE_BYTES)
         self._views = functools.cache(self._make_views)
 
     def average(self, gradients: torch.Tensor) -> None:
-        neighbours, label = self._neighbours, struct.pack("q", gradients.nbytes)
+        pipes, label = self._pipes, struct.pack("q", gradients.nbytes)
         for piece in gradients.detach().split(_SLICE_BYTES // gradients.element_size()):
             self._turn = (self._turn + 1) % _SLICES_IN_TURN
             slices, (part, *others) = self._views(self._turn, piece.dtype, len(piece))
-            torch.div(piece, neighbours.size, out=slices[neighbours.rank])
-            for peer, theirs in enumerate(neighbours.exchange(label)):
+            torch.div(piece, pipes.size, out=slices[pipes.rank])
+            for peer, theirs in enumerate(pipes.exchange(label)):
                 if theirs != label:
-                    raise out_of_step(neighbours.rank, peer)
-            if neighbours.size == 2:  # adding all of it takes no longer than reading a total
+                    raise out_of_step(pipes.rank, peer)
+            if pipes.size == 2:  # adding all of it takes no longer than reading a total
                 torch.add(*slices, out=piece)
                 continue
             for other in others:
                 part += other
-            neighbours.exchange(label)
+            pipes.exchange(label)
             piece.copy_(slices[0])
 
     def _make_views(
         self, turn: int, dtype: torch.dtype, length: int
     ) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
         """Every rank's slice, and the part of each that this rank adds up."""
-        slices, rank = self._memory[turn].view(dtype)[:, :length], self._neighbours.rank
+        slices, rank = self._memory[turn].view(dtype)[:, :length], self._pipes.rank
         return slices.unbind(), slices.tensor_split(len(slices), dim=1)[rank].unbind()

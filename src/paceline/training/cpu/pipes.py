@@ -17,34 +17,34 @@ from paceline.errors import InvalidCall
 _MOST_RANKS = 16  # each has a pipe to every other
 _SECONDS_AWAKE = 0.001  # waking from sleep takes longer than most waits do
 
-_living: "weakref.WeakSet[Neighbours]" = weakref.WeakSet()
+_open_pipes: "weakref.WeakSet[Pipes]" = weakref.WeakSet()
 
 
-class Neighbours:
+class Pipes:
     """One rank's end. A rank that dies is noticed at once, as the end of its pipes."""
 
-    def __init__(self, rank: int, size: int, patience: datetime.timedelta) -> None:
-        self.rank, self.size, self._patience = rank, size, patience
+    def __init__(self, rank: int, size: int, timeout: datetime.timedelta) -> None:
+        self.rank, self.size, self._timeout = rank, size, timeout
         self.memory: mmap.mmap | None = None
         self._from: dict[int, int] = {}
         self._to: dict[int, int] = {}
         self.close = weakref.finalize(self, _close_all, self._from, self._to)
         self.close.atexit = False  # an exit handler of the script's may still be a collective
-        _living.add(self)
+        _open_pipes.add(self)
 
     @classmethod
-    def meet(
+    def connect(
         cls,
         allgather: Callable[[Any], list[Any]],
         rank: int,
-        patience: datetime.timedelta,
+        timeout: datetime.timedelta,
         shared_bytes: int = 0,
-    ) -> "Neighbours | None":
+    ) -> "Pipes | None":
         """A collective. None on every rank, unless all of them can reach each other this way."""
         hosts = allgather(_host())
         if None in hosts or len(set(hosts)) > 1 or len(hosts) > _MOST_RANKS:
             return None
-        me, lent = cls(rank, len(hosts), patience), dict[int, int]()
+        me, lent = cls(rank, len(hosts), timeout), dict[int, int]()
         try:
             offers = allgather(_or_none(me._offer, lent, shared_bytes))
             is_joined = None not in offers and _or_none(me._accept, offers, shared_bytes)
@@ -88,8 +88,8 @@ class Neighbours:
             return
         waiting = select.poll()
         waiting.register(pipe, select.POLLIN)
-        if not waiting.poll(self._patience.total_seconds() * 1000):
-            raise TimeoutError(f"rank {self.rank} has waited {self._patience} for another.")
+        if not waiting.poll(self._timeout.total_seconds() * 1000):
+            raise TimeoutError(f"rank {self.rank} has waited {self._timeout} for another.")
 
     def _offer(self, lent: dict[int, int], shared_bytes: int) -> dict[int, Address]:
         """For each peer, where it can write to this rank. Under rank 0's own number, the memory."""
@@ -139,10 +139,10 @@ def _close_all(*groups: dict[int, int]) -> None:
             os.close(group.popitem()[1])
 
 
-def _let_go() -> None:
+def _close_in_child() -> None:
     """A loader's worker must not keep the pipes of a dead rank open."""
-    for each in list(_living):
+    for each in list(_open_pipes):
         each.close()
 
 
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_close_in_child)

@@ -10,7 +10,7 @@ from paceline.training.batches import data_length
 from paceline.training.console import notice_once
 from paceline.training.data import workers
 from paceline.training.data.indexed import EpochOrders, IndexedFeed, IndexedValidation
-from paceline.training.data.loader import DataLoader
+from paceline.training.data.loader import Recipe
 from paceline.training.data.order import Feed
 from paceline.training.data.streams import (
     Counted,
@@ -34,22 +34,22 @@ class Feeds:
 
     def for_training(self, loader: Any) -> Feed:
         distributed = self.replica.distributed
-        if not isinstance(loader, DataLoader) and self.takes_any_iterable:
+        if not isinstance(loader, Recipe) and self.takes_any_iterable:
             return StreamFeed(Source(loader, loader), distributed, self.seed, self._weigh)
-        if not isinstance(loader, DataLoader):
+        if not isinstance(loader, Recipe):
             notice_once(
                 "a plain torch loader is used as it is: its order, its sharding and its place "
                 "after a resume are the trial's to get right."
             )
             return StreamFeed(PlainSource(loader), distributed, self.seed, self._weigh)
-        if loader._is_iterable:
+        if loader.is_iterable:
             if distributed.size > 1:
                 notice_once(
                     "each rank takes whole batches of a stream, so the rows of a step depend on "
                     "the world size, and a resume is exact only at the same size."
                 )
             return StreamFeed(RecipeSource(loader), distributed, self.seed, self._weigh)
-        if distributed.size > 1 and loader._has_own_batches:
+        if distributed.size > 1 and loader.has_own_batches:
             notice_once(
                 "the batch sampler's batches are dealt whole to the ranks, so the rows of a step "
                 "depend on the world size."
@@ -57,12 +57,12 @@ class Feeds:
         return IndexedFeed(loader, self._orders(loader, training=True), distributed.rank, self.seed)
 
     def for_validation(self, loader: Any) -> Iterable[tuple[Any, int]]:
-        if isinstance(loader, DataLoader) and not loader._is_iterable:
+        if isinstance(loader, Recipe) and not loader.is_iterable:
             rank = self.replica.distributed.rank
             return IndexedValidation(loader, self._orders(loader, training=False), rank, self.seed)
-        return _OwnValidation(self, counting(loader) if isinstance(loader, DataLoader) else loader)
+        return _OwnValidation(self, counting(loader) if isinstance(loader, Recipe) else loader)
 
-    def _orders(self, loader: DataLoader, *, training: bool) -> EpochOrders:
+    def _orders(self, loader: Recipe, *, training: bool) -> EpochOrders:
         modules = (module for model in self.replica.models for module in model.modules())
         has_batch_norm = any(isinstance(m, torch.nn.modules.batchnorm._BatchNorm) for m in modules)
         seed = self.seed
@@ -90,11 +90,6 @@ class Feeds:
                 f"the same. {way} if they should not."
             )
             return batch, 1
-
-
-def whole(loader: Any) -> Any:
-    """The torch loader for one unsharded pass."""
-    return loader.get_data_loader() if isinstance(loader, DataLoader) else loader
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from paceline.common.seeds import seed_host
 from paceline.errors import InvalidValue
 from paceline.training import random_state
 from paceline.training.data import workers
-from paceline.training.data.loader import DataLoader
+from paceline.training.data.loader import Recipe
 from paceline.training.distributed import DistributedContext
 
 _MOST_VALUES = 4096
@@ -53,7 +53,7 @@ def describe_dataset(dataset: Any) -> dict[str, int]:
     return {"rows": size, "content": digest(rows, content)}
 
 
-def is_each_ranks_own(recipe: DataLoader, distributed: DistributedContext) -> bool:
+def is_each_ranks_own(recipe: Recipe, distributed: DistributedContext) -> bool:
     """A collective: whether the script has given each rank a dataset of its own."""
     if distributed.size == 1 or not hasattr(recipe.dataset, "__len__"):
         return False
@@ -92,12 +92,12 @@ def _base_and_rows(dataset: Any) -> tuple[Any, "np.ndarray[Any, Any] | None"]:
     return dataset, rows
 
 
-def _probe(dataset: Any, recipe: DataLoader) -> list[int | None]:
+def _probe(dataset: Any, recipe: Recipe) -> list[int | None]:
     """Digests of the parts of a few rows. None for a part that differs from load to load."""
     if id(dataset) in _probes:
         return _probes[id(dataset)]
     keys = sorted({int(key) for key in np.linspace(0, len(dataset) - 1, _PROBED_ROWS)})
-    loader = recipe._build(
+    loader = recipe.build(
         dataset=dataset,
         batch_sampler=[workers.SeededKeys(keys, seed=0, place=place) for place in (0, 1)],
         num_workers=min(recipe.num_workers, 1),  # a file that is opened here must not be forked

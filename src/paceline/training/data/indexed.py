@@ -16,7 +16,7 @@ from paceline.errors import InvalidValue
 from paceline.training import random_state
 from paceline.training.console import notice_once
 from paceline.training.data.fingerprints import describe_dataset, digest, is_each_ranks_own
-from paceline.training.data.loader import DataLoader, set_epoch
+from paceline.training.data.loader import Recipe, set_epoch
 from paceline.training.data.order import (
     BatchDealing,
     Dealing,
@@ -56,7 +56,7 @@ class EpochOrders:
 
     def __init__(
         self,
-        recipe: DataLoader,
+        recipe: Recipe,
         distributed: DistributedContext,
         seed: int,
         global_batch_size: int | None,
@@ -75,28 +75,28 @@ class EpochOrders:
         self._shuffle = recipe.shuffle
         self._is_own_dataset = is_each_ranks_own(recipe, distributed)
         self._passes: _SamplerPasses | None = None
-        sampler = recipe.batch_sampler if recipe._has_own_batches else recipe.sampler
+        sampler = recipe.batch_sampler if recipe.has_own_batches else recipe.sampler
         is_torchs = type(sampler) is data.DistributedSampler and not self._is_own_dataset
         if is_torchs and sampler.num_replicas == distributed.size:  # dealt, so any size will do
             self._shuffle = sampler.shuffle
-        elif recipe._has_own_batches or recipe._has_own_sampler:
+        elif recipe.has_own_batches or recipe.has_own_sampler:
             self._passes = _SamplerPasses(sampler, seed, recipe.dataset)
 
     def of(self, epoch: int) -> EpochOrder:
         recipe, ranks = self._recipe, self._distributed.size
         keys = self._draw(epoch)
-        if recipe._has_own_batches:
+        if recipe.has_own_batches:
             keys = [batch for batch in map(list, keys) if batch]
         if self._is_own_dataset:
             return self._as_each_has_it(keys)
         if self._passes and ranks > 1:
-            rows = itertools.chain.from_iterable(keys) if recipe._has_own_batches else keys
+            rows = itertools.chain.from_iterable(keys) if recipe.has_own_batches else keys
             bags, orders = zip(*self._distributed.allgather(_digests(list(rows))), strict=True)
             if len(set(bags)) > 1:
                 return self._as_each_has_it(keys)
-            if len(set(orders)) > 1 or recipe._has_own_batches:  # as with an unseeded generator
+            if len(set(orders)) > 1 or recipe.has_own_batches:  # as with an unseeded generator
                 keys = self._distributed.broadcast(keys)
-        if recipe._has_own_batches:
+        if recipe.has_own_batches:
             dealing = BatchDealing([len(batch) for batch in keys], ranks)
             return EpochOrder(list(itertools.chain.from_iterable(keys)), dealing)
         if recipe.drop_last and recipe.batch_size and not self._is_global:
@@ -112,10 +112,10 @@ class EpochOrders:
             "each rank's loader has rows of its own, and keeps them. So batch_size is per rank, "
             "and the rows of a step depend on the world size."
         )
-        if recipe._has_own_batches:
+        if recipe.has_own_batches:
             sizes, keys = [len(batch) for batch in keys], list(itertools.chain.from_iterable(keys))
         else:
-            size = recipe._batch_size_if_sharded or 1
+            size = recipe.batch_size_if_sharded or 1
             whole, rest = divmod(len(keys), size)
             sizes = [size] * whole + [rest] * (rest > 0 and not recipe.drop_last)
         all_sizes = distributed.allgather(sizes)
@@ -136,7 +136,7 @@ class EpochOrders:
 
 
 class IndexedFeed:
-    def __init__(self, recipe: DataLoader, orders: EpochOrders, rank: int, seed: int) -> None:
+    def __init__(self, recipe: Recipe, orders: EpochOrders, rank: int, seed: int) -> None:
         self._loader, self._dataset = KeyedLoader(recipe), recipe.dataset
         self._orders, self._rank, self._seed = orders, rank, seed
         self._latest: tuple[int, EpochOrder] | None = None
@@ -188,7 +188,7 @@ class IndexedFeed:
 class IndexedValidation:
     """Every validation sees the same rows, each once."""
 
-    def __init__(self, recipe: DataLoader, orders: EpochOrders, rank: int, seed: int) -> None:
+    def __init__(self, recipe: Recipe, orders: EpochOrders, rank: int, seed: int) -> None:
         self._loader = KeyedLoader(recipe)
         self._order, self._rank = orders.of(0), rank
         self._seed = derive(seed, "validation")

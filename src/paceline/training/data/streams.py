@@ -15,12 +15,12 @@ from paceline.training import random_state
 from paceline.training.console import notice
 from paceline.training.data import workers
 from paceline.training.data.fingerprints import digest
-from paceline.training.data.loader import DataLoader, set_epoch
+from paceline.training.data.loader import Recipe, set_epoch
 from paceline.training.data.order import Position, Step
 from paceline.training.distributed import DistributedContext
 
-_DRY: Any = object()
-_PLACE = "__paceline_stream__"
+_EXHAUSTED: Any = object()
+_STATE_KEY = "__paceline_stream__"
 
 Weigh = Callable[[Any], tuple[Any, int]]
 """From what a source gives, the batch and its rows."""
@@ -73,7 +73,7 @@ class Source:
 class RecipeSource(Source):
     """A paceline loader over an iterable dataset, or one without batches of its own making."""
 
-    def __init__(self, recipe: DataLoader) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         # Workers iterate copies of the dataset, so the state of the original says nothing.
         super().__init__(counting(recipe), recipe.dataset if recipe.num_workers == 0 else None)
@@ -111,7 +111,7 @@ class PlainSource(Source):
         return workers.start(self.loader)
 
 
-def counting(recipe: DataLoader) -> "data.DataLoader[Any]":
+def counting(recipe: Recipe) -> "data.DataLoader[Any]":
     """Its batches are `Counted`, unless the dataset's items may be batches themselves."""
     options: dict[str, Any] = {"batch_size": recipe.batch_size, "drop_last": recipe.drop_last}
     if not isinstance(recipe.dataset, data.IterableDataset):
@@ -119,7 +119,7 @@ def counting(recipe: DataLoader) -> "data.DataLoader[Any]":
     if (recipe.batch_size or 0) > 1:
         options["collate_fn"] = functools.partial(_count, recipe.collate_fn or data.default_collate)
     # Persistent workers would carry random state from epoch to epoch.
-    return recipe._build(generator=None, persistent_workers=False, **options)
+    return recipe.build(generator=None, persistent_workers=False, **options)
 
 
 def _count(collate: Callable[[Any], Any], rows: list[Any]) -> Counted:
@@ -151,17 +151,17 @@ class _Pass:
     def next(self) -> Any:
         """A collective while the stream is shared."""
         if self._is_over:
-            return _DRY
+            return _EXHAUSTED
         if self.is_shared:
             for count in (1, self._distributed.size - 1):  # ranks that differ show it at once
                 fetched = [self._fetch() for _ in range(count)]
                 self.waiting += fetched
-                own = digest([-1 if each is _DRY else digest(each) for each in fetched])
-                if len({theirs for (theirs,) in self._distributed._exchange([own])}) > 1:
+                own = digest([-1 if each is _EXHAUSTED else digest(each) for each in fetched])
+                if len({theirs for (theirs,) in self._distributed.allgather_numbers([own])}) > 1:
                     self.is_shared = False
                     return self.waiting.popleft()
             turns, self.waiting = self.waiting, deque()
-            self._is_over = turns[-1] is _DRY
+            self._is_over = turns[-1] is _EXHAUSTED
             return turns[self._distributed.rank]
         return self.waiting.popleft() if self.waiting else self._fetch()
 
@@ -170,7 +170,7 @@ class _Pass:
         with random_state.forked():
             seed_host(derive(self._seed_of(not self.is_shared), self._epoch, self.index))
             self.index += 1
-            return next(self._batches, _DRY)
+            return next(self._batches, _EXHAUSTED)
 
     def _seed_of(self, is_own: bool) -> int:
         return derive(self._seed, "stream", self._distributed.rank if is_own else 0)
@@ -186,7 +186,7 @@ class StreamFeed:
         lengths = distributed.allgather(source.length)
         self._length = None if None in lengths else max(filter(None, lengths), default=None)
         self._pass: _Pass | None = None
-        self._ahead = self._filler = _DRY
+        self._ahead = self._filler = _EXHAUSTED
         self._place: dict[str, Any] = {}
         self._first: int | None = None
         self._passes = 0
@@ -195,7 +195,7 @@ class StreamFeed:
         ranks, position, saved = self._distributed.size, start, dict[str, Any]()
         if len(states) == ranks:
             saved = _place_in(states[self._distributed.rank], start)
-            self._filler = saved.get("filler", _DRY)
+            self._filler = saved.get("filler", _EXHAUSTED)
         elif states:
             position = Position(start.epoch, start.rows, start.steps * len(states) // ranks)
         while True:
@@ -205,8 +205,8 @@ class StreamFeed:
     def state(self) -> Any:
         """With digests of the epoch's first batch and of the next, for a resume to check."""
         checks = {"first": self._first, "next": digest(self._ahead), "passes": self._passes}
-        filler = {} if self._filler is _DRY else {"filler": self._filler}
-        return {_PLACE: {**self._place, **checks, **filler}}
+        filler = {} if self._filler is _EXHAUSTED else {"filler": self._filler}
+        return {_STATE_KEY: {**self._place, **checks, **filler}}
 
     def fingerprint(self, epoch: int) -> dict[str, int]:
         return {}
@@ -227,7 +227,7 @@ class StreamFeed:
         if source.is_positioned_by_script:
             self._start(position, {"index": position.steps})
             return
-        if source.is_one_shot and self._ahead is not _DRY:
+        if source.is_one_shot and self._ahead is not _EXHAUSTED:
             return  # the script has left the last epoch early, and its iterator goes on
         if not position.steps:
             is_same_source = passes > 1 or position.epoch == 1
@@ -273,7 +273,7 @@ class StreamFeed:
         return self._all_agree(expected in (None, digest(self._ahead)))
 
     def _all_agree(self, own: bool) -> bool:
-        return all(answer for (answer,) in self._distributed._exchange([own]))
+        return all(answer for (answer,) in self._distributed.allgather_numbers([own]))
 
     def _epoch(self, position: Position) -> Generator[Step, None, Position]:
         epoch, stream = position.epoch, self._pass
@@ -285,10 +285,14 @@ class StreamFeed:
                 "is_shared": stream.is_shared,
                 "seeds_by_rank": stream.seeds_by_rank,
             }
-            given, self._ahead = self._ahead, _DRY if self._ahead is _DRY else stream.next()
-            batch, rows = (_DRY, 0) if given is _DRY else self._weigh(given)
+            given, self._ahead = (
+                self._ahead,
+                _EXHAUSTED if self._ahead is _EXHAUSTED else stream.next(),
+            )
+            batch, rows = (_EXHAUSTED, 0) if given is _EXHAUSTED else self._weigh(given)
             all_rows, more = zip(
-                *self._distributed._exchange([rows, self._ahead is not _DRY]), strict=True
+                *self._distributed.allgather_numbers([rows, self._ahead is not _EXHAUSTED]),
+                strict=True,
             )
             if not any(all_rows):
                 if position.steps == 0:
@@ -305,16 +309,16 @@ class StreamFeed:
 
     def _own_or_filler(self, batch: Any, all_rows: tuple[float, ...]) -> Any:
         if all(all_rows):
-            self._filler = _DRY
-        elif self._filler is _DRY:  # a rank has just run dry, and borrows a batch to replay
+            self._filler = _EXHAUSTED
+        elif self._filler is _EXHAUSTED:  # a rank has just run dry, and borrows a batch to replay
             lender = next(rank for rank, rows in enumerate(all_rows) if rows)
             offered = batch if self._distributed.rank == lender else None
             self._filler = self._distributed.allgather(offered)[lender]
-        return copy.deepcopy(self._filler) if batch is _DRY else batch
+        return copy.deepcopy(self._filler) if batch is _EXHAUSTED else batch
 
 
 def _place_in(state: Any, position: Position) -> dict[str, Any]:
     """Format 1 stored only the source's own state, and seeded each rank's stream apart."""
-    if isinstance(state, dict) and _PLACE in state:
-        return dict(state[_PLACE])
+    if isinstance(state, dict) and _STATE_KEY in state:
+        return dict(state[_STATE_KEY])
     return {"source": state, "index": position.steps, "seeds_by_rank": True}

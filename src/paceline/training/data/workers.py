@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 
 from paceline.common.seeds import derive, seed_host
-from paceline.training.data.loader import DataLoader
+from paceline.training.data.loader import Recipe
 from paceline.training.vote import STOP_SIGNALS
 
 
@@ -34,7 +34,7 @@ def _arrive(keys: list[Any], seed: int) -> list[Any]:
     return keys
 
 
-class ShelteredStart:
+class SignalProofInit:
     """A `worker_init_fn`. The rank needs its workers until it has reached the step to save at."""
 
     def __init__(self, users_own: Callable[[int], None] | None) -> None:
@@ -43,12 +43,12 @@ class ShelteredStart:
     def __call__(self, worker_id: int) -> None:
         if hasattr(signal, "sigwaitinfo"):
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-            threading.Thread(target=_obey_only_the_rank, daemon=True).start()
+            threading.Thread(target=_exit_on_signal_from_rank, daemon=True).start()
         if self._users_own:
             self._users_own(worker_id)
 
 
-def _obey_only_the_rank() -> None:
+def _exit_on_signal_from_rank() -> None:
     while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
         pass
     os._exit(0)
@@ -58,8 +58,8 @@ def start(loader: "torch.utils.data.DataLoader[Any]") -> Iterator[Any]:
     """Iterate a torch loader, with no moment at which a new worker would die of a stop signal."""
     if not getattr(loader, "num_workers", 0) or not hasattr(signal, "sigwaitinfo"):
         return iter(loader)
-    if not isinstance(loader.worker_init_fn, ShelteredStart):
-        loader.worker_init_fn = ShelteredStart(loader.worker_init_fn)
+    if not isinstance(loader.worker_init_fn, SignalProofInit):
+        loader.worker_init_fn = SignalProofInit(loader.worker_init_fn)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         return iter(loader)
@@ -70,11 +70,11 @@ def start(loader: "torch.utils.data.DataLoader[Any]") -> Iterator[Any]:
 class KeyedLoader:
     """Loads the batches that it is told, with the recipe's workers and collation."""
 
-    def __init__(self, recipe: DataLoader) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self._batches = _Batches()
         # With its own generator, starting a pass draws nothing from the trial's.
         self._generator = torch.Generator()
-        self._loader = recipe._build(
+        self._loader = recipe.build(
             batch_sampler=self._batches, generator=self._generator, **whole_batch_options(recipe)
         )
 
@@ -91,7 +91,7 @@ class _Batches:
         return self.source
 
 
-def whole_batch_options(recipe: DataLoader) -> dict[str, Any]:
+def whole_batch_options(recipe: Recipe) -> dict[str, Any]:
     """Arguments of a torch loader that gives the same batches sooner, if there is such a one."""
     is_plain = recipe.collate_fn in (None, data.default_collate) and not recipe.worker_init_fn
     if is_plain and type(_unwrap(recipe.dataset, [])[0]) is data.TensorDataset:
