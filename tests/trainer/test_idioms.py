@@ -115,6 +115,22 @@ def test_what_counts_beside_the_batches_is_named(capsys, monkeypatch):
     assert "a second loader" in said
 
 
+def test_a_resume_names_a_zip_around_the_batches(capsys, monkeypatch):
+    def warns(around):
+        monkeypatch.setattr("paceline.training.console._shown", set())
+        loop, _, loader = start(2)
+        for _ in loop.epochs(1):
+            for _ in around(loop.batches(loader)):
+                pass
+        return "a second loader" in capsys.readouterr().err
+
+    loop, _, loader = start(None)
+    for _ in loop.epochs(1):
+        list(loop.batches(loader))
+    assert not warns(iter)
+    assert warns(lambda batches: zip(batches, range(99), strict=False))
+
+
 def seeded_and_past_ddp():
     random.seed(0), torch.manual_seed(0)
     loop = Loop()

@@ -1,4 +1,4 @@
-"""How older trials reach TensorBoard."""
+"""The TensorBoard writer that older trials import."""
 
 from typing import Any
 

@@ -37,7 +37,7 @@ class CheckpointContext:
         train._on_validation = self._writer.note_validation
 
     def latest(self) -> str | None:
-        """A collective: the id of this run's newest whole checkpoint. None outside a run."""
+        """A collective: return the id of this run's newest whole checkpoint, or None."""
         newest = None
         if self._run and self._is_chief:
             note_resumable()
@@ -51,7 +51,7 @@ class CheckpointContext:
     def store_path(
         self, metadata: Mapping[str, Any] | None = None, *, shard: bool = False
     ) -> Iterator[tuple[Path, str]]:
-        """A folder to fill, and its id. With `shard`, every rank calls it, and gets its own."""
+        """Yield a folder to fill, and its id. With `shard`, every rank calls this for its own."""
         if not shard and not self._is_chief:
             raise InvalidCall("only the chief may store a checkpoint, unless all pass shard=True.")
         writers, writer = self._distributed if shard else single_rank(), self._writer
@@ -89,7 +89,7 @@ class CheckpointContext:
 
     @contextlib.contextmanager
     def restore_path(self, storage_id: str, download_mode: object = None) -> Iterator[Path]:
-        """The checkpoint's files, after their checksums have passed. Do not change them."""
+        """Yield a folder of the checkpoint's verified files. Do not change them."""
         with tempfile.TemporaryDirectory(prefix="paceline-") as between:
             folder = stored = self._find(storage_id)
             if not stored.is_local:

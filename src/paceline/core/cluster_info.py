@@ -54,7 +54,7 @@ class ClusterInfo:
 
 @functools.cache
 def get_cluster_info() -> ClusterInfo | None:
-    """None unless this process is part of a run made from an experiment config."""
+    """Return None unless this process is part of a run made from an experiment config."""
     run = current_run()
     if run is None or run.plan.experiment is None:
         return None

@@ -44,7 +44,7 @@ class PreemptContext(PreemptStubs):
         self._agreed_signal = 0
 
     def should_preempt(self, auto_ack: bool = True) -> bool:
-        """Whether to save and leave: for SIGTERM or Ctrl-C, or because a search stops the trial."""
+        """Return True on SIGTERM or Ctrl-C, or if a search stops the trial. Then save and exit."""
         if self._mode is PreemptMode.ChiefOnly and self._distributed.rank:
             raise InvalidCall("with PreemptMode.ChiefOnly, only the chief calls should_preempt.")
         self._listen()
@@ -56,7 +56,7 @@ class PreemptContext(PreemptStubs):
         return bool(signal or is_stopped)
 
     def _listen(self) -> None:
-        """Not before the first question: a script that never asks must still end on a signal."""
+        """Catch signals only from now on: a script that never asks must still end on one."""
         if not self._is_listening:
             self._is_listening = True
             self._cleanup.enter_context(self._preemption)
@@ -109,7 +109,7 @@ def init(
     preempt_mode: PreemptMode = PreemptMode.WorkersAskChief,
     tensorboard_mode: TensorboardMode = TensorboardMode.AUTO,
 ) -> Context:
-    """Metrics, checkpoints and preemption for any loop. In a run, checkpoints go to the run."""
+    """Give any loop metrics, checkpoints and preemption. In a run, checkpoints go to the run."""
     return Context(
         distributed or DistributedContext.from_torch_distributed(),
         _folder_of(checkpoint_storage),

@@ -21,7 +21,7 @@ class ContextStubs:
 
 class PreemptStubs:
     def acknowledge_preemption_signal(self) -> None:
-        """Leaving `core.init` does that."""
+        """Do nothing: leaving `core.init` acknowledges the signal."""
 
 
 class TrainerStubs:
@@ -53,7 +53,7 @@ class Profiler:
         notice_once("system metrics are not collected.")
 
     def off(self) -> None:
-        """Nothing is on."""
+        """Do nothing, as `on` has started nothing."""
 
 
 class Operation:
@@ -66,7 +66,7 @@ class Operation:
         self._train.report_progress(min(length / max(self.length, 1), 1))
 
     def report_completed(self, searcher_metric: Any) -> None:
-        """Searches read the validation metrics instead."""
+        """Do nothing: searches read the validation metrics instead."""
 
 
 class Searcher:

@@ -70,7 +70,7 @@ class TrainContext:
             print(f"status: {status}", flush=True)
 
     def get_experiment_best_validation(self) -> float | None:
-        """Of the searcher's metric, over all trials so far."""
+        """Return the best value of the searcher's metric, over all trials so far."""
         if self._run is None or not (metric := self._objective.metric):
             return None
         runs = self._run.files.search_run().trials() or [self._run.files]
@@ -116,7 +116,7 @@ class TrainContext:
         return report.metrics
 
     def _open_recorder(self, first: Report) -> Recorder:
-        """After a restart, the first report tells from where on the history is made again."""
+        """After a restart, drop the stored reports from this first one's step on."""
         assert self._run is not None
         earlier = [each for each in read_metrics(self._run.files.metrics) if each.fit == self._fit]
         repeated = (

@@ -15,36 +15,36 @@ class PyTorchCallback:
     """Override any of these. They run on every rank unless they say otherwise."""
 
     def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
-        """Before the loaders are built and the checkpoint is loaded."""
+        """Called before the loaders are built and the checkpoint is loaded."""
 
     def on_trial_shutdown(self) -> None:
-        """When `fit` ends, also by an exception."""
+        """Called when `fit` ends, also by an exception."""
 
     def on_training_start(self) -> None:
-        """After the checkpoint is loaded, before the first batch."""
+        """Called after the checkpoint is loaded, before the first batch."""
 
     def on_training_epoch_start(self, epoch_idx: int) -> None:
-        """Before an epoch's first batch. A resume inside the epoch does not repeat it."""
+        """Called before an epoch's first batch, but not on a resume inside the epoch."""
 
     def on_training_epoch_end(self, epoch_idx: int) -> None:
-        """After an epoch's last batch."""
+        """Called after an epoch's last batch."""
 
     def on_training_workload_end(
         self, avg_metrics: dict[str, Any], batch_metrics: list[dict[str, Any]]
     ) -> None:
-        """After each report of training metrics."""
+        """Called after each report of training metrics."""
 
     def on_validation_start(self) -> None:
-        """Before each validation."""
+        """Called before each validation."""
 
     def on_validation_epoch_start(self) -> None:
-        """Before the first `evaluate_batch` of a validation."""
+        """Called before the first `evaluate_batch` of a validation."""
 
     def on_validation_epoch_end(self, outputs: list[Any]) -> None:
-        """With what `evaluate_batch` returned on this rank."""
+        """Called with what `evaluate_batch` returned on this rank."""
 
     def on_validation_end(self, metrics: dict[str, Any]) -> None:
-        """With the reduced metrics. The chief's edits to them are reported."""
+        """Called with the reduced metrics. The chief's edits to them are reported."""
 
     def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
         """May edit the checkpoint before it is applied."""
@@ -59,14 +59,14 @@ class PyTorchCallback:
         """Chief only. Files added to the folder are kept. Makes saves synchronous."""
 
     def on_checkpoint_upload_end(self, uuid: str) -> None:
-        """Once the checkpoint is whole. Makes saves synchronous."""
+        """Called once the checkpoint is published. Makes saves synchronous."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Chief only. Saved under the callback's name."""
+        """Chief only. Return the state to save under the callback's name."""
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """With what `state_dict` gave."""
+        """Restore what `state_dict` returned."""
 
 
 class Callbacks(Adapter):

@@ -53,7 +53,7 @@ class LRScheduler:
         self._scheduler.load_state_dict(state_dict)
 
     def _advance(self, batches: range, epochs: range) -> None:
-        """After the optimizer step that ends the window of `batches`.
+        """Step the scheduler, after the optimizer step that ends the window of `batches`.
 
         `epochs` are those that end before the next optimizer step.
         """
@@ -82,7 +82,7 @@ class Experimental:
         self._allows_plain_loaders = False
 
     def use_amp(self) -> None:
-        """Float16 forward passes and loss scaling on CUDA. No effect on the CPU."""
+        """Use float16 forward passes and loss scaling on CUDA. It has no effect on the CPU."""
         on_cuda = self._context.device.type == "cuda"
         self._context.wrap_scaler(torch.amp.GradScaler("cuda", enabled=on_cuda))
         self._context._replica.uses_amp = True
@@ -295,7 +295,7 @@ class PyTorchTrialContext(TrialSettings, TrialContextStubs):
         return self._current("is_epoch_end").closes_epoch
 
     def get_initial_batch(self) -> int:
-        """The step that training resumes from."""
+        """Return the step that training resumes from."""
         self._replica.first_step_was_read = True
         return self._initial_batch
 

@@ -41,7 +41,7 @@ class ForLoop(Generic[T]):
 
 
 def frame_that_breaks() -> FrameType | None:
-    """While a generator is closed: the frame that left it, unless an exception did."""
+    """While a generator is being closed, return the frame that left it by `break` or `return`."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_flags & inspect.CO_GENERATOR and not _is_leaving(frame):
         frame = frame.f_back  # past our own, and wrappers such as tqdm's
@@ -49,7 +49,7 @@ def frame_that_breaks() -> FrameType | None:
 
 
 def raise_in(frame: FrameType, error: BaseException) -> None:
-    """At its next instruction. Python would swallow what a closing generator raises."""
+    """Raise at the frame's next instruction. Python swallows what a closing generator raises."""
 
     def trace(*_: Any) -> NoReturn:
         raise error

@@ -36,7 +36,7 @@ _MOST_CODE_BYTES = 8 * 2**20
 
 
 class CheckpointLoadContext(PyTorchTrialContext):
-    """One rank on the CPU. `wrap_model` neither moves nor wraps."""
+    """A context of one rank on the CPU, whose `wrap_model` neither moves nor wraps."""
 
     def __init__(
         self, hparams: dict[str, Any] | None = None, exp_conf: dict[str, Any] | None = None
@@ -56,7 +56,7 @@ def load_trial_from_checkpoint_path(
     torch_load_kwargs: dict[str, Any] | None = None,
     **more_torch_load_kwargs: Any,
 ) -> Any:
-    """The trial with its models' weights. Without `trial_class`, the checkpoint's code is run."""
+    """Return the trial with its weights. Without `trial_class`, the checkpoint's code is run."""
     folder = locate(os.fspath(path))
     load_data = _load_data(folder)
     context = CheckpointLoadContext(load_data.get("hparams"), load_data.get("experiment_config"))
@@ -83,7 +83,7 @@ def load_trial_from_checkpoint_path(
 
 
 def _load_data(folder: Folder) -> dict[str, Any]:
-    """Up to Determined 0.17.6 it is in metadata.json, whose config's entrypoint names the class."""
+    """Read the trial's description. Determined up to 0.17.6 stored it in metadata.json."""
     name = LOAD_DATA_FILE if folder.size(LOAD_DATA_FILE) else METADATA_FILE
     try:
         data = dict(load_json(folder.read(name) or b"{}"))
@@ -101,7 +101,7 @@ def _class_in(code: Path, spec: str) -> tuple[str, str]:
 
 
 def describe_trial(trial: object | None, settings: TrialSettings) -> dict[str, bytes]:
-    """File names and contents. Only imported modules count as code, never data."""
+    """Return the files that describe the trial in a checkpoint: settings and imported code."""
     if settings.distributed.rank:
         return {}
     module_name = type(trial).__module__ if trial else "__main__"
@@ -125,7 +125,7 @@ def describe_trial(trial: object | None, settings: TrialSettings) -> dict[str, b
 
 
 def _is_left_out(root: Path, path: Path) -> bool:
-    """A pod lacks the rule's libraries, and has only the files that the rule has let through."""
+    """Apply the project's ignore rules, except in a pod, whose files have passed them."""
     if Path(PAYLOAD_FOLDER).exists():
         return False
     project = importlib.import_module("paceline.store.project")

@@ -94,13 +94,13 @@ class Loop:
         return self._batch_index
 
     def wrap_model(self, model: M, **options: Any) -> M:
-        """In place of `DistributedDataParallel(model.to(device))`. It takes a trial's options."""
+        """Use this for `DistributedDataParallel(model.to(device))`. It takes a trial's options."""
         return self._replica.add_model(model, **options)
 
     def epochs(
         self, count: int | None = None, *, steps: int | None = None, keep: Sequence[Any] = ()
     ) -> frames.ForLoop[int]:
-        """The numbers of the epochs that are left, up to `count` epochs or `steps` steps in all.
+        """Yield the epochs that are left, up to `count` epochs or `steps` steps in all.
 
         `keep` lists what a resume needs beside models, optimizers and schedulers: things with a
         `state_dict`, random generators and plain dicts.
@@ -121,7 +121,7 @@ class Loop:
         return frames.ForLoop(lambda: self._epochs(session))
 
     def batches(self, loader: Any) -> frames.ForLoop[Any]:
-        """This rank's share of each step that is left in the epoch, on its device."""
+        """Yield this rank's share of each step that is left in the epoch, on its device."""
         session = self._open_session("batches")
         if session.progress.position.epoch != self._epoch:
             raise InvalidCall("this epoch's batches are used up. Call batches once in each epoch.")
@@ -153,7 +153,7 @@ class Loop:
         self._replica.stop_requested = True
 
     def log(self, **metrics: Any) -> None:
-        """In a step, they are averaged over ranks and steps. Elsewhere, rank 0's are recorded."""
+        """Record metrics: in a step, averaged over ranks and steps, and elsewhere rank 0's."""
         if self._logged is not None:
             self._logged.update(metrics)
         elif (reporter := self._open_session("log").reporter) and not self._undo_replay:
@@ -166,7 +166,7 @@ class Loop:
         self._replica.set_batch_weight(weight)
 
     def validate(self, loader: Any, evaluate: Callable[[Any], Mapping[str, Any]]) -> dict[str, Any]:
-        """The mean of `evaluate(batch)` over all rows, on every rank. `epochs` records it."""
+        """Return the mean of `evaluate(batch)` over all rows. Inside `epochs`, also record it."""
         session = self._session if self._is_open else None
         replica = self._replica
         if session:
@@ -238,7 +238,7 @@ class Loop:
         return len(set(self.distributed.allgather(torch.get_rng_state().numpy().tobytes()))) == 1
 
     def _finish(self, session: Session) -> None:
-        """Ranks that drew alike before do so again, as for the next fold's `random_split`."""
+        """Finish, and let ranks that drew alike do so again, as for the next `random_split`."""
         session.finish()
         if self._draws_alike and self.distributed.size > 1:
             random_state.restore(self.distributed.broadcast(random_state.capture()))

@@ -30,7 +30,7 @@ class _Wrapper(Sampler[Any]):
 
 
 class RepeatSampler(_Wrapper):
-    """Pass after pass, without end. Its length is that of one pass."""
+    """Repeats its sampler without end. Its length is that of one pass."""
 
     def __iter__(self) -> Iterator[Any]:
         while True:
@@ -43,7 +43,7 @@ class RepeatSampler(_Wrapper):
 
 
 class DistributedSampler(_Wrapper):
-    """Items `rank`, `rank + num_workers` and so on."""
+    """Yields the items `rank`, `rank + num_workers` and so on."""
 
     def __init__(self, sampler: Any, num_workers: int, rank: int) -> None:
         if not 0 <= rank < num_workers:
@@ -70,7 +70,7 @@ class SkipSampler(_Wrapper):
 
 
 class ReproducibleShuffleSampler(_Wrapper):
-    """Another order in each pass, all drawn from `seed`."""
+    """Shuffles anew in each pass, with all orders drawn from `seed`."""
 
     def __init__(self, sampler: Any, seed: int) -> None:
         super().__init__(sampler)

@@ -49,7 +49,7 @@ class ScriptState(Adapter):
             replica.add_optimizer(optimizer)
         self._alive = _optimizers_and_their_helpers()
         self._found: dict[Optimizer, int | None] = {}
-        """Each with the epoch that made it, or None if it was there from the start."""
+        """Each unlisted optimizer, with the epoch that made it, or None if it came before them."""
         self._helpers: list[Any] = []
         self._awaited: list[tuple[Any, Any]] = []
         self._awaited_helpers: dict[Any, Any] = {}
@@ -63,7 +63,7 @@ class ScriptState(Adapter):
                 self._adopt(optimizer, None, self._alive)
 
     def tunable(self) -> list[Any]:
-        """The optimizers and schedulers whose settings a user may have changed."""
+        """Return the optimizers and schedulers whose settings a user may have changed."""
         everything = {id(each): each for each in (*self._alive, *self._others)}.values()
         return [e for e in everything if isinstance(e, Optimizer) or optimizers.is_scheduler(e)]
 
@@ -71,7 +71,7 @@ class ScriptState(Adapter):
         return list(filter(optimizers.is_scheduler, (*self._others, *self._helpers)))
 
     def note_step(self, optimizer: Optimizer) -> None:
-        """Keep an optimizer that the script did not list."""
+        """Adopt an optimizer that steps and that the script did not list."""
         replica = self._replica
         if self._is_saved(optimizer):
             return
@@ -104,7 +104,7 @@ class ScriptState(Adapter):
         checkpoint["optimizers_state_dict"] = listed
 
     def restore_late_optimizers(self, is_mid_epoch: bool) -> None:
-        """Those that are made at the top of an epoch exist only now."""
+        """Load the optimizers that the top of an epoch makes, which exist only now."""
         awaited, self._awaited = self._awaited, []
         early = set(map(id, self._alive))
         alive = (
@@ -183,7 +183,7 @@ class ScriptState(Adapter):
         self.load_state_dict(state)
 
     def _is_saved(self, optimizer: Optimizer) -> bool:
-        """By itself, or inside another that saves it, as ZeRO and Lookahead do and SAM does not."""
+        """Return True if it is saved, alone or by a wrapper such as ZeRO or Lookahead (not SAM)."""
         return any(
             each is optimizer
             or (
@@ -198,7 +198,7 @@ class ScriptState(Adapter):
         return [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
 
     def _key(self, optimizer: Optimizer) -> tuple[str, str]:
-        """The same in the next process: its class, and what its first group trains."""
+        """Identify it across processes, by its class and the parameters of its first group."""
         places = {weight: index for index, weight in enumerate(self._weights())}
         group = optimizer.param_groups[0]["params"]
         return type(optimizer).__name__, str([places.get(p, tuple(p.shape)) for p in group])
@@ -218,7 +218,7 @@ class ScriptState(Adapter):
         self._find_helpers([*self._helpers, *alive])
 
     def _find_helpers(self, alive: list[Any]) -> None:
-        """The schedulers of kept optimizers, and loss scalers, unless they are saved already."""
+        """Find the loss scalers, and the schedulers of saved optimizers, that are not yet saved."""
         known = self._replica.optimizers
         schedulers = [
             each
@@ -251,7 +251,7 @@ class ScriptState(Adapter):
 
 
 def _add_group_once(optimizer: Optimizer, group: dict[str, Any]) -> None:
-    """The top of an epoch may add a group that the checkpoint has already brought back."""
+    """Add the group, unless the checkpoint has already brought it back."""
     given = [group["params"]] if isinstance(group["params"], torch.Tensor) else [*group["params"]]
     tensors = {each[1] if isinstance(each, tuple) else each for each in given}
     if not tensors <= set(parameters_of(optimizer)):
@@ -263,7 +263,7 @@ def _state_of(thing: Any) -> Any:
 
 
 def _optimizers_and_their_helpers() -> list[Any]:
-    """All that are alive. A resume must find them before any of them has stepped."""
+    """Return all live optimizers, schedulers and scalers, also those that have not stepped."""
     everything = gc.get_objects()
     kinds = {
         kind

@@ -55,7 +55,7 @@ class TrialSettings:
         return {} if data is None else data
 
     def get_global_batch_size(self) -> int:
-        """The rows in a step, also where the ranks do not divide them."""
+        """Return the rows in a step, also where the ranks do not divide them."""
         if self._global_batch_size is None:
             raise InvalidValue(
                 "the batch size comes from the hyperparameter global_batch_size, which is not set. "
@@ -77,7 +77,7 @@ class TrialSettings:
         return _trial("get_experiment_id").experiment_id
 
     def get_tensorboard_path(self) -> Path | None:
-        """This rank's folder for events of its own. None outside a run."""
+        """Return this rank's folder for events of its own, or None outside a run."""
         run = current_run()
         return run.tensorboard_path(self.distributed.rank) if run else None
 
@@ -101,7 +101,7 @@ def make_schedule(
     step_zero_validation: bool = False,
     test_mode: bool = False,
 ) -> Schedule:
-    """What the script leaves at its default comes from the config, in a run that has one."""
+    """Check the arguments, and fill in those at their default from the run's config."""
     run = current_run()
     if info := get_cluster_info():
         config = info.trial.config
@@ -137,7 +137,7 @@ def make_schedule(
 
 
 def checkpoint_to_start_from(given: str | os.PathLike[str] | None) -> str | None:
-    """None where a script passes on the run's own newest, which may turn out to be damaged."""
+    """Ignore the run's own newest checkpoint, so that a damaged one can be skipped."""
     requested, info = os.fspath(given) if given else None, get_cluster_info()
     return None if info and requested == info.latest_checkpoint else requested
 

@@ -118,7 +118,7 @@ def _select_device(distributed: DistributedContext) -> torch.device:
 
 
 def seed_ranks_alike() -> None:
-    """As a script imports us: a `random_split` that it makes next must be the same on all ranks.
+    """Run on import, so that a `random_split` that comes next is the same on all ranks.
 
     Other scripts keep the launcher's seed for each rank, since they may sample rows by it.
     """

@@ -1,4 +1,4 @@
-"""The Trainer."""
+"""The Trainer: it runs a trial's steps, validations and callbacks on a `Session`."""
 
 import contextlib
 import inspect
@@ -231,7 +231,7 @@ class Fit:
         progress.step, progress.position = index + 1, step.after
 
     def _epochs_to_schedule(self, step: Step, window_size: int) -> range:
-        """The epochs that end with this step or before the next optimizer step."""
+        """Return the epochs that end with this step or before the next optimizer step."""
         stop = step.after.epoch
         while window_size > 1:
             steps = self._session.feed.steps_until(step.after, stop + 1)
@@ -316,7 +316,7 @@ class Validation:
         )
 
     def run(self, must_leave: Callable[[], bool]) -> Metrics | None:
-        """None if it was given up because `must_leave`, which every rank asks after each step."""
+        """Return the metrics, or None once `must_leave`, which every rank calls after each step."""
         replica = self._replica
         replica.reducers.reset()
         for model in replica.models:

@@ -32,7 +32,7 @@ class DataLoader(Recipe):
     def get_data_loader(
         self, repeat: bool = False, skip: int = 0, num_replicas: int = 1, rank: int = 0
     ) -> "torch.utils.data.DataLoader[Any]":
-        """A torch loader that deals whole batches round-robin, for use outside the Trainer."""
+        """Return a torch loader that deals whole batches round-robin, for use without a Trainer."""
         if not repeat and not skip and num_replicas == 1:
             return self.unsharded
         if self.is_iterable:
@@ -54,7 +54,7 @@ class PyTorchTrial:
         """Build models, optimizers and schedulers, and wrap each with the context."""
 
     def train_batch(self, batch: Any, epoch_idx: int, batch_idx: int) -> Any:
-        """Forward, backward and step. Return a dict of metrics, or the loss."""
+        """Run forward, backward and the optimizer. Return a dict of metrics, or the loss."""
         raise NotImplementedError
 
     def build_training_data_loader(self) -> Any:
@@ -64,11 +64,11 @@ class PyTorchTrial:
         raise NotImplementedError
 
     def evaluate_batch(self, batch: Any, batch_idx: int) -> dict[str, Any]:
-        """Metrics for one batch. The argument `batch_idx` may be left out."""
+        """Return the metrics of one batch. The argument `batch_idx` may be left out."""
         raise NotImplementedError
 
     def evaluate_full_dataset(self, data_loader: Any) -> dict[str, Any]:
-        """Metrics for the whole validation set. Runs on the chief alone."""
+        """Return the metrics of the whole validation set. Only the chief calls this."""
         raise NotImplementedError
 
     def evaluation_reducer(self) -> Reducer | dict[str, Reducer]:
@@ -78,7 +78,7 @@ class PyTorchTrial:
         return {}
 
     def get_batch_length(self, batch: Any) -> int:
-        """The rows in a batch. Asked only where the loader cannot say."""
+        """Count the rows in a batch. This is called only where the loader cannot tell."""
         return data_length(batch)
 
 

@@ -17,7 +17,7 @@ _BYTES_SENT_INLINE = 64 * 2**10  # the driver queues these with the kernels
 
 
 def data_length(data: Any) -> int:
-    """The rows in a batch: the length of its first array or tensor."""
+    """Count the rows in a batch, as the length of its first array or tensor."""
     if isinstance(data, np.ndarray | torch.Tensor):
         return len(data)
     if isinstance(data, Mapping | list | tuple):
@@ -26,9 +26,7 @@ def data_length(data: Any) -> int:
         first = next(iter(data.values() if isinstance(data, Mapping) else data))
         is_list_of_rows = isinstance(data, list | tuple) and isinstance(first, str | int | float)
         return len(data) if is_list_of_rows else data_length(first)
-    raise InvalidType(
-        f"cannot count the rows in a {type(data).__name__}. Define get_batch_length in the trial."
-    )
+    raise InvalidType(f"cannot count the rows in a {type(data).__name__}. Define get_batch_length.")
 
 
 def to_device(data: Any, device: torch.device, warned_types: set[type] | None = None) -> Any:
@@ -37,7 +35,7 @@ def to_device(data: Any, device: torch.device, warned_types: set[type] | None = 
 
 
 def batch_to_device(batch: Any, device: torch.device) -> Any:
-    """As `to_device`, without waiting for a GPU. Nothing may write to the batch afterwards."""
+    """Move a batch without waiting for the GPU. Nothing may write to the batch afterwards."""
     return _moved(batch, device, _sent_ahead if device.type == "cuda" else _sent)
 
 
@@ -46,7 +44,7 @@ def _sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _sent_ahead(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From pinned memory, the copy overlaps the kernels of the step before.
+    """Copy from pinned memory, so that the copy overlaps the kernels of the step before.
 
     From other memory, the driver would make the host wait for them.
     """

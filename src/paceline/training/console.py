@@ -1,4 +1,4 @@
-"""Things that the user should know, said once and by the chief alone."""
+"""Notices for the user, which only the chief prints."""
 
 import os
 import sys

@@ -29,7 +29,7 @@ class CurrentRun:
     plan: Plan
 
     def writable(self, folder: Folder) -> Path:
-        """A folder of the run as a path. For an object store, the pod's mirror of it."""
+        """Return a local path for a folder of the run. For an object store, it is the mirror."""
         return Path(
             folder.path if folder.is_local else Path(os.environ[MIRROR_VARIABLE], folder.name)
         )
@@ -41,7 +41,7 @@ class CurrentRun:
 
 
 def find_checkpoint(checkpoint_id: str) -> Folder | None:
-    """In this run, in its store, and then in this machine's."""
+    """Look in this run, then in its store, and then in this machine's store."""
     run = current_run()
     homes: list[RunFolder | Store] = [Store()]
     if run:
@@ -66,7 +66,7 @@ def current_run() -> CurrentRun | None:
 
 
 def register_training(models: object = None) -> int:
-    """On the chief: the number of the calling training. `models` tells stages apart."""
+    """On the chief, return the calling training's number. `models` tells stages apart."""
     if (run := current_run()) is None:
         return 0
     frames = list(_frames_of_the_script())
@@ -104,7 +104,7 @@ def _loop_values(frame: FrameType) -> Iterator[object]:
 
 @functools.cache
 def _loops_in(file: str) -> list[tuple[int, int, list[str]]]:
-    """The lines of each loop's body, and its variables."""
+    """Return the first and last line of each loop's body, and its variables."""
     loops = []
     with contextlib.suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
@@ -125,7 +125,7 @@ def _digest(value: object) -> str:
 
 
 def _stable(value: object, depth: int = 5) -> object:
-    """What is the same in every process. Of other objects, that is only their type."""
+    """Reduce a value to what is the same in every process. For most objects, that is the type."""
     if isinstance(value, str | int | float | PurePath | np.generic):
         return str(value)
     if isinstance(value, np.ndarray) and value.dtype.kind != "O":

@@ -6,7 +6,7 @@ import functools
 import os
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from paceline.errors import InvalidValue, PacelineError
@@ -52,7 +52,7 @@ class DistributedContext:
 
     @classmethod
     def from_torch_distributed(cls, chief_ip: str | None = None) -> "DistributedContext":
-        """Read the variables that torchrun and `paceline run` set. Without them: one rank."""
+        """Read the environment variables of torchrun or `paceline run`. The default is one rank."""
         rank, size = _int_from_environment("RANK", 0), _int_from_environment("WORLD_SIZE", 1)
         local_size = _int_from_environment(
             "LOCAL_WORLD_SIZE", size if "LOCAL_RANK" in os.environ else 1
@@ -80,7 +80,7 @@ class DistributedContext:
         return self.cross_size
 
     def gather(self, stuff: T) -> list[T] | None:
-        """Every rank's value, in rank order, on the chief. None elsewhere."""
+        """Return every rank's value, in rank order, on the chief, and None elsewhere."""
         return self._gather(stuff, range(self.size))
 
     def gather_local(self, stuff: T) -> list[T] | None:
@@ -93,14 +93,14 @@ class DistributedContext:
         return self._allgather(stuff, self.node_ranks)
 
     def broadcast(self, stuff: T) -> T:
-        """The chief's value, on every rank."""
+        """Return the chief's value, on every rank."""
         return self._broadcast(stuff, range(self.size))
 
     def broadcast_local(self, stuff: T = None) -> T:  # type: ignore[assignment]
         return self._broadcast(stuff, self.node_ranks)
 
     def allgather_numbers(self, numbers: list[float]) -> list[list[float]]:
-        """As `allgather`, in one round and without pickling: cheap enough for every step."""
+        """Gather on all ranks in one round, without pickling: cheap enough for each step."""
         if self.size == 1:
             return [numbers]
         if self._pipes:
@@ -127,17 +127,17 @@ class DistributedContext:
         return self.connect_pipes(_TIMEOUT)
 
     def connect_pipes(self, timeout: datetime.timedelta, shared_bytes: int = 0) -> Pipes | None:
-        """A collective. Nodes use the network even on one machine, as they would on a cluster."""
+        """A collective. Return None for several nodes, which use the network even on one host."""
         if self.cross_size > 1:
             return None
         return Pipes.connect(self.allgather, self.rank, timeout, shared_bytes)
 
     def group_for(self, tensor: "Tensor") -> "ProcessGroup | None":
-        """A default group that the script has made may have no backend for the CPU."""
+        """Return our gloo group for a CPU tensor: the script's default group may lack the CPU."""
         return self._group(range(self.size)) if tensor.is_cpu else None
 
     def group_for_thread(self) -> "ProcessGroup":
-        """A collective. A group's calls must come in one order, so a thread needs its own."""
+        """A collective: make a group for a thread, since a group's calls must come in one order."""
         import torch.distributed as dist
 
         self._group(range(self.size))
@@ -178,7 +178,7 @@ class DistributedContext:
         return stuff if self.rank == ranks[0] else values[0]
 
     def _group(self, ranks: range) -> "ProcessGroup":
-        """A gloo group of our own, so these collectives never queue behind gradients."""
+        """Return a gloo group of our own, so these collectives never queue behind gradients."""
         import torch.distributed as dist
 
         if not self._groups:
@@ -195,7 +195,7 @@ class DistributedContext:
         return self._groups[ranks]
 
     def _release_groups(self) -> None:
-        """A group's end waits for its threads, in older torch with the GIL held.
+        """Destroy the groups. That waits for their threads, in older torch with the GIL held.
 
         A thread needs the GIL if it is the last to let go of a tensor. So the tensors of the last
         exchange are still ours, and for any others the threads get a turn first.
@@ -231,3 +231,11 @@ def single_rank() -> DistributedContext:
     return DistributedContext(
         rank=0, size=1, local_rank=0, local_size=1, cross_rank=0, cross_size=1
     )
+
+
+def borrow_batch(distributed: DistributedContext, batch: T, all_rows: Sequence[float]) -> T:
+    """A collective: return the `batch` of the first rank that has rows."""
+    lender = next(rank for rank, rows in enumerate(all_rows) if rows)
+    offered: Any = batch if distributed.rank == lender else None
+    lent: T = distributed.allgather(offered)[lender]
+    return lent

@@ -11,7 +11,7 @@ import torch
 from paceline.common.heartbeat import Phase, own_pulse
 from paceline.errors import InvalidCall
 from paceline.training import random_state
-from paceline.training.distributed import DistributedContext
+from paceline.training.distributed import DistributedContext, borrow_batch
 from paceline.training.metrics import Metrics, Weighted, reduce_validation, to_numpy
 from paceline.training.reducers import Reducer
 from paceline.training.replica import Replica
@@ -39,7 +39,7 @@ def evaluate_batches(
     only_one: bool,
     must_leave: Callable[[], bool] = bool,
 ) -> list[Weighted] | None:
-    """This rank's results. None if `must_leave`, which every rank asks after each batch."""
+    """Return this rank's results, or None once `must_leave`, which is called after each batch."""
     own: list[Weighted] = []
     own_pulse().beat(Phase.VALIDATING)
     is_sharded = bool(replica.gradients.sharded)
@@ -60,7 +60,7 @@ def evaluate_batches(
 def reduce_over_ranks(
     replica: Replica, own: list[Weighted], reducer: Reducer | dict[str, Reducer] = Reducer.AVG
 ) -> Metrics:
-    """A collective."""
+    """A collective: combine the results of all ranks' batches."""
     own_pulse().beat(Phase.VALIDATING)
     batches = list(itertools.chain.from_iterable(replica.distributed.allgather(own)))
     if not batches:
@@ -80,7 +80,7 @@ def as_metrics(result: Any, given_by: str) -> Metrics:
 def in_lockstep(
     batches: Iterable[tuple[Any, int]], distributed: DistributedContext
 ) -> Iterator[tuple[Any, int]]:
-    """As many batches on every rank. One that has none left gets a borrowed one, with 0 rows."""
+    """Yield as many batches on every rank. One that has run out borrows a batch, with 0 rows."""
     own, filler = iter(batches), list[Any]()
     while True:
         batch, rows = next(own, (None, 0))
@@ -88,8 +88,5 @@ def in_lockstep(
         if not any(all_rows):
             return
         if not all(all_rows) and not filler:
-            lender = next(rank for rank, count in enumerate(all_rows) if count)
-            filler.append(
-                distributed.allgather(batch if distributed.rank == lender else None)[lender]
-            )
+            filler.append(borrow_batch(distributed, batch, all_rows))
         yield batch if rows else copy.deepcopy(filler[0]), rows

@@ -43,19 +43,19 @@ class Gradients:
         """The first step shows whether the script calls past DDP, as by `model.module.loss`."""
 
     def parameters(self) -> list[torch.Tensor]:
-        """Those of every model and optimizer, each once, in a fixed order."""
+        """Return the parameters of every model and optimizer, each once, in a fixed order."""
         of_models = (p for model in self._models for p in model.parameters())
         of_optimizers = (p for optimizer in self._optimizers for p in parameters_of(optimizer))
         return list(dict.fromkeys((*of_models, *of_optimizers)))
 
     def loose_parameters(self) -> list[torch.Tensor]:
-        """Those that an optimizer trains and no model holds, such as a learnt temperature."""
+        """Return those that an optimizer trains and no model holds, such as a temperature."""
         of_models = {p for model in self._models for p in model.parameters()}
         return [parameter for parameter in self.parameters() if parameter not in of_models]
 
     @property
     def mesh(self) -> Any:
-        """Of the sharded parameters, if there are any."""
+        """The device mesh of the sharded parameters, if there are any."""
         return next((p.device_mesh for p in self.parameters() if is_sharded(p)), None)  # type: ignore[attr-defined]
 
     @property
@@ -64,7 +64,7 @@ class Gradients:
         return not all(model._synced for model in self.parallel_models)
 
     def add_sharded(self, model: torch.nn.Module) -> None:
-        """Before it is sharded."""
+        """Register a model that is about to be sharded."""
         self.sharded.append(model)
         self._replaced += map(weakref.ref, model.parameters())
 
@@ -73,13 +73,13 @@ class Gradients:
         return any(id(parameter) in replaced for parameter in parameters_of(optimizer))
 
     def before_sharded_forward(self, module: torch.nn.Module, _: Any) -> None:
-        """Only now do the gathered parameters, which autograd sees, stand in the module."""
+        """Hook the gathered parameters, which autograd sees and the module holds only now."""
         if torch.is_grad_enabled():
             self._hook(p for p in module.parameters() if p.requires_grad)
 
     @contextlib.contextmanager
     def step(self, share: float, ends_window: bool) -> Iterator[None]:
-        """Around `train_batch`. `share` is this rank's fraction of the step's rows."""
+        """Enclose one training step. `share` is this rank's fraction of the step's rows."""
         for model in self.parallel_models:
             # A static graph learns itself from a first backward pass, which must be reduced.
             model.require_backward_grad_sync = ends_window or model.static_graph
@@ -130,7 +130,7 @@ class Gradients:
                 self._hooked[parameter] = (node, node.register_prehook(self._weighted))
 
     def _watch_unreduced(self) -> None:
-        """So that a script may clip or read, right after `backward`, what DDP does not average."""
+        """Average what DDP does not within `backward`, so that a script may clip right after it."""
         reduced = [model._reduced for model in self.parallel_models]
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         self._unreduced = [
@@ -163,7 +163,7 @@ class Gradients:
 
     @contextlib.contextmanager
     def stepping(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-        """Around clipping and the optimizer's step."""
+        """Enclose clipping and the optimizer's step."""
         self.before_optimizer_step(optimizer)
         self._is_stepping = True
         try:
@@ -172,7 +172,7 @@ class Gradients:
             self._is_stepping = False
 
     def as_optimizer_hook(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-        """For a script that calls `step` itself. LBFGS steers by its closure's loss."""
+        """Average before a script's own `step`. A closure, as of LBFGS, gets all ranks' loss."""
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure) or self._ends_window is None:
             self.before_optimizer_step(optimizer)
@@ -200,7 +200,7 @@ class Gradients:
             )
 
     def _average_missed(self, parameters: list[torch.Tensor], is_due: bool = False) -> bool:
-        """Of parameters outside models, unfrozen late, or reached past a model's `forward`."""
+        """Average what DDP missed: parameters outside models, unfrozen late, or used past it."""
         if self._ranks == 1:
             return False
         seen = {p for model in self.parallel_models if model._synced for p in model._reduced}
@@ -243,12 +243,15 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def _stamp(parameter: torch.Tensor) -> tuple[int, int] | None:
-    """Changes whenever the gradient does."""
+    """Return a value that changes whenever the gradient does."""
     return None if parameter.grad is None else (id(parameter.grad), parameter.grad._version)
 
 
 class SpentGradients:
-    """It watches one parameter of each optimizer, to see what the script does with them."""
+    """Tracks the gradients that an optimizer has used, which a checkpoint need not hold.
+
+    It watches one parameter of each optimizer, to see whether the script discards them.
+    """
 
     def __init__(self) -> None:
         self._discards: bool | None = None
@@ -272,7 +275,7 @@ class SpentGradients:
         return parameter.grad is not None and not _is_spent(parameter)
 
     def stand_in_for(self, parameters: list[torch.Tensor]) -> None:
-        """Zeros, since an optimizer treats a zeroed gradient and a missing one differently."""
+        """Restore dropped gradients as zeros, which an optimizer treats unlike missing ones."""
         for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter)
         self._has_stand_ins = bool(parameters)
@@ -294,7 +297,7 @@ class SpentGradients:
             self._sentinels[sentinel] = node, node.register_prehook(lambda _: self._look(sentinel))
 
     def _look(self, sentinel: torch.Tensor) -> None:
-        """Just before a backward pass adds to its gradient."""
+        """Note whether a backward pass is about to add to a spent gradient."""
         is_reused = _is_spent(sentinel)
         self._discards = not is_reused and self._discards is not False
         if is_reused and self._has_stand_ins:

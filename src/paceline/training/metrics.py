@@ -42,7 +42,7 @@ class TrainingWindow:
         self._own.append(Weighted({name: _copied(v) for name, v in metrics.items()}, weight))
 
     def state(self) -> tuple[list[Metrics], Sequence[tuple[Metrics, float]]]:
-        """The steps that are combined, and this rank's part of those that are not yet."""
+        """Return the steps that are combined, and this rank's part of those that are not yet."""
         own = [(batch.metrics, batch.weight) for batch in self._own]
         for metrics, _ in own:
             if tensors := {k: v for k, v in metrics.items() if isinstance(v, torch.Tensor)}:
@@ -55,7 +55,7 @@ class TrainingWindow:
         self.settled, self._own = settled, [Weighted(*batch) for batch in own]
 
     def settle(self) -> list[Metrics]:
-        """A collective: each step's metrics, combined over the ranks."""
+        """A collective: combine each step's metrics over the ranks, and return them."""
         own = [Weighted(to_numpy(batch.metrics), batch.weight) for batch in self._own]
         for ranks in zip(*self._distributed.allgather(own), strict=True):
             self._fill([rank.metrics for rank in ranks])
@@ -64,7 +64,7 @@ class TrainingWindow:
         return self.settled
 
     def first_not_finite(self, step: int) -> str:
-        """For a message: since when a metric has not been finite. `step` is the last settled."""
+        """Say since when a metric has not been finite. `step` is the last settled one."""
         for number, metrics in enumerate(self.settled, start=step - len(self.settled) + 1):
             values = ((name, scalar(value)) for name, value in metrics.items())
             name = next((name for name, value in values if not math.isfinite(value or 0)), None)
@@ -73,7 +73,7 @@ class TrainingWindow:
         return f", and '{since[0]}' has not been since step {since[1]}" if since else ""
 
     def close(self, step: int) -> tuple[Metrics, list[Metrics]]:
-        """A collective: the means, and each step's metrics. The next window starts."""
+        """A collective: return the means and each step's metrics, and start the next window."""
         steps = self.settle()
         self._fill(steps)
         names = _common_names(steps, "train_batch")
@@ -117,7 +117,7 @@ def to_numpy(metrics: Mapping[str, Any]) -> Metrics:
 
 
 def scalar(value: Any) -> float | None:
-    """The mean of a number or an array. None for anything else."""
+    """Return the mean of a number or an array, and None for anything else."""
     if isinstance(value, float | int | np.floating | np.integer):
         return float(value)
     array = _numeric(value)

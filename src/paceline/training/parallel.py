@@ -68,13 +68,13 @@ class ParallelModel(DistributedDataParallel):
             return getattr(super().__getattr__("module"), name)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has no hooks, and ours could not be pickled."""
+        """Leave out the communication hooks, which cannot be pickled."""
         return {**super().__getstate__(), "_own_hook": None, "_comm_hooks": []}  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._in_step:  # ranks validate on different numbers of batches
             return self.module(*args, **kwargs)
-        if self._own_hook:  # only now, so that the trial may register a hook of its own
+        if self._own_hook:  # only now, so that the script may register a hook of its own
             self.register_comm_hook(None, self._own_hook)
         self._was_called |= torch.is_grad_enabled()
         self._synced |= self.require_backward_grad_sync and torch.is_grad_enabled()
@@ -97,7 +97,7 @@ class ParallelModel(DistributedDataParallel):
             share_buffers(self.module, self.parameters_to_ignore)
 
     def unshared(self) -> dict[str, torch.Tensor]:
-        """The tensors that each rank has its own values of."""
+        """Return the tensors that each rank has its own values of."""
         named = dict(self.module.named_buffers()) if not self._shares_buffers else {}
         for name in sorted(self.parameters_to_ignore):
             with contextlib.suppress(AttributeError):
@@ -106,7 +106,7 @@ class ParallelModel(DistributedDataParallel):
 
 
 def _uses_a_ring(device_type: str) -> bool:
-    return device_type != "cpu"  # where `averaging` adds in rank order
+    return device_type != "cpu"  # where `cpu.allreduce` adds in rank order
 
 
 def share_buffers(module: torch.nn.Module, ignored: Container[str] = ()) -> None:
@@ -119,7 +119,7 @@ def share_buffers(module: torch.nn.Module, ignored: Container[str] = ()) -> None
 
 
 def as_if_parallel(model: torch.nn.Module) -> torch.nn.Module:
-    """For one rank: the same model, with the `module` and `no_sync` that DDP would give it."""
+    """Return the model with the `module` and `no_sync` that DDP would give it, for one rank."""
     if hasattr(model, "module") or isinstance(model, torch.jit.ScriptModule | torch.fx.GraphModule):
         return model
     kind: Any = type(model)
@@ -136,7 +136,7 @@ def _sharing_state(kind: type[torch.nn.Module], model: torch.nn.Module) -> torch
 
 @functools.cache
 def _alone(kind: type) -> type:
-    """`module` is a slot, which the model inside does not share: it must not lead on for ever."""
+    """Subclass `kind` with `module` as a slot, so that the inner model does not get one too."""
 
     def copied_as_plain(self: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
         # A slice of a Sequential is of this class too, and has no `module`.
@@ -157,7 +157,7 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def average_gradients(parameters: list[torch.Tensor], distributed: DistributedContext) -> None:
-    """For gradients that DDP has not seen. A rank that lacks one counts as zero."""
+    """Average gradients that DDP has not seen. A rank that lacks one counts as zero."""
     has_gradient = [parameter.grad is not None for parameter in parameters]
     present = torch.tensor(has_gradient, dtype=torch.int32, device="cpu")
     dist.all_reduce(present, group=distributed.group_for(present))

@@ -19,7 +19,7 @@ from paceline.training.current_run import current_run
 
 
 def collective_timeout() -> datetime.timedelta:
-    """Longer than the launcher's watch, which can tell who is to blame. A timeout cannot."""
+    """Outlast the launcher's watchdog, which can tell which rank hangs. A timeout cannot."""
     if (run := current_run()) is None:
         return default_pg_timeout
     if not run.plan.hang_timeout:
@@ -29,12 +29,12 @@ def collective_timeout() -> datetime.timedelta:
 
 
 def gpu_for(local_rank: int) -> torch.device:
-    """With more ranks than GPUs, they share."""
+    """Return the rank's GPU. If there are more ranks than GPUs, they share."""
     return torch.device("cuda", local_rank % torch.cuda.device_count())
 
 
 def join(rank: int, size: int, local_rank: int) -> None:
-    """Unless the script has."""
+    """Start the default process group, unless the script has."""
     timeout = collective_timeout()
     if dist.is_initialized():
         if current_run() and _has_default_nccl_timeout():
@@ -62,7 +62,7 @@ def join(rank: int, size: int, local_rank: int) -> None:
 
 
 def any_rank_shares(store: Store, rank: int, size: int, gpu: str) -> bool:
-    """A collective, with a few requests from each rank. A later script may use the store again."""
+    """A collective: return True if two ranks name one GPU. A later script may reuse the store."""
     if store.compare_set(f"owner/{gpu}", "", str(rank)) != str(rank).encode():
         store.add("sharing", 1)
     meeting, place = divmod(store.add("arrived", 1) - 1, size)

@@ -27,19 +27,19 @@ class Reducer(enum.Enum):
 
 
 class MetricReducer(abc.ABC):
-    """For metrics that are no mean, such as F1. The trial feeds it by methods of its own."""
+    """Reduces a metric that is no mean, such as F1. A subclass adds the methods that feed it."""
 
     @abc.abstractmethod
     def reset(self) -> None:
-        """Forget all. Called before each stretch of training and each validation."""
+        """Forget all values. This is called before each stretch of training and each validation."""
 
     @abc.abstractmethod
     def per_slot_reduce(self) -> Any:
-        """This rank's part, as a picklable value."""
+        """Return this rank's part, as a picklable value."""
 
     @abc.abstractmethod
     def cross_slot_reduce(self, per_slot_metrics: list[Any]) -> Any:
-        """The metric, from the parts of the ranks that had rows, in rank order."""
+        """Return the metric, from the parts of the ranks that had rows, in rank order."""
 
 
 class FunctionReducer(MetricReducer):
@@ -79,7 +79,7 @@ class WrappedReducers:
         self._distributed = distributed
         self.all: list[WrappedReducer] = []
         self.shared: list[object] = []
-        """The trial and its parts. A reducer may refer to them, but they are not its state."""
+        """Objects that a reducer may refer to, such as models, and that are not its state."""
         self.saw_rows = False
 
     def reset(self) -> None:
@@ -89,7 +89,7 @@ class WrappedReducers:
             wrapped.inherited = []
 
     def reduce(self, *, training: bool) -> dict[str, Any]:
-        """A collective. Every rank gets the same metrics."""
+        """A collective: return the reducers' metrics, which are the same on every rank."""
         chosen = [w for w in self.all if (w.for_training if training else w.for_validation)]
         if not chosen:
             return {}
@@ -106,7 +106,7 @@ class WrappedReducers:
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """What the trial feeds its reducers in the block is forgotten."""
+        """Forget what the reducers are fed in the block."""
         memo: dict[int, Any] = {id(part): part for part in self.shared}
         before = [{k: _copied(v, memo) for k, v in vars(w.reducer).items()} for w in self.all]
         yield
@@ -123,10 +123,10 @@ class WrappedReducers:
         }
 
     def load(self, states: list[dict[str, Any]]) -> None:
-        """From every rank's `state` at a save."""
+        """Restore the reducers from every saved rank's `state`."""
         training = [wrapped for wrapped in self.all if wrapped.for_training]
         if len(states[0]["attributes"]) != len(training):
-            notice_once("the trial's reducers have changed, so they start this report afresh.")
+            notice_once("the script's reducers have changed, so they start this report afresh.")
         elif len(states) == self._distributed.size:
             self._apply(states[self._distributed.rank], training)
         elif self._distributed.rank == 0:
@@ -143,7 +143,7 @@ class WrappedReducers:
         if not self.saw_rows:
             return []
         part = wrapped.reducer.per_slot_reduce()
-        # Unpickled on another rank, a CUDA tensor would claim this rank's GPU.
+        # Unpickled on another rank, a CUDA tensor would take memory on this rank's GPU.
         travels = self._distributed.size > 1 and torch.cuda.is_initialized()
         return [to_device(part, torch.device("cpu")) if travels else part]
 
@@ -158,7 +158,7 @@ class WrappedReducers:
         attributes = {}
         for name, value in vars(reducer).items():
             if callable(value) and not isinstance(value, torch.nn.Module):
-                continue  # code, which the trial sets again
+                continue  # code, which the script sets again
             buffer = io.BytesIO()
             try:
                 _SharedPickler(buffer, self.shared).dump(value)

@@ -77,7 +77,7 @@ class Replica:
         return self.gradients.step(step.rows / step.step_rows, ends_window)
 
     def set_batch_weight(self, weight: float | torch.Tensor) -> None:
-        """In a training step, this is a collective."""
+        """Weigh the batch by `weight`, not its rows. In a training step, this is a collective."""
         weight = float(weight)
         if not 0 <= weight < math.inf:
             raise InvalidValue(f"set_batch_weight got {weight}. Give a finite number, 0 or more.")

@@ -42,7 +42,7 @@ class TrainUnit:
 
 
 class Batch(TrainUnit):
-    """Counts steps: calls of `train_batch` on each rank."""
+    """Counts steps, in each of which every rank trains on one batch."""
 
 
 class Epoch(TrainUnit):
@@ -63,7 +63,7 @@ class Minutes(TrainUnit):
 @dataclass
 class Progress:
     seed: int
-    """Of the data order."""
+    """The seed of the data order."""
     step: int = 0
     position: Position = field(default_factory=Position)
     window_epoch: int = 0
@@ -74,9 +74,9 @@ class Progress:
     checkpoint_due: bool = False
     best_score: float | None = None
     stopped_in_launch: int | None = None
-    """The trial's own stop took effect here. Only a later `resume` trains on."""
+    """The launch in which the script asked to stop. Only a later `resume` trains on."""
     launch: int | None = None
-    """That last trained it. In the same one, a start is an automatic restart."""
+    """The launch that trained last. A start within the same launch is an automatic restart."""
     data: dict[str, Any] | None = None
     """The fingerprint of the open epoch's data."""
     record: RecordMark = field(default_factory=RecordMark)
@@ -105,7 +105,7 @@ class Schedule:
         return bool(done >= self.max_length.value)
 
     def score(self, validation: Metrics) -> float | None:
-        """Lower is better. None where the run names no metric, or the value is NaN."""
+        """Return the score, where lower is better, or None without a metric or for NaN."""
         if self.objective.metric is None:
             return None
         value = validation.get(self.objective.metric)
@@ -122,7 +122,7 @@ def is_due(period: TrainUnit | None, step: int, position: Position) -> bool:
 
 
 class EarlyStopping:
-    """Every rank calls these methods at the same steps. The chief alone reads the store."""
+    """Applies a search's rungs. All ranks call it at the same steps; the chief reads the store."""
 
     def __init__(self, replica: Replica, schedule: Schedule, progress: Progress) -> None:
         self._replica, self._schedule, self._progress = replica, schedule, progress

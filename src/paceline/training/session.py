@@ -69,7 +69,9 @@ class Session:
         self.start = find_start(replica, self._snapshots, self._fit, requested_checkpoint)
         self.progress = self.start.progress
         self._adapter = build_adapter()  # which may ask where training starts
-        if replica.first_step_was_read:  # it was told of a checkpoint, not of a snapshot
+        if (
+            replica.first_step_was_read
+        ):  # the script was given a checkpoint's step, not a snapshot's
             self._snapshots.turn_off()
         self.window = TrainingWindow(replica.distributed)
         is_resized = self.start.machine.get("ranks") != replica.distributed.size
@@ -90,9 +92,9 @@ class Session:
         self._state.load(self.start, in_train_mode=in_train_mode)
 
     def open(self, cleanup: contextlib.ExitStack, extra_files: dict[str, bytes]) -> None:
-        """Once the state is loaded. From here on, a signal is acted on at an agreed step."""
+        """Start reports and saves, after `load`. From now on, a signal waits for an agreed step."""
         own_pulse().step = self.progress.step
-        # A model is sharded because memory is short.
+        # Not for a sharded model, where memory is short.
         if self.replica.device.type == "cpu" and not self.replica.gradients.sharded:
             keep_freed_memory()
         if self.replica.distributed.rank == 0:
@@ -124,7 +126,10 @@ class Session:
         return contextlib.closing(self.feed.steps(self.progress.position, states))
 
     def fingerprint_data(self, *, checks: bool) -> None:
-        """As an epoch opens or goes on. `checks` compares with the checkpoint, as a collective."""
+        """Record the epoch's data.
+
+        With `checks`, a collective, compare it with the checkpoint's.
+        """
         progress, position = self.progress, self.progress.position
         before = progress.data
         now = {**self.feed.fingerprint(position.epoch), "epoch": position.epoch}
@@ -206,7 +211,7 @@ class Session:
             )
 
     def note_stop(self) -> None:
-        """So that a restart does not train on, while a `resume` does."""
+        """Record the script's stop, so that a restart does not train on, while a `resume` does."""
         self.progress.stopped_in_launch = None if self.is_over else self._launch
 
     @property
@@ -220,7 +225,7 @@ class Session:
             self.agreed = dataclasses.replace(self.agreed, snapshot_not_due=1)
 
     def save_on_timer(self) -> None:
-        """A checkpoint or a snapshot, if the last vote has found one due."""
+        """Take a checkpoint or a snapshot, if the last vote has found one due."""
         agreed = self.agreed
         if (agreed.timer_due or not agreed.snapshot_not_due) and not (
             self.is_over or self.must_leave
@@ -259,7 +264,7 @@ class Session:
 
 
 def keep_freed_memory() -> None:
-    """Unless the user has tuned the allocator. With another allocator, it does nothing."""
+    """Make glibc reuse freed blocks instead of unmapping them, unless the user has tuned it."""
     is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
     is_tuned |= "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
     if is_tuned or platform.libc_ver()[0] != "glibc":

@@ -16,7 +16,7 @@ _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def units_of(model: nn.Module, shard: Shard) -> list[nn.Module]:
-    """The parts whose weights are gathered together, innermost first. The rest is the root's."""
+    """Return the parts whose weights are gathered together, innermost first, but not the root."""
     if isinstance(shard, bool):
         found = list(_blocks(model))
     else:
@@ -37,7 +37,7 @@ def shard_model(
     device: torch.device,
     before_forward: Callable[[nn.Module, Any], None],
 ) -> None:
-    """Unit by unit, so that no device ever holds all. Every rank starts from the chief's values."""
+    """Shard unit by unit, so that no device holds all. Ranks start from the chief's values."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -80,7 +80,7 @@ def materialize(unit: nn.Module) -> None:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """Members of lists, if they have layers. An in-place op after a bare layer would break FSDP."""
+    """Yield list members that have layers. An in-place op after a bare layer would break FSDP."""
     for child in module.children():
         has_layers = any(_uses(inner) for inner in child.children())
         has_forward = type(child).forward is not nn.Module.forward

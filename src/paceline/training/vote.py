@@ -77,7 +77,7 @@ class Preemption:
             signal.raise_signal(self.signal)  # it came too late for the loop to act on
 
     def leave(self, agreed_signal: int) -> NoReturn:
-        """After the save: end as the signal would have, but through Python's clean-up."""
+        """Exit, after the save, as the signal would have, but through Python's clean-up."""
         if agreed_signal == signal.SIGINT:
             self.signal = 0
             raise KeyboardInterrupt

@@ -32,7 +32,7 @@ _ahead_of_next_step: list["Copy"] = []
 
 
 class Copy:
-    """It begins here, and ends with `finish`, which another thread may call."""
+    """One copy of a state. Making it starts the copy, and any thread may call `finish`."""
 
     def __init__(
         self,
@@ -71,12 +71,12 @@ class Copy:
         return float(sum(milliseconds)) / 1000
 
     def wait_for_training_stream(self) -> None:
-        """After this, all but the `still` tensors have arrived."""
+        """Wait until all but the `still` tensors have arrived."""
         if self._spans:
             self._spans[0][1].synchronize()
 
     def finish(self) -> bool:
-        """Wait until all has arrived. False if a `still` tensor changed while it was copied."""
+        """Wait for all tensors. Return False if a `still` one changed while it was copied."""
         if not self._groups:
             self.wait_for_training_stream()
             return True
@@ -131,7 +131,7 @@ class Copy:
 
 @functools.cache
 def can_copy_ahead(device: torch.device) -> bool:
-    """Try all of it on a few numbers: the driver may refuse to pin, as in some sandboxes."""
+    """Try an asynchronous copy: the driver may refuse to pin memory, as in some sandboxes."""
     if device.type != "cuda":
         return False
     try:
@@ -153,7 +153,7 @@ def can_copy_ahead(device: torch.device) -> bool:
 
 
 def enter_background_thread(device: torch.device) -> None:
-    """A new thread would use GPU 0, and its calls would break the capture of a CUDA graph."""
+    """Select the rank's GPU, and keep this thread's calls from breaking a CUDA graph's capture."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
         with contextlib.suppress(OSError):  # not NVIDIA's
@@ -178,7 +178,7 @@ def _without(pairs: Pairs, others: Pairs) -> Pairs:
 
 
 def _in_groups(pairs: Pairs) -> list[Pairs]:
-    """Each is checked right after its copy, to catch a change that is later undone."""
+    """Split into groups that are each checked at once, to catch a change that is later undone."""
     most = sum(source.nbytes for _, source in pairs) / _MOST_GROUPS
     groups: list[Pairs] = []
     for dtype in _WITH_A_NORM:
@@ -193,7 +193,7 @@ def _in_groups(pairs: Pairs) -> list[Pairs]:
 
 
 def _norms(pairs: Pairs) -> torch.Tensor:
-    """As bits, so that a NaN equals itself."""
+    """Return each source's norm as bits, so that a NaN equals itself."""
     norms = torch._foreach_norm([source for _, source in pairs], 1, dtype=torch.float64)
     return torch.stack(norms).view(torch.int64)
 

@@ -61,7 +61,7 @@ def state_file(checkpoint: Folder) -> str:
 
 
 def load_tensors(data: bytes | Path, where: str, **options: Any) -> dict[str, Any]:
-    """With `weights_only`, unless told otherwise."""
+    """Load a state file, with `weights_only` unless `options` say otherwise."""
     try:
         with plain_data_allowed():
             options = {"map_location": "cpu", "weights_only": True, **options}
@@ -76,7 +76,7 @@ def load_tensors(data: bytes | Path, where: str, **options: Any) -> dict[str, An
 
 
 def load_weights(model: torch.nn.Module, weights: dict[str, Any], where: str) -> None:
-    """Determined keeps DDP's prefix in the keys."""
+    """Load the weights, with or without the DDP prefix that Determined leaves in the keys."""
     own_keys = model.state_dict().keys()
     if weights.keys() != own_keys and all(key.startswith(_DDP_PREFIX) for key in weights):
         torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(weights, _DDP_PREFIX)

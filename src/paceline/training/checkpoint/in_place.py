@@ -14,12 +14,12 @@ from paceline.common.tensor_files import is_sharded
 
 class InPlace:
     def __init__(self, weights: Iterable[torch.Tensor]) -> None:
-        """A kept tensor may begin as an alias of one of `weights`. That is not written through."""
-        self._written = {_memory_of(weight) for weight in weights if _is_plain(weight)}
+        """A tensor that is an alias of one of `weights` is replaced, not written through."""
+        self._written = {weight.data_ptr() for weight in weights if _is_plain(weight)}
         self._restored: dict[int, tuple[Any, Any]] = {}
 
     def restored(self, live: Any, saved: Any) -> Any:
-        """`live` with the content of `saved`, or else `saved` itself."""
+        """Return `live` filled with the content of `saved` or, if that cannot be done, `saved`."""
         if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
             return self._tensor(live, saved)
         if type(live) is not type(saved) or live is saved:
@@ -66,7 +66,7 @@ class InPlace:
         return live
 
     def attributes(self, thing: Any, state: Any) -> Any:
-        """For a `load_state_dict` that sets attributes: objects that `thing` holds stay its own."""
+        """Return `state` so that a `load_state_dict` that sets attributes keeps their objects."""
         held = getattr(thing, "__dict__", {})
         if not isinstance(state, dict) or isinstance(thing, torch.nn.Module):
             return state
@@ -83,9 +83,9 @@ class InPlace:
         is_alike = (live.shape, live.dtype) == (saved.shape, saved.dtype)
         if not (is_alike and _is_plain(live) and _is_plain(saved) and live.is_contiguous()):
             return saved
-        if _memory_of(live) in self._written:
+        if live.data_ptr() in self._written:
             return live if isinstance(live, torch.nn.Parameter) else saved
-        self._written.add(_memory_of(live))
+        self._written.add(live.data_ptr())
         live.detach().copy_(saved)
         return live
 
@@ -94,12 +94,8 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not is_sharded(tensor)
 
 
-def _memory_of(tensor: torch.Tensor) -> int:
-    return tensor.data_ptr()
-
-
 def _has_only_attributes(value: Any) -> bool:
-    """Whether pickle, too, takes its `__dict__` for all of its state."""
+    """Return True if pickle takes the value's `__dict__` for all of its state."""
     kind: Any = type(value)
     is_usual = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
     is_usual &= kind.__new__ is object.__new__ and not hasattr(kind, "__setstate__")

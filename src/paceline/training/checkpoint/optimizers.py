@@ -11,13 +11,13 @@ from paceline.training.gradients import parameters_of
 
 Optimizer = torch.optim.Optimizer
 Settings = list[dict[str, Any]]
-"""Of each parameter group, or of a scheduler and each one inside it."""
+"""One dict for each parameter group, or for a scheduler and each one inside it."""
 
 _PROGRESS = ("last_epoch", "_step_count", "_last_lr", "lr")
 
 
 def is_partitioned(optimizer: Optimizer) -> bool:
-    """As with ZeRO, each rank holds the state of only some parameters."""
+    """Return True if each rank holds the state of only some parameters, as with ZeRO."""
     return hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim")
 
 
@@ -26,13 +26,13 @@ def shared_state(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def partition(optimizer: Any) -> dict[int, Any]:
-    """This rank's state, by each parameter's place in the whole optimizer."""
+    """Return this rank's state, by each parameter's index in the whole optimizer."""
     own = optimizer.optim.state if is_partitioned(optimizer) else {}
     return {i: own[p] for i, p in enumerate(parameters_of(optimizer) if own else ()) if p in own}
 
 
 def load(optimizer: Any, shared: dict[str, Any], partitions: Sequence[dict[int, Any]]) -> None:
-    """`partitions` may be of another number of ranks."""
+    """Load the optimizer. `partitions` may come from another number of ranks."""
     if not is_partitioned(optimizer):
         load_in_place(optimizer, shared)
         return
@@ -45,7 +45,7 @@ def load(optimizer: Any, shared: dict[str, Any], partitions: Sequence[dict[int, 
 
 
 def load_in_place(optimizer: Any, saved: dict[str, Any]) -> None:
-    """torch makes new groups, which would part it from a wrapper that shares them, as SAM does."""
+    """Load into the existing groups and state, which a wrapper such as SAM shares."""
     held = [optimizer, *(each for each in vars(optimizer).values() if isinstance(each, Optimizer))]
     before = [(each, each.param_groups, each.state) for each in held]
     optimizer.load_state_dict(saved)
@@ -64,14 +64,14 @@ def shares_groups(one: Optimizer, other: Optimizer) -> bool:
 
 
 def groups_of(optimizer: Optimizer, places: dict[torch.Tensor, int]) -> list[list[int | None]]:
-    """Where in the models each group's parameters are."""
+    """Return the index in the models of each group's parameters."""
     return [[places.get(p) for p in group["params"]] for group in optimizer.param_groups]
 
 
 def add_missing_groups(
     optimizer: Optimizer, groups: list[list[int | None]], parameters: list[torch.Tensor]
 ) -> None:
-    """Those that the script added in the course of training."""
+    """Add the parameter groups that the script had added during training."""
     for group in groups[len(optimizer.param_groups) :]:
         known = [parameters[i] for i in group if i is not None and i < len(parameters)]
         if len(known) != len(group):
@@ -83,7 +83,7 @@ def add_missing_groups(
 
 
 def settings_of(thing: Any) -> Settings | None:
-    """Of an optimizer or a scheduler. None if it has been used, since it then shows no wish."""
+    """Return an optimizer's or scheduler's settings, or None if training has changed them."""
     is_optimizer = isinstance(thing, Optimizer)
     if getattr(thing if is_optimizer else getattr(thing, "optimizer", None), "state", None):
         return None
@@ -99,7 +99,7 @@ def changes(before: Settings | None, now: Settings | None) -> Iterator[tuple[int
 
 
 def take_changes(thing: Any, before: Settings | None, now: Settings | None) -> None:
-    """After the load. A new learning rate keeps the decay that the old one had come to."""
+    """Apply edited settings after the load. A new learning rate keeps the decay so far."""
     held, is_rescheduled = _held(thing), False
     for index, key, old, new in changes(before, now):
         values = held[index]

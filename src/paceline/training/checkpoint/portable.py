@@ -26,7 +26,7 @@ def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def freeze(value: Any, keep: Keep = on_cpu) -> Any:
-    """A deep copy, with what `keep` gives in place of each tensor."""
+    """Return a deep copy, with what `keep` returns in place of each tensor."""
     return _freeze(value, keep, "the checkpoint")
 
 
@@ -50,7 +50,7 @@ def thaw(value: Any) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    """A pickled tensor names the GPU that it was on, which is another rank's or not there."""
+    """Loads tensors onto this rank's GPU, not the one that they were saved from."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) != ("torch.storage", "_load_from_bytes"):
@@ -63,7 +63,7 @@ def _on_own_device(storage: Any, location: str) -> Any:
 
 
 def mapped(value: Any, change: Callable[[Any, str], Any], path: str = "") -> Any:
-    """With `change(leaf, path)` in place of each leaf. A shard's stand-in is a leaf."""
+    """Return a copy with `change(leaf, path)` for each leaf. A shard's stand-in is a leaf."""
     if type(value) in (list, tuple):
         return type(value)(mapped(item, change, f"{path}/{i}") for i, item in enumerate(value))
     if not isinstance(value, dict) or shards.key_of(value):

@@ -49,7 +49,7 @@ def insert_own(shared: dict[str, Any], own: dict[str, Any], copies: RankCopies) 
 
 
 def notice_drift(replica: Replica) -> None:
-    """A collective. A checkpoint holds only the chief's weights."""
+    """A collective: warn if the ranks' weights differ, since only the chief's are saved."""
     if replica.distributed.size == 1:
         return
     ignored = {

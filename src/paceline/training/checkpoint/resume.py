@@ -31,20 +31,20 @@ class StartingPoint:
     location: str | None = None
     checkpoint_id: str | None = None
     origin: str | None = None
-    """What `fit` was told to start from."""
+    """The checkpoint that the script asked to start from."""
     is_foreign: bool = False
-    """Determined's, or a warm start: no position in the data or state of the ranks is taken."""
+    """Determined's checkpoints and warm starts give no data position or state of the ranks."""
     is_own: bool = False
-    """It is where this `fit` puts its checkpoints, so its step needs no second one."""
+    """The checkpoint lies where this training saves, so its step needs no second one."""
     train_seconds: float | None = None
     machine: dict[str, Any] = field(default_factory=dict)
     newest_id: str | None = None
-    """Of this fit's checkpoints in the run."""
+    """The id of this training's newest checkpoint in the run."""
     snapshot: OpenedSnapshot | None = None
 
 
 def machine(replica: Replica) -> dict[str, Any]:
-    """What must stay the same for a resume to give the same bits."""
+    """Return what must stay the same for a resume to give the same bits."""
     distributed, on_gpu = replica.distributed, replica.device.type == "cuda"
     return {
         "ranks": distributed.size,
@@ -60,28 +60,28 @@ def machine(replica: Replica) -> dict[str, Any]:
 def find_start(
     replica: Replica, snapshots: Snapshots, fit: int, requested: str | None
 ) -> StartingPoint:
-    """A collective: the chief decides."""
+    """A collective: choose a snapshot, a checkpoint or neither. The chief decides."""
     distributed, run = replica.distributed, current_run()
 
-    def follows_the_store(labels: list[SnapshotInfo]) -> list[bool]:
+    def follows_the_store(infos: list[SnapshotInfo]) -> list[bool]:
         newest = _newest_id(run, fit)
         return [
             (each.manifest.fit, each.after) == (fit, newest)
             and requested in (None, each.manifest.origin)
-            for each in labels
+            for each in infos
         ]
 
     def from_the_store() -> StartingPoint:
         return dataclasses.replace(_decide(run, fit, requested), newest_id=_newest_id(run, fit))
 
-    found = snapshots.find(lambda labels: by_chief(distributed, lambda: follows_the_store(labels)))
+    found = snapshots.find(lambda infos: by_chief(distributed, lambda: follows_the_store(infos)))
     start = _from_snapshot(found) if found else by_chief(distributed, from_the_store)
     _announce(start, machine(replica))
     return start
 
 
 def locate(id_or_path: str) -> Folder:
-    """A checkpoint that is there, and whole as far as can be told."""
+    """Return the checkpoint's folder. Raise if it is missing or damaged."""
     folder = find_checkpoint(id_or_path) or Folder.at(id_or_path)
     if not folder.names() or folder.names() == [folder.name]:
         raise CheckpointNotFound(
@@ -101,15 +101,15 @@ def _newest_id(run: CurrentRun | None, fit: int) -> str | None:
 
 
 def _from_snapshot(found: OpenedSnapshot) -> StartingPoint:
-    label, manifest = found.label, found.label.manifest
+    info, manifest = found.info, found.info.manifest
     return StartingPoint(
         from_json(Progress, manifest.state),
-        checkpoint_id=label.after,
+        checkpoint_id=info.after,
         origin=manifest.origin,
-        is_own=label.is_saved,
+        is_own=info.is_saved,
         train_seconds=manifest.train_seconds,
         machine=manifest.machine,
-        newest_id=label.after,
+        newest_id=info.after,
         snapshot=found,
     )
 
@@ -175,7 +175,7 @@ def _from_determined(folder: Folder, requested: str, run: CurrentRun | None) -> 
 
 
 def _has_deterministic_kernels() -> bool:
-    """Timing picks cuDNN's kernels when it may benchmark, so a restart could pick others."""
+    """cuDNN's benchmark mode picks kernels by timing, so a restart could pick others."""
     return torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
 
 

@@ -52,7 +52,7 @@ class Saver:
         if start.is_own and start.checkpoint_id and current_run():
             self.writer.latest = state.progress.step, start.checkpoint_id
         # Without the time before the restart, a run that is killed often never reaches its timer.
-        unsaved_seconds = start.snapshot.label.seconds_since_save if start.snapshot else 0.0
+        unsaved_seconds = start.snapshot.info.seconds_since_save if start.snapshot else 0.0
         self._saved_at = time.monotonic() - unsaved_seconds
 
     @property
@@ -84,10 +84,8 @@ class Saver:
     def take_snapshot(self) -> None:
         own_pulse().beat(Phase.SAVING)
         manifest = self._manifest("", "snapshot")
-        label = SnapshotInfo(
-            manifest, self._newest_id, self._is_up_to_date, self.seconds_since_save
-        )
-        self._snapshots.take(self._state.take, label, may_overlap=self._is_mid_epoch)
+        info = SnapshotInfo(manifest, self._newest_id, self._is_up_to_date, self.seconds_since_save)
+        self._snapshots.take(self._state.take, info, may_overlap=self._is_mid_epoch)
 
     def save(self, reason: str, *, is_last: bool = False) -> None:
         """Save, unless this step is saved. Training stalls for one copy of the state, or less."""
@@ -100,10 +98,8 @@ class Saver:
         replicas.notice_drift(state.replica)
         manifest = self._manifest(self._distributed.broadcast(new_checkpoint_id()), reason)
         may_overlap = self._is_mid_epoch and not is_last and manifest.validation is None
-        label = SnapshotInfo(manifest, manifest.id, is_saved=True, seconds_since_save=0.0)
-        staged = self._snapshots.take(
-            state.take, label, is_checkpoint=True, may_overlap=may_overlap
-        )
+        info = SnapshotInfo(manifest, manifest.id, is_saved=True, seconds_since_save=0.0)
+        staged = self._snapshots.take(state.take, info, is_checkpoint=True, may_overlap=may_overlap)
         assert staged is not None
         self._newest_id, self.writer.latest = manifest.id, (manifest.step, manifest.id)
         with random_state.forked(state.replica.device):  # a hook may draw numbers

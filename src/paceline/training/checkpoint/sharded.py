@@ -12,7 +12,7 @@ from paceline.training.checkpoint.portable import mapped
 
 
 def split(state: Any) -> tuple[Any, dict[str, Any]]:
-    """The state with stand-ins, and the sharded tensors that they stand for."""
+    """Return the state with stand-ins, and the sharded tensors that they stand for."""
     parts: dict[str, Any] = {}
 
     def take(value: Any, key: str) -> Any:
@@ -27,7 +27,7 @@ def split(state: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def write(parts: dict[str, Any], specs: dict[str, Any], folder: Path, group: Any) -> None:
-    """A collective of `group`. `parts` are this rank's, on the CPU, and `specs` say of what."""
+    """A collective of `group`: write this rank's `parts`, which `specs` place in their tensors."""
     import torch.distributed.checkpoint as dcp
     from torch.distributed.tensor import DTensor
 
@@ -44,7 +44,7 @@ def write(parts: dict[str, Any], specs: dict[str, Any], folder: Path, group: Any
 
 
 def joined(state: Any, source: Folder | dict[str, torch.Tensor], mesh: Any = None) -> Any:
-    """With this rank's part in place of each stand-in or, without a mesh, the whole tensor.
+    """Replace each stand-in with this rank's part or, without a mesh, the whole tensor.
 
     `source` is a checkpoint, or the parts that this very rank had.
     """
@@ -70,7 +70,7 @@ def joined(state: Any, source: Folder | dict[str, torch.Tensor], mesh: Any = Non
 
 
 def laid_out_as(own: Any, saved: Any) -> Any:
-    """For a checkpoint from before the model was sharded."""
+    """Shard `saved` as `own` is sharded, for a checkpoint from before the model was."""
     is_whole = isinstance(saved, torch.Tensor) and not is_sharded(saved)
     if not (is_sharded(own) and is_whole and saved.shape == own.shape):
         return saved

@@ -70,7 +70,7 @@ class Memory:
         self._views: dict[int, tuple[Place, torch.Tensor]] = {}
 
     def view(self, place: Place) -> torch.Tensor:
-        """Each has a storage of its own, so that `torch.save` writes no more than it."""
+        """Return the tensor, with a storage of its own, so that `torch.save` writes no more."""
         known = self._views.get(place.offset)
         if known is None or known[0] != place:
             count, offset = place.shape.numel(), place.offset
@@ -79,16 +79,16 @@ class Memory:
         return known[1]
 
     def checksum(self, size: int) -> list[int]:
-        """Sums, which run as fast as memory does. A CRC would take several times as long."""
-        words = np.frombuffer(self.buffer, dtype=np.uint64, count=size // 8)
+        """Sum the memory as 64-bit integers. A CRC would take several times as long."""
+        integers = np.frombuffer(self.buffer, dtype=np.uint64, count=size // 8)
         if size <= _CHECKSUM_PIECE:
-            return [int(words.sum())]
+            return [int(integers.sum())]
         with ThreadPoolExecutor(_CHECKSUM_THREADS) as pool:
-            pieces = np.array_split(words, size // _CHECKSUM_PIECE + 1)
+            pieces = np.array_split(integers, size // _CHECKSUM_PIECE + 1)
             return [int(total) for total in pool.map(np.sum, pieces)]
 
     def pin(self) -> None:
-        """For the current GPU. Where the driver refuses, copies still work, but block."""
+        """Pin the memory for the current GPU. If the driver refuses, copies block."""
         address = torch.frombuffer(self.buffer, dtype=torch.uint8).data_ptr()
         if int(torch.cuda.cudart().cudaHostRegister(address, len(self.buffer), 0)) == 0:
             self.is_pinned = True
@@ -105,7 +105,7 @@ def _unpin(address: int, still_mapped: mmap.mmap, owner: int) -> None:
 
 
 class Slot:
-    """In a file of the launcher's or, without one, in memory that ends with this process."""
+    """Memory for one copy: a file of the launcher's, or else memory that ends with this process."""
 
     def __init__(self, file: int | None = None) -> None:
         self._file = file
@@ -117,11 +117,14 @@ class Slot:
 
     @property
     def allocated_bytes(self) -> int:
-        """With what earlier ranks have left in it."""
+        """The slot's size, including what the ranks of earlier attempts left in it."""
         return self.capacity if self._file is None else os.fstat(self._file).st_size
 
     def grow(self, capacity: int, pin: bool) -> Memory:
-        """Slow, since it touches every page. A file keeps its content."""
+        """Map `capacity` bytes, which is slow, since it touches every page.
+
+        A file keeps its data.
+        """
         self.memory = None
         flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
         if self._file is None:
@@ -150,7 +153,7 @@ class Slot:
         os.pwrite(self._file, _HEADER.pack(offset, len(data), zlib.crc32(data)), 0)
 
     def read_index(self) -> Any:
-        """None if the slot is empty, damaged, or marked as tried."""
+        """Return None if the slot is empty, damaged, or marked as tried."""
         assert self._file is not None
         header = os.pread(self._file, _TRIED_AT + 1, 0)
         if len(header) > _TRIED_AT and not header[_TRIED_AT]:
@@ -166,6 +169,6 @@ class Slot:
         os.pwrite(self._file, bytes([is_tried]), _TRIED_AT)
 
     def read_tensors(self, size: int) -> Memory:
-        """What is written to them stays in this process."""
+        """Map the tensors privately: what is written to them stays in this process."""
         assert self._file is not None
         return Memory(mmap.mmap(self._file, size, mmap.MAP_PRIVATE, offset=_TENSORS_START))

@@ -48,7 +48,7 @@ class SnapshotInfo:
 
     manifest: CheckpointManifest
     after: str | None
-    """The fit's newest checkpoint. If the store has another, the snapshot is not its successor."""
+    """The newest checkpoint's id. If the store has another, the snapshot is out of date."""
     is_saved: bool
     """That checkpoint is of this step."""
     seconds_since_save: float
@@ -60,9 +60,9 @@ class Snapshot:
 
     serial: tuple[int, int]
     """The attempt, and the count within its fit. It is the same on all ranks."""
-    label: SnapshotInfo
+    info: SnapshotInfo
     state: dict[str, Any]
-    """Frozen, with places for tensors."""
+    """The frozen state, with a `Place` for each tensor."""
     size: int
     checksum: list[int]
 
@@ -75,12 +75,12 @@ class Frozen:
     memory: Memory
 
     def views(self, part: Any) -> Any:
-        """They last until the slot is overwritten."""
+        """Fill `part` with views of its tensors, which last until the slot is overwritten."""
         view = self.memory.view
         return mapped(part, lambda leaf, _: view(leaf) if isinstance(leaf, Place) else leaf)
 
     def copies(self, part: Any, device: torch.device) -> Any:
-        """Those that came from a GPU go to `device`."""
+        """Fill `part` with copies of its tensors. Those that came from a GPU go to `device`."""
 
         @functools.cache
         def copy(place: Place) -> torch.Tensor:
@@ -91,7 +91,7 @@ class Frozen:
 
 @dataclass(frozen=True)
 class OpenedSnapshot:
-    label: SnapshotInfo
+    info: SnapshotInfo
     own: Frozen
     chiefs: Frozen
 
@@ -101,11 +101,11 @@ class Staged:
     frozen: Frozen
     copy: Copy
     is_valid: "Future[bool]"
-    """Whether it is whole, and its weights are finite."""
+    """Resolves to True if the copy is not torn, and its weights are finite."""
 
 
 class Snapshots:
-    """Of one fit. Every rank calls the collectives at the same steps."""
+    """The snapshots of one training. Every rank calls the collectives at the same steps."""
 
     def __init__(self, replica: Replica) -> None:
         self._replica, self._device = replica, replica.device
@@ -141,13 +141,13 @@ class Snapshots:
         return waited >= statistics.median_low(self._costs) / _SHARE_OF_TIME
 
     def find(self, choose: Callable[[list[SnapshotInfo]], list[bool]]) -> OpenedSnapshot | None:
-        """A collective: the newest whole snapshot that all ranks have, of those that are chosen."""
+        """A collective: open the newest whole snapshot that all ranks have and `choose` accepts."""
         own: dict[tuple[int, tuple[int, int]], tuple[int, Snapshot]] = {}
         for number, slot in enumerate(self._slots if self._borrowed else ()):
             if snapshot := slot.read_index():
-                own[snapshot.label.manifest.fit, snapshot.serial] = number, snapshot
+                own[snapshot.info.manifest.fit, snapshot.serial] = number, snapshot
         common = sorted(set(own).intersection(*self._distributed.allgather(set(own))), reverse=True)
-        chosen = choose([own[key][1].label for key in common]) if common else []
+        chosen = choose([own[key][1].info for key in common]) if common else []
         for key, is_chosen in zip(common, chosen, strict=True):
             number, snapshot = own[key]
             if is_chosen and (found := self._open(number, snapshot)):
@@ -157,11 +157,11 @@ class Snapshots:
         return None
 
     def note_start(self) -> None:
-        """A buffer that begins with a NaN means something by it."""
+        """Note the buffers that start with a NaN, which then is no sign of divergence."""
         self._buffers_with_nan = {name for name, buffer in self._buffers() if buffer.isnan().any()}
 
     def note_step(self) -> None:
-        """The snapshot that training began from has proved good."""
+        """Mark the snapshot that training began from as good, now that a step has run."""
         if self._being_tried:
             self._being_tried.mark_as_tried(False)
             self._being_tried = None
@@ -169,12 +169,12 @@ class Snapshots:
     def take(
         self,
         state: Callable[[], dict[str, Any]],
-        label: SnapshotInfo,
+        info: SnapshotInfo,
         *,
         is_checkpoint: bool = False,
         may_overlap: bool = True,
     ) -> Staged | None:
-        """A collective. Unless it is for a checkpoint, it is left out while memory is not ready.
+        """A collective: copy the state. A mere snapshot is skipped while its memory is not ready.
 
         `may_overlap` says that a training step comes next, and may run beside the copy.
         """
@@ -192,7 +192,7 @@ class Snapshots:
             began, is_safe = time.monotonic(), self._side_stream_is_safe
             # A checkpoint does not try out the side stream, since a torn copy would put it off.
             may_overlap &= is_safe is True or (is_safe is None and not is_checkpoint)
-            staged = self._fill_slot(frozen, layout, label, may_overlap, is_checkpoint)
+            staged = self._fill_slot(frozen, layout, info, may_overlap, is_checkpoint)
             seconds += time.monotonic() - began
         if staged or frozen is None:
             self._costs.append(seconds)
@@ -206,7 +206,7 @@ class Snapshots:
         self._borrowed, self._being_tried, self._slots = None, None, [Slot()]
 
     def close(self) -> None:
-        """What is sealed stays, and the next fit may use the slots."""
+        """Leave the slots to the next training. What is sealed stays."""
         self._work.exception()  # only waits: the loop has met a GPU's error itself
         _borrowers.discard(self)
 
@@ -219,7 +219,7 @@ class Snapshots:
         return [(name, b) for name, b in named if _is_dense(b) and b.is_floating_point()]
 
     def _choose_slot(self, size: int, wait: bool) -> bool:
-        """A collective. Whether the slot to overwrite has room."""
+        """A collective: pick the slot to overwrite, and return True if it has room."""
         sealed, sizes = zip(
             *self._distributed.allgather_numbers([self._is_sealed, size]), strict=True
         )
@@ -234,7 +234,7 @@ class Snapshots:
         return True
 
     def _make_room(self, size: int, share_of_node: float) -> None:
-        """Snapshots never take more memory than they leave free."""
+        """Grow the slots, or turn snapshots off if they would take more memory than they leave."""
         capacity, pin = int(size * (1 + _SPARE_SHARE)) + _SPARE_BYTES, can_copy_ahead(self._device)
         capacity += -capacity % mmap.PAGESIZE
         if not self._borrowed:
@@ -258,7 +258,7 @@ class Snapshots:
         self,
         state: dict[str, Any],
         layout: Layout,
-        label: SnapshotInfo,
+        info: SnapshotInfo,
         may_overlap: bool,
         is_checkpoint: bool,
     ) -> Staged:
@@ -287,12 +287,12 @@ class Snapshots:
             bad = (p for p, is_trained in watched.items() if _is_bad(memory.view(p), is_trained))
             if is_whole and (place := next(bad, None)):
                 name = _name_of(place, state)
-                self.divergence = f"'{name}' is not finite at step {label.manifest.step}"
+                self.divergence = f"'{name}' is not finite at step {info.manifest.step}"
                 return False
             if is_whole and self._borrowed:
                 serial = (self._borrowed.attempt, self._count)
                 with contextlib.suppress(OSError):
-                    slot.seal(Snapshot(serial, label, state, size, memory.checksum(size)))
+                    slot.seal(Snapshot(serial, info, state, size, memory.checksum(size)))
                     self._is_sealed = True
             return is_whole
 
@@ -303,12 +303,12 @@ class Snapshots:
         return Staged(Frozen(state, memory), copy, self._work)
 
     def _open(self, number: int, snapshot: Snapshot) -> OpenedSnapshot | None:
-        """A collective. If this attempt dies before its first step, the next takes another."""
+        """A collective: verify and open a slot. After a crash before a step, it is skipped."""
         distributed, slot = self._distributed, self._slots[number]
         slot.mark_as_tried(True)
         own = Frozen(snapshot.state, slot.read_tensors(snapshot.size))
         if not all(distributed.allgather(own.memory.checksum(snapshot.size) == snapshot.checksum)):
-            notice(f"skipping the damaged snapshot of step {snapshot.label.manifest.step}.")
+            notice(f"skipping the damaged snapshot of step {snapshot.info.manifest.step}.")
             return None
         assert self._borrowed is not None
         chiefs, address = distributed.broadcast((snapshot, self._borrowed.addresses[number]))
@@ -321,7 +321,7 @@ class Snapshots:
             memory = Memory(mmap.mmap(-1, chiefs.size))
         if distributed.cross_size > 1:
             distributed.broadcast_bytes(memory.buffer)
-        return OpenedSnapshot(chiefs.label, own, Frozen(chiefs.state, memory))
+        return OpenedSnapshot(chiefs.info, own, Frozen(chiefs.state, memory))
 
     def _in_background(self, work: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
@@ -342,7 +342,7 @@ _borrowers: "weakref.WeakSet[Snapshots]" = weakref.WeakSet()
 
 @functools.cache
 def _slot_in(file: int) -> Slot:
-    """It lasts as long as the process, so that it is pinned once."""
+    """Return one slot for the file in this process, so that it is pinned only once."""
     return Slot(file)
 
 
@@ -355,7 +355,7 @@ def _is_dense(value: Any) -> bool:
 
 
 def _is_bad(tensor: torch.Tensor, is_trained: bool) -> bool:
-    """Masks hold infinity: a buffer may have either kind, and a trained table minus infinity."""
+    """Detect divergence. Masks hold infinities, so only NaN and a trained +inf count."""
     if tensor.element_size() > 1 and tensor.sum().isfinite():  # quick, but it may overflow
         return False
     may_overflow = is_trained and tensor.is_floating_point() and tensor.element_size() > 1

@@ -24,7 +24,7 @@ Hook = Callable[[Any, Any], torch.futures.Future[torch.Tensor]]
 
 
 def hook_for(distributed: DistributedContext) -> Hook | None:
-    """A collective: a communication hook for DDP, or None where its own way is as good."""
+    """A collective: return a communication hook for DDP, or None if DDP's own is as good."""
     shared_bytes = _SLICES_IN_TURN * distributed.size * _SLICE_BYTES
     if pipes := distributed.connect_pipes(collective_timeout(), shared_bytes):
         return _as_hook(_SharedMemory(pipes).average)
@@ -58,7 +58,7 @@ def _average_by_gloo(gradients: torch.Tensor) -> None:
 
 
 class _SharedMemory:
-    """Slice by slice: each rank writes its own, adds up one part of all, and reads the total."""
+    """An all-reduce in which each rank writes a slice, adds one part of all, and reads the sum."""
 
     def __init__(self, pipes: Pipes) -> None:
         self._pipes, self._turn = pipes, 0
@@ -86,6 +86,6 @@ class _SharedMemory:
     def _make_views(
         self, turn: int, dtype: torch.dtype, length: int
     ) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
-        """Every rank's slice, and the part of each that this rank adds up."""
+        """Return every rank's slice, and the part of each that this rank adds up."""
         slices, rank = self._memory[turn].view(dtype)[:, :length], self._pipes.rank
         return slices.unbind(), slices.tensor_split(len(slices), dim=1)[rank].unbind()

@@ -21,7 +21,7 @@ _open_pipes: "weakref.WeakSet[Pipes]" = weakref.WeakSet()
 
 
 class Pipes:
-    """One rank's end. A rank that dies is noticed at once, as the end of its pipes."""
+    """One rank's pipes to all others. They close when a rank dies, so that is noticed at once."""
 
     def __init__(self, rank: int, size: int, timeout: datetime.timedelta) -> None:
         self.rank, self.size, self._timeout = rank, size, timeout
@@ -40,7 +40,7 @@ class Pipes:
         timeout: datetime.timedelta,
         shared_bytes: int = 0,
     ) -> "Pipes | None":
-        """A collective. None on every rank, unless all of them can reach each other this way."""
+        """A collective: connect all ranks, or return None on all if any cannot be reached."""
         hosts = allgather(_host())
         if None in hosts or len(set(hosts)) > 1 or len(hosts) > _MOST_RANKS:
             return None
@@ -56,7 +56,7 @@ class Pipes:
         return None
 
     def exchange(self, message: bytes) -> list[bytes]:
-        """Every rank's short message, in rank order. They must be of one length."""
+        """Return every rank's short message, in rank order. They must be of one length."""
         framed = bytes([len(message)]) + message
         try:
             for pipe in self._to.values():
@@ -92,7 +92,10 @@ class Pipes:
             raise TimeoutError(f"rank {self.rank} has waited {self._timeout} for another.")
 
     def _offer(self, lent: dict[int, int], shared_bytes: int) -> dict[int, Address]:
-        """For each peer, where it can write to this rank. Under rank 0's own number, the memory."""
+        """Return where each peer can write to this rank.
+
+        Rank 0 also offers the memory, as key 0.
+        """
         for peer in set(range(self.size)) - {self.rank}:
             self._from[peer], lent[peer] = os.pipe()
             os.set_blocking(self._from[peer], False)
@@ -118,7 +121,7 @@ def out_of_step(rank: int, peer: int) -> InvalidCall:
 
 
 def _host() -> tuple[str, int] | None:
-    """The same for ranks that see the same processes."""
+    """Identify the host and its PID namespace."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return boot, Path("/proc/self/ns/pid").stat().st_ino
@@ -140,7 +143,7 @@ def _close_all(*groups: dict[int, int]) -> None:
 
 
 def _close_in_child() -> None:
-    """A loader's worker must not keep the pipes of a dead rank open."""
+    """Close the pipes in a forked worker, which must not keep those of a dead rank open."""
     for each in list(_open_pipes):
         each.close()
 

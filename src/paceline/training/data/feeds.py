@@ -29,7 +29,7 @@ class Feeds:
     seed: int
     global_batch_size: int | None
     takes_any_iterable: bool = False
-    """Otherwise, what is no recipe is left to shard and position itself."""
+    """If False, a loader that is no recipe must shard and position itself."""
     count_rows: Callable[[Any], int] | None = None
 
     def for_training(self, loader: Any) -> Feed:
@@ -39,7 +39,7 @@ class Feeds:
         if not isinstance(loader, Recipe):
             notice_once(
                 "a plain torch loader is used as it is: its order, its sharding and its place "
-                "after a resume are the trial's to get right."
+                "after a resume are the script's to get right."
             )
             return StreamFeed(PlainSource(loader), distributed, self.seed, self._weigh)
         if loader.is_iterable:

@@ -24,7 +24,7 @@ _probes: dict[int, list[int | None]] = {}
 
 
 def digest(value: Any, crc: int = 0) -> int:
-    """Of a large value, an even sample. Of an unknown object, nothing."""
+    """Return a CRC of the value. Large ones are sampled, and unknown objects are ignored."""
     if isinstance(value, torch.Tensor):
         is_readable = value.is_cpu and value.layout is torch.strided and not value.is_nested
         if not is_readable or value.is_quantized or not value.numel():
@@ -45,7 +45,7 @@ def digest(value: Any, crc: int = 0) -> int:
 
 
 def describe_dataset(dataset: Any) -> dict[str, int]:
-    """Without loading a row, which may be random, slow, or not allowed outside a worker."""
+    """Digest a dataset without loading a row, which may be random, slow, or need a worker."""
     base, rows = _base_and_rows(dataset)
     held = base.tensors if type(base) is data.TensorDataset else base
     content = digest(held if isinstance(held, tuple | torch.Tensor | np.ndarray) else None)
@@ -54,7 +54,7 @@ def describe_dataset(dataset: Any) -> dict[str, int]:
 
 
 def is_each_ranks_own(recipe: Recipe, distributed: DistributedContext) -> bool:
-    """A collective: whether the script has given each rank a dataset of its own."""
+    """A collective: return True if the script has given each rank a dataset of its own."""
     if distributed.size == 1 or not hasattr(recipe.dataset, "__len__"):
         return False
     base, rows = _base_and_rows(recipe.dataset)
@@ -80,7 +80,7 @@ def is_each_ranks_own(recipe: Recipe, distributed: DistributedContext) -> bool:
 
 
 def _at(tensor: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    """Without the copy that flattening would make, of what may be a whole dataset."""
+    """Index by flat position, without the copy that flattening a whole dataset would make."""
     return tensor.detach()[torch.unravel_index(places, tensor.shape)]
 
 
@@ -93,7 +93,7 @@ def _base_and_rows(dataset: Any) -> tuple[Any, "np.ndarray[Any, Any] | None"]:
 
 
 def _probe(dataset: Any, recipe: Recipe) -> list[int | None]:
-    """Digests of the parts of a few rows. None for a part that differs from load to load."""
+    """Digest the parts of a few rows. A part that differs from load to load gives None."""
     if id(dataset) in _probes:
         return _probes[id(dataset)]
     keys = sorted({int(key) for key in np.linspace(0, len(dataset) - 1, _PROBED_ROWS)})

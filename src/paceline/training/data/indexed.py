@@ -52,7 +52,7 @@ class EpochOrder:
 
 
 class EpochOrders:
-    """Collectives. Where the ranks would draw the same rows, those are dealt out among them."""
+    """Makes each epoch's order, as a collective. Rows that all ranks draw are dealt among them."""
 
     def __init__(
         self,
@@ -194,7 +194,7 @@ class IndexedValidation:
         self._seed = derive(seed, "validation")
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:
-        """A batch and its rows for each step. Where this rank has none, that is (None, 0)."""
+        """Yield a batch and its rows for each step, or (None, 0) where this rank has none."""
         shares, ahead = itertools.tee(self._order.dealing.shares_from(0, self._rank))
         own = (share for share in ahead if not share.is_filler)
         batches = self._loader.load(_keys(self._order, own, self._seed), self._seed)
@@ -208,7 +208,7 @@ def _keys(order: EpochOrder, shares: Iterator[Share], seed: int) -> Iterator[See
 
 
 class _SamplerPasses:
-    """An epoch is a pass over the sampler or, if that has no end, the length that it claims."""
+    """An epoch is one pass over the sampler or, if that has no end, `len` items of it."""
 
     def __init__(self, sampler: Any, seed: int, dataset: Any) -> None:
         self._sampler, self._seed, self._dataset = sampler, seed, dataset
@@ -246,15 +246,15 @@ class _SamplerPasses:
         return list(itertools.chain.from_iterable(lengths))
 
     def _lengths(self, epoch: int) -> Iterator[list[Any]]:
-        """One pass, in pieces of the sampler's length or else of as many rows as the dataset."""
+        """Yield one pass, in pieces as long as the sampler or else the dataset."""
         seed_host(derive(self._seed, "pass", epoch))
         set_epoch(self._sampler, epoch)
-        claimed, piece, size = _length_of(self._sampler), [], 0
-        most = claimed or _length_of(self._dataset) or _FEWEST_ITEMS_OF_NO_END
+        declared, piece, size = _length_of(self._sampler), [], 0
+        most = declared or _length_of(self._dataset) or _FEWEST_ITEMS_OF_NO_END
         for item in self._sampler:
             is_batch = isinstance(item, list)
             piece.append(list(item) if is_batch else item)  # some samplers reuse a list
-            size += len(item) if is_batch and not claimed else 1
+            size += len(item) if is_batch and not declared else 1
             if size >= most:
                 yield piece
                 piece, size, epoch = [], 0, epoch + 1
@@ -271,7 +271,7 @@ def _length_of(thing: Any) -> int | None:
 
 
 def _digests(keys: list[Any]) -> tuple[int, int]:
-    """Of the keys in any order, and in this one."""
+    """Return two digests of the keys: one that ignores their order, and one that does not."""
     if all(isinstance(key, int | np.integer) for key in keys):
         array = np.asarray(keys, dtype=np.int64)
         return zlib.crc32(np.sort(array).data), zlib.crc32(array.data)

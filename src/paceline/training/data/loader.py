@@ -1,4 +1,4 @@
-"""The recipe for loading data that a trial hands to the Trainer."""
+"""The recipe for loading data, and how a script's torch loader becomes one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -83,7 +83,7 @@ def set_epoch(source: Any, epoch: int) -> None:
 
 
 def as_recipe(loader: Any, ranks: int) -> tuple[Any, int | None]:
-    """With the rows of a step. What iterates in a way of its own comes back as it is."""
+    """Return the loader's recipe and its rows in a step. A custom iterable comes back as it is."""
     if not hasattr(loader, "__iter__"):
         raise InvalidType(f"this takes a DataLoader or an iterable, not a {type(loader).__name__}.")
     if not _iterates_as_torchs(loader):
@@ -108,7 +108,7 @@ def as_recipe(loader: Any, ranks: int) -> tuple[Any, int | None]:
 
 
 def draw_as_torch_would(loader: Any) -> None:
-    """Starting a pass takes seeds from the global generator, which dropout then does not get."""
+    """Draw the seeds that torch takes from the global generator as it starts a pass."""
     if _iterates_as_torchs(loader) and loader.generator is None:
         for _ in range(1 + isinstance(loader.sampler, data.RandomSampler)):
             torch.empty((), dtype=torch.int64, device="cpu").random_()

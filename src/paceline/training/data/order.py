@@ -11,9 +11,9 @@ from typing import Any, Protocol
 class Position:
     epoch: int = 0
     rows: int = 0
-    """Trained in this epoch, over all ranks."""
+    """The rows trained in this epoch, over all ranks."""
     steps: int = 0
-    """Taken in this epoch."""
+    """The steps taken in this epoch."""
 
     def after(self, rows: int, closes_epoch: bool) -> "Position":
         if closes_epoch:
@@ -25,7 +25,7 @@ class Position:
 class Step:
     batch: Any
     rows: int
-    """This rank's. 0 if the batch is only there to keep the rank in step with the others."""
+    """This rank's rows. It is 0 if the batch only keeps the rank in step with the others."""
     step_rows: int
     before: Position
     after: Position
@@ -41,19 +41,19 @@ class Step:
 
 class Feed(Protocol):
     def steps(self, start: Position, states: list[Any]) -> Generator[Step, None, None]:
-        """Every step from `start` on. `states` are what `state` gave on each rank of the save."""
+        """Yield every step from `start` on. `states` are each saved rank's `state()`."""
 
     def state(self) -> Any:
-        """What this rank needs, beside the position, to go on after the step last given."""
+        """Return what this rank needs, beside the position, to go on after the last step."""
 
     def fingerprint(self, epoch: int) -> dict[str, int]:
-        """Of its "rows", their "content" and their "order", what can be known beforehand."""
+        """Return what is known in advance of the epoch's "rows", "content" and "order"."""
 
     def steps_until(self, position: Position, epoch: int) -> int | None:
-        """The steps from `position` to the start of `epoch`, if they can be known."""
+        """Return the steps from `position` to the start of `epoch`, if they can be known."""
 
     def position_after(self, steps: int) -> Position:
-        """For a checkpoint that counts only steps."""
+        """Return the position after `steps`, for a checkpoint that counts only steps."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Share:
 
 class Dealing(Protocol):
     def steps_from(self, start: int) -> int:
-        """How many steps are left once `start` rows of the epoch are trained."""
+        """Return the steps that are left once `start` rows of the epoch are trained."""
 
     def shares_from(self, start: int, rank: int) -> Iterator[Share]: ...
 

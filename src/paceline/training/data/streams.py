@@ -1,4 +1,4 @@
-"""Training batches from a source that each rank reads by itself, and that may run dry early."""
+"""Training batches from a source that each rank reads by itself, and that may end early."""
 
 import copy
 import functools
@@ -17,13 +17,13 @@ from paceline.training.data import workers
 from paceline.training.data.fingerprints import digest
 from paceline.training.data.loader import Recipe, set_epoch
 from paceline.training.data.order import Position, Step
-from paceline.training.distributed import DistributedContext
+from paceline.training.distributed import DistributedContext, borrow_batch
 
 _EXHAUSTED: Any = object()
 _STATE_KEY = "__paceline_stream__"
 
 Weigh = Callable[[Any], tuple[Any, int]]
-"""From what a source gives, the batch and its rows."""
+"""Turns what a source yields into the batch and its rows."""
 
 
 class Counted(NamedTuple):
@@ -52,14 +52,14 @@ class Source:
             self.length = None
 
     def open(self, epoch: int, done: int) -> Iterator[Any]:
-        """From the start, or from the state that was loaded. `done` steps are trained."""
+        """Start a pass, from the loaded state if there is one. `done` steps are trained."""
         return workers.start(self.loader)
 
     def state(self) -> Any:
         return copy.deepcopy(self._stateful.state_dict()) if self._stateful is not None else None
 
     def load(self, state: Any) -> bool:
-        """Whether it has taken the state."""
+        """Return True if the source has taken the state."""
         if state is None or self._stateful is None:
             return False
         self._first_state = self.state()
@@ -85,7 +85,7 @@ class RecipeSource(Source):
 
 
 class PlainSource(Source):
-    """A torch loader that the trial has sharded and positioned itself."""
+    """A torch loader that the script has sharded and positioned itself."""
 
     is_positioned_by_script = True
 
@@ -112,7 +112,7 @@ class PlainSource(Source):
 
 
 def counting(recipe: Recipe) -> "data.DataLoader[Any]":
-    """Its batches are `Counted`, unless the dataset's items may be batches themselves."""
+    """Build a loader of `Counted` batches, unless the dataset's items may be batches already."""
     options: dict[str, Any] = {"batch_size": recipe.batch_size, "drop_last": recipe.drop_last}
     if not isinstance(recipe.dataset, data.IterableDataset):
         options["sampler"] = recipe.sampler
@@ -149,7 +149,7 @@ class _Pass:
             self._batches = source.open(self._epoch, position.steps)
 
     def next(self) -> Any:
-        """A collective while the stream is shared."""
+        """Return this rank's next batch. While the stream is shared, this is a collective."""
         if self._is_over:
             return _EXHAUSTED
         if self.is_shared:
@@ -166,7 +166,7 @@ class _Pass:
         return self.waiting.popleft() if self.waiting else self._fetch()
 
     def _fetch(self) -> Any:
-        """Seeded by its place, so that reading ahead or skipping changes no other draw."""
+        """Read a batch, seeded by its index, so that reading ahead or skipping changes no draw."""
         with random_state.forked():
             seed_host(derive(self._seed_of(not self.is_shared), self._epoch, self.index))
             self.index += 1
@@ -203,7 +203,7 @@ class StreamFeed:
             position, saved = (yield from self._epoch(position)), {}
 
     def state(self) -> Any:
-        """With digests of the epoch's first batch and of the next, for a resume to check."""
+        """Include digests of the epoch's first batch and of the next, for a resume to check."""
         checks = {"first": self._first, "next": digest(self._ahead), "passes": self._passes}
         filler = {} if self._filler is _EXHAUSTED else {"filler": self._filler}
         return {_STATE_KEY: {**self._place, **checks, **filler}}
@@ -254,7 +254,7 @@ class StreamFeed:
             )
 
     def _find_pass(self, position: Position, saved: dict[str, Any]) -> _Pass:
-        """A source may count its passes to shuffle each anew, so earlier ones are started too."""
+        """Restart the saved pass. A source may shuffle by its count of passes, so replay those."""
         place = {"seeds_by_rank": saved.get("seeds_by_rank", False)}
         stream = self._start(position, place)
         for _ in range(saved.get("passes", 1) - 1 if self._source.can_start_again else 0):
@@ -310,15 +310,13 @@ class StreamFeed:
     def _own_or_filler(self, batch: Any, all_rows: tuple[float, ...]) -> Any:
         if all(all_rows):
             self._filler = _EXHAUSTED
-        elif self._filler is _EXHAUSTED:  # a rank has just run dry, and borrows a batch to replay
-            lender = next(rank for rank, rows in enumerate(all_rows) if rows)
-            offered = batch if self._distributed.rank == lender else None
-            self._filler = self._distributed.allgather(offered)[lender]
+        elif self._filler is _EXHAUSTED:  # a rank has just run out, and borrows a batch to replay
+            self._filler = borrow_batch(self._distributed, batch, all_rows)
         return copy.deepcopy(self._filler) if batch is _EXHAUSTED else batch
 
 
 def _place_in(state: Any, position: Position) -> dict[str, Any]:
-    """Format 1 stored only the source's own state, and seeded each rank's stream apart."""
+    """Unpack a saved state. Format 1 stored only the source's, and seeded each rank apart."""
     if isinstance(state, dict) and _STATE_KEY in state:
         return dict(state[_STATE_KEY])
     return {"source": state, "index": position.steps, "seeds_by_rank": True}

@@ -35,7 +35,7 @@ def _arrive(keys: list[Any], seed: int) -> list[Any]:
 
 
 class SignalProofInit:
-    """A `worker_init_fn`. The rank needs its workers until it has reached the step to save at."""
+    """A `worker_init_fn` that ignores stop signals: the rank needs its workers until it saves."""
 
     def __init__(self, users_own: Callable[[int], None] | None) -> None:
         self._users_own = users_own
@@ -68,11 +68,11 @@ def start(loader: "torch.utils.data.DataLoader[Any]") -> Iterator[Any]:
 
 
 class KeyedLoader:
-    """Loads the batches that it is told, with the recipe's workers and collation."""
+    """Loads batches by their keys, with the recipe's workers and collation."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._batches = _Batches()
-        # With its own generator, starting a pass draws nothing from the trial's.
+        # With its own generator, starting a pass draws nothing from the script's.
         self._generator = torch.Generator()
         self._loader = recipe.build(
             batch_sampler=self._batches, generator=self._generator, **whole_batch_options(recipe)
@@ -92,7 +92,7 @@ class _Batches:
 
 
 def whole_batch_options(recipe: Recipe) -> dict[str, Any]:
-    """Arguments of a torch loader that gives the same batches sooner, if there is such a one."""
+    """Return loader arguments that fetch a `TensorDataset`'s batch at once, if that is safe."""
     is_plain = recipe.collate_fn in (None, data.default_collate) and not recipe.worker_init_fn
     if is_plain and type(_unwrap(recipe.dataset, [])[0]) is data.TensorDataset:
         return {"dataset": _Gathered(recipe.dataset), "collate_fn": _as_it_is}
@@ -112,7 +112,7 @@ class _Gathered(data.Dataset[Any]):
 
 
 def _unwrap(dataset: Any, keys: list[Any]) -> tuple[Any, list[Any]]:
-    """Not a subclass, which may have a `__getitem__` of its own."""
+    """Look through `Subset`s, but not subclasses, which may have their own `__getitem__`."""
     while type(dataset) is data.Subset:
         dataset, keys = dataset.dataset, [dataset.indices[key] for key in keys]
     return dataset, keys

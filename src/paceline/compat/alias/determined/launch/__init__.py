@@ -1,1 +1,1 @@
-"""Those of Determined's launchers that scripts start by themselves."""
+"""The Determined launchers that scripts start by themselves."""
