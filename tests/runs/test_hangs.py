@@ -100,3 +100,14 @@ def test_a_plain_script_gets_the_diagnosis_too(cli):
     output = cli("run", write("plain.py", script), *flags, status=1)
     assert "rank 2 (pod plain-worker-0) is the odd one out at step 4" in output
     assert 'plain.py", line 7' in output
+
+
+def test_an_interpreter_that_is_slow_to_shut_down_is_no_hang(cli):
+    script = """
+    class Slow:
+        def __del__(self, sleep=time.sleep, write=os.write):
+            sleep(3)
+            write(1, b"finalized\\n")
+    slow = Slow()
+    """
+    assert "finalized" in cli("run", write("t.py", STEPS + script), "--hang-timeout", 1)

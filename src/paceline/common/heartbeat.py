@@ -48,6 +48,7 @@ class Heartbeat(ctypes.Structure):
         ("gpu_is_busy", ctypes.c_bool),
         ("is_blocked", ctypes.c_bool),
         ("is_in_debugger", ctypes.c_bool),
+        ("is_exiting", ctypes.c_bool),
         ("has_read_hparams", ctypes.c_bool),
         ("was_asked_to_stop", ctypes.c_bool),  # the one field that the launcher sets
     )

@@ -4,8 +4,10 @@ Use of the CPU cannot tell, since NCCL's waits spin. Nor can a stack, since a st
 Python at some later call.
 """
 
+import atexit
 import contextlib
 import ctypes
+import os
 import sys
 import threading
 import time
@@ -25,6 +27,7 @@ class Probe(threading.Thread):
         super().__init__(name="probe", daemon=True)
         self._pulse, self._has_run_python = pulse, True
         self._note_python = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self._noted)
+        atexit.register(self._note_exit, os.getpid())  # runs after the script's own handlers
 
     def run(self) -> None:
         pulse, beats = self._pulse, -1
@@ -49,6 +52,11 @@ class Probe(threading.Thread):
             is_in_collective = is_stuck and file.endswith(_COLLECTIVES)
             is_polling = file.endswith(_POLLS_FOR_OTHER_RANKS)
             pulse.is_blocked = pulse.gpu_is_busy or is_in_collective or is_polling
+
+    def _note_exit(self, rank_pid: int) -> None:
+        """Shutdown stops this thread, and removes the signal handler that dumps stacks."""
+        if os.getpid() == rank_pid:  # a fork of the rank shares its heartbeat
+            self._pulse.is_exiting, self._pulse.dumps_stacks = True, False
 
     def _noted(self, _: object) -> int:
         self._has_run_python = True

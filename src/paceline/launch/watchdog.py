@@ -110,4 +110,5 @@ class VitalsMeter:
 
 
 def _pace_of(rank: Rank) -> Pace:
-    return Pace.STEPS if rank.pulse.phase in (Phase.TRAINING, Phase.OWN_LOOP) else Pace.PATIENT
+    is_stepping = rank.pulse.phase in (Phase.TRAINING, Phase.OWN_LOOP)
+    return Pace.STEPS if is_stepping and not rank.pulse.is_exiting else Pace.PATIENT
