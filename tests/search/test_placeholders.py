@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from paceline.frontends.determined.entrypoint import parse_entrypoint
 from paceline.job.plan import Experiment, Plan
-from paceline.search.space import filled_arguments, unused_values
+from paceline.search.space import program_args, unused_values
 
 
 def trial(entrypoint, **hparams):
@@ -20,14 +20,14 @@ def trial(entrypoint, **hparams):
 def test_each_value_is_one_word_and_other_braces_stay():
     plan = trial("python t.py --lr={lr} {name} {on} {opt.eps} {x}", lr=1e-5, name="a b", on=True)
     plan.experiment.hparams["opt"] = {"eps": [1, 2]}
-    assert filled_arguments(plan) == ["--lr=1e-05", "a b", "true", "[1, 2]", "{x}"]
+    assert program_args(plan) == ["--lr=1e-05", "a b", "true", "[1, 2]", "{x}"]
 
 
 @settings(max_examples=30)
 @pytest.mark.parametrize("written", ["{v}", "'{v}'", '"{v}"', '"${v}"{v}'])
 @given(value=st.text("a '\"$`;\\*\n"))
 def test_in_a_shell_a_value_stays_text(written, value):
-    words = filled_arguments(trial(f"true && printf '<%s>' {written}", v=value))
+    words = program_args(trial(f"true && printf '<%s>' {written}", v=value))
     assert subprocess.check_output(["sh", *words], text=True) == f"<{value}>"
 
 

@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NoReturn
 
+from paceline.common.process import python_path
+
 ALIAS_FOLDER = str(Path(__file__).parents[1] / "compat" / "alias")
 
 REQUIRED_METHODS = {
@@ -18,8 +20,9 @@ EVALUATE_METHODS = ("evaluate_batch", "evaluate_full_dataset")
 
 
 def python_path_with_alias(environment: Mapping[str, str]) -> str:
-    others = environment.get("PYTHONPATH", "").split(os.pathsep)
-    return os.pathsep.join([ALIAS_FOLDER, *(p for p in others if p and p != ALIAS_FOLDER)])
+    return os.pathsep.join(
+        [ALIAS_FOLDER, *(p for p in python_path(environment) if p != ALIAS_FOLDER)]
+    )
 
 
 def enable_alias() -> None:

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 LIFELINE_VARIABLE = "PACELINE_LIFELINE"
 _PR_SET_PDEATHSIG = 1
@@ -50,19 +50,19 @@ def signal_me_when_parent_dies(number: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
-def when_cut(read_end: int, action: Callable[[], object]) -> None:
-    """Call `action`, from a thread, once every write end of the pipe is closed."""
+def when_parent_dies(action: Callable[[], object]) -> None:
+    """Call `action` from a thread once the pipe that the parent has passed, if any, is closed."""
+    if (read_end := os.environ.pop(LIFELINE_VARIABLE, None)) is None:
+        return
+    os.set_inheritable(int(read_end), False)
 
     def watch() -> None:
-        os.read(read_end, 1)
+        os.read(int(read_end), 1)
         action()
 
-    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+    threading.Thread(target=watch, name="parent-watch", daemon=True).start()
 
 
-def when_parent_dies(action: Callable[[], object]) -> None:
-    """Watch the pipe that the parent named in the environment, if it named one."""
-    read_end = os.environ.pop(LIFELINE_VARIABLE, None)
-    if read_end is not None:
-        os.set_inheritable(int(read_end), False)
-        when_cut(int(read_end), action)
+def python_path(environment: Mapping[str, str]) -> list[str]:
+    """Return the entries of PYTHONPATH, without empty ones."""
+    return list(filter(None, environment.get("PYTHONPATH", "").split(os.pathsep)))

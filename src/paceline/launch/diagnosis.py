@@ -50,18 +50,18 @@ def first_cause(pods: Sequence[PodReport], hung_seconds: float | None) -> Cause 
         return _hang(ranks, f"no progress for {hung_seconds:.0f} s")
     lost = [pod.problem for pod in pods if pod.problem and not pod.ranks]
     problems = [pod.problem for pod in pods if pod.problem]
-    bereft = sorted((r for r in ranks if r.error and r.error.is_consequence), key=_when)
+    disconnected = sorted((r for r in ranks if r.error and r.error.is_consequence), key=_when)
     # A rank's own exception explains more than the loss of a pod, which a node's death also brings.
     if culprits and (culprits[0].error or not lost):
         cause = _of_rank(culprits[0])
     elif problems:
         step = furthest_step(pods)
         cause = Cause("pod", f"{(lost or problems)[0]}{_at(step)}", step=step)
-    elif bereft:
-        cause = _of_lost_contact(ranks, bereft[0])
+    elif disconnected:
+        cause = _of_lost_contact(ranks, disconnected[0])
     else:
         return None
-    others = [rank for rank in (*culprits, *bereft) if rank.rank != cause.rank]
+    others = [rank for rank in (*culprits, *disconnected) if rank.rank != cause.rank]
     return dataclasses.replace(cause, consequences=[_in_brief(rank) for rank in others])
 
 

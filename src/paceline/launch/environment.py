@@ -1,16 +1,43 @@
-"""The environment variables by which a rank knows its place. No I/O."""
+"""The environment variables that the launcher gives to a rank."""
 
+import os
+from collections.abc import Collection
+
+from paceline.common.heartbeat import PULSE_VARIABLE
 from paceline.common.records import dump_json
+from paceline.common.shared_files import SNAPSHOTS_VARIABLE
 from paceline.job.plan import Plan
-from paceline.store.attempts import Member, Start
+from paceline.launch.rank_files import RankFiles
+from paceline.store.attempts import Start
 
 _LONGEST_VALUE = 100_000  # Linux starts no program with a variable over 128 KiB
 
 
-def variables_of_rank(
-    run_name: str, plan: Plan, start: Start, me: Member, rank: int
-) -> dict[str, str]:
-    node, nodes = start.members.index(me), len(start.members)
+def set_rank_environment(
+    run_name: str,
+    plan: Plan,
+    start: Start,
+    rank: int,
+    files: RankFiles,
+    snapshot_memory: str,
+    set_by_user: Collection[str],
+) -> None:
+    """Set this process's variables. It is the forked child that is about to become the rank."""
+    for name, value in _job_variables(run_name, plan, start, rank).items():
+        if name not in set_by_user:
+            os.environ[name] = str(value)
+    os.environ[PULSE_VARIABLE] = str(files.heartbeat)
+    os.environ[SNAPSHOTS_VARIABLE] = snapshot_memory
+    os.environ["TORCHELASTIC_ERROR_FILE"] = str(files.folder / "error.json")
+    os.environ.setdefault("PYTHONBREAKPOINT", "paceline.launch.debugger.set_trace")
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if plan.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+def _job_variables(run_name: str, plan: Plan, start: Start, rank: int) -> dict[str, object]:
+    """Return the variables that torchrun and Determined would set."""
+    node, nodes = rank // start.nproc, len(start.members)
     variables: dict[str, object] = {}
     if plan.rank_variables or plan.experiment or nodes > 1:
         variables |= {"MASTER_ADDR": start.address, "MASTER_PORT": start.port}
@@ -38,4 +65,4 @@ def variables_of_rank(
         }
     if plan.experiment and len(config := dump_json(plan.experiment.config)) < _LONGEST_VALUE:
         variables["DET_EXPERIMENT_CONFIG"] = config
-    return {name: str(value) for name, value in variables.items()}
+    return variables

@@ -1,38 +1,83 @@
 """The processes of one pod in one attempt: its ranks, and the host of their TCPStore."""
 
 import contextlib
+import datetime
 import functools
 import os
+import re
 import signal
 import socket
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from paceline.common.hardware import oom_kills
 from paceline.common.heartbeat import PULSE_VARIABLE, Heartbeat, Phase
-from paceline.common.shared_files import SNAPSHOTS_VARIABLE, SnapshotMemory
+from paceline.common.process import describe_exit
+from paceline.common.records import Json
+from paceline.common.redaction import mask
+from paceline.common.shared_files import SnapshotMemory
 from paceline.job.plan import ECHO_VARIABLE, Plan
-from paceline.launch import bootstrap, warm
-from paceline.launch.child import Child
-from paceline.launch.environment import variables_of_rank
-from paceline.launch.gpu_faults import GpuOutput
+from paceline.launch import bootstrap
+from paceline.launch.environment import set_rank_environment
 from paceline.launch.launched_code import edited_files
-from paceline.launch.processes import kill_all_with
-from paceline.launch.rank_files import RankFiles
+from paceline.launch.preload import can_fork
+from paceline.launch.processes import Child, kill_all_with
+from paceline.launch.rank_files import DUMP_SIGNAL, RankFiles
 from paceline.store.attempts import Member, RankError, RankReport, Start
-from paceline.store.log_pump import LogPump
+from paceline.store.log_pump import LineSink, LogPump
 from paceline.store.logs import LogWriter
 from paceline.store.runs import RunFolder
 
 CLEAN_UP_SECONDS = 30.0
 """As under torchrun, for what a shell has started to end after the shell."""
 
+_ASSERTION = re.compile(
+    r"([^/\s]{1,99}:\d+): .{0,2000}block: \[[\d,]+\], thread: \[[\d,]+\] (Assertion .{1,300})"
+)
+_NCCL_TIMEOUT = re.compile(r"OpType=(\w+).*Timeout\(ms\)=(\d+)")
+
+_TCP_STORE_TIMEOUT = datetime.timedelta(hours=24)  # the launcher notices a node that never comes
+
+
+class RankOutput:
+    """Passes a rank's output on, and keeps the first thing that its GPU or NCCL complained of."""
+
+    def __init__(self, log: LineSink) -> None:
+        self._log = log
+        self.assertion: str | None = None
+        self.timed_out: str | None = None
+        """The collective, such as ALLREDUCE."""
+        self.waited_seconds = self.written_at = 0.0
+
+    def write(self, texts: Sequence[str]) -> None:
+        self.written_at = time.monotonic()
+        for text in texts:
+            if not self.assertion and "] Assertion " in text and (found := _ASSERTION.search(text)):
+                self.assertion = mask(f"{found[2].rstrip('.')} ({found[1]})")
+            is_timeout = not self.timed_out and "Watchdog caught collective operation" in text
+            if is_timeout and (found := _NCCL_TIMEOUT.search(text)):
+                self.timed_out, self.waited_seconds = found[1], int(found[2]) / 1000
+        self._log.write(texts)
+
+    def show(self, texts: Sequence[str]) -> None:
+        self.written_at = time.monotonic()
+        self._log.show(texts)
+
+    def flush(self, *, at_once: bool) -> None:
+        self._log.flush(at_once=at_once)
+
 
 class Rank:
     def __init__(
-        self, number: int, files: RankFiles, pulse: Heartbeat, process: Child, output: GpuOutput
+        self,
+        number: int,
+        files: RankFiles,
+        heartbeat: Heartbeat,
+        process: Child,
+        output: RankOutput,
     ) -> None:
-        self.number, self.files, self.pulse, self.process = number, files, pulse, process
+        self.number, self.files, self.heartbeat, self.process = number, files, heartbeat, process
         self.output = output
         self.signalled = False
         self.killed = False
@@ -51,17 +96,17 @@ class Rank:
             return True
         # A shell dies of the signal at once, while the script that it started is still saving.
         has_time = time.time() < (self.process.exited_at or 0) + CLEAN_UP_SECONDS
-        is_saving = self.signalled and (has_time or Phase(self.pulse.phase).in_fit)
+        is_saving = self.signalled and (has_time or Phase(self.heartbeat.phase).in_fit)
         return is_saving and self.process.signal_group(0)
 
     @property
     def has_failed(self) -> bool:
         exited_badly = self.process.exit_code not in (None, 0) and not self.killed
-        return (exited_badly and not self.pulse.preempted) or self.error is not None
+        return (exited_badly and not self.heartbeat.preempted) or self.error is not None
 
     def ask_to_save(self, number: int) -> None:
         if not self.signalled and self.process.poll() is None:
-            self.signalled = self.pulse.was_asked_to_stop = True
+            self.signalled = self.heartbeat.was_asked_to_stop = True
             self.process.signal_group(number)
 
     def kill(self) -> None:
@@ -69,28 +114,28 @@ class Rank:
         self.process.kill()
 
     def report(self, pod: str) -> RankReport:
-        pulse = self.pulse
+        heartbeat = self.heartbeat
         return RankReport(
             self.number,
             pod,
-            step=pulse.step if pulse.phase != Phase.STARTING else None,
+            step=heartbeat.step if heartbeat.phase != Phase.STARTING else None,
             exit_code=None if self.killed else self.process.exit_code,
             exited_at=None if self.killed else self.process.exited_at,
             error=self.error,
-            preempted=pulse.preempted,
+            preempted=heartbeat.preempted,
             out_of_memory=self.out_of_memory,
             frozen=self.frozen,
             stack=self.files.read_stack(),
             signalled=self.signalled,
-            total_steps=pulse.total_steps or None,
-            train_seconds=pulse.train_seconds,
-            from_snapshot=pulse.from_snapshot,
+            total_steps=heartbeat.total_steps or None,
+            train_seconds=heartbeat.train_seconds,
+            from_snapshot=heartbeat.from_snapshot,
             gpu_assertion=self.output.assertion,
             nccl_timeout=self.output.timed_out,
-            gpu_is_busy=pulse.gpu_is_busy,
-            collectives=pulse.collectives,
-            has_own_loop=pulse.phase == Phase.OWN_LOOP,
-            has_read_hparams=pulse.has_read_hparams,
+            gpu_is_busy=heartbeat.gpu_is_busy,
+            collectives=heartbeat.collectives,
+            has_own_loop=heartbeat.phase == Phase.OWN_LOOP,
+            has_read_hparams=heartbeat.has_read_hparams,
         )
 
 
@@ -99,68 +144,80 @@ class Ranks:
         self,
         run: RunFolder,
         plan: Plan,
+        source: Json,
         start: Start,
         me: Member,
         scratch: Path,
         listener: socket.socket | None,
         snapshots: SnapshotMemory | None,
     ) -> None:
-        self.logs = LogPump()
+        self._logs = LogPump()
         self.all: list[Rank] = []
-        self._oom_kills, self._scratch = oom_kills(), scratch
+        self._oom_kills, self._scratch, self._pod_name = oom_kills(), scratch, me.name
         echo = int(os.environ[ECHO_VARIABLE]) if plan.shipped else None
         scratch.mkdir(parents=True)
-        self._host_output = scratch / "store-host.log"
-        self.store_host: Child | None = None
+        self._tcp_store_output = scratch / "store-host.log"
+        self._tcp_store: Child | None = None
         # A lone rank, or a launcher of the user's, hosts its own store on the port that is freed.
         if listener and plan.rank_variables and start.world_size > 1:
-            from paceline.launch.store_host import host_store  # after `warm.up` has set the threads
-
-            output_file = os.open(self._host_output, os.O_WRONLY | os.O_CREAT, 0o600)
-            self.store_host = Child(functools.partial(host_store, start, listener), output_file)
+            output_file = os.open(self._tcp_store_output, os.O_WRONLY | os.O_CREAT, 0o600)
+            self._tcp_store = Child(
+                functools.partial(_host_tcp_store, start, listener), output_file
+            )
         if listener:
             listener.close()
-        source = run.read_job()["source"]
         is_first = start.number == 1 and not plan.trial
         edited = (
             {} if plan.shipped or is_first else edited_files(run, plan, source["code"], scratch)
         )
 
         def become_rank(number: int, files: RankFiles, memory: str) -> None:
-            self.logs.forget()
-            variables = variables_of_rank(run.name, plan, start, me, number)
-            os.environ.update({k: v for k, v in variables.items() if k not in source["env"]})
-            os.environ[SNAPSHOTS_VARIABLE] = memory
-            bootstrap.become(plan, number, files, edited, in_place=warm.can_fork(plan))
+            self._logs.forget()
+            set_rank_environment(run.name, plan, start, number, files, memory, source["env"])
+            bootstrap.run_rank(plan, number, files, edited, in_place=can_fork(plan))
 
         for number in start.ranks_of(me):
             files = RankFiles(scratch / f"rank-{number}")
             files.folder.mkdir()
-            pulse = Heartbeat.at(files.pulse)
-            output = GpuOutput(LogWriter(run.logs, me.name, number, start.number, echo=echo))
+            heartbeat = Heartbeat.at(files.heartbeat)
+            output = RankOutput(LogWriter(run.logs, me.name, number, start.number, echo=echo))
             memory = (
                 snapshots.variable_for(number, start.world_size, start.number) if snapshots else ""
             )
             body = functools.partial(become_rank, number, files, memory)
-            process = Child(body, self.logs.open(output))
-            self.all.append(Rank(number, files, pulse, process, output))
+            process = Child(body, self._logs.open(output))
+            self.all.append(Rank(number, files, heartbeat, process, output))
 
-    def poll(self) -> None:
-        if self.store_host:
-            self.store_host.poll()
+    def poll(self, timeout: float) -> None:
+        """Wait up to `timeout` for output and store it, then reap the processes that have ended."""
+        self._logs.pump(timeout)
+        if self._tcp_store:
+            self._tcp_store.poll()
         for rank in self.all:
             if rank.process.exit_code is None and rank.process.poll() == -signal.SIGKILL:
                 rank.out_of_memory = not rank.killed and oom_kills() > self._oom_kills
 
-    def store_host_output(self) -> str:
-        return self._host_output.read_text(errors="replace").strip()
+    def finish(self) -> list[RankReport]:
+        """Once no rank runs, kill what they have left behind, store their output and report."""
+        for rank in self.all:
+            rank.kill()
+        self._logs.drain()
+        return [rank.report(self._pod_name) for rank in self.all]
+
+    def tcp_store_problem(self) -> str | None:
+        """Describe how this pod's TCPStore has died, if it has."""
+        if self._tcp_store is None or (code := self._tcp_store.exit_code) is None:
+            return None
+        output = self._tcp_store_output.read_text(errors="replace").strip() if code > 0 else ""
+        ending = f"the TCPStore in pod {self._pod_name} {describe_exit(code)}"
+        return ": ".join([ending, *mask(output).splitlines()[-1:]])
 
     def dump_stacks(self) -> None:
-        asked = [r for r in self.all if r.is_running and r.pulse.dumps_stacks and not r.frozen]
+        asked = [r for r in self.all if r.is_running and r.heartbeat.dumps_stacks and not r.frozen]
         for rank in asked:
             rank.files.stack.write_bytes(b"")
             with contextlib.suppress(ProcessLookupError):
-                os.kill(rank.process.pid, bootstrap.DUMP_SIGNAL)
+                os.kill(rank.process.pid, DUMP_SIGNAL)
         deadline, before = time.monotonic() + 2, None
         while time.monotonic() < deadline:
             stacks = [rank.files.read_stack() for rank in asked]
@@ -180,4 +237,28 @@ class Ranks:
 
     @property
     def _processes(self) -> list[Child]:
-        return [*filter(None, [self.store_host]), *(rank.process for rank in self.all)]
+        return [*filter(None, [self._tcp_store]), *(rank.process for rank in self.all)]
+
+
+def _host_tcp_store(start: Start, listener: socket.socket) -> None:
+    """Host the store at which the ranks meet, as torchrun's agent does, until killed.
+
+    It has threads, so it runs in a child: the launcher must stay safe to fork.
+    """
+    import torch.distributed as dist  # absent from a launcher that runs a plain command
+
+    serve = functools.partial(
+        dist.TCPStore,  # type: ignore[attr-defined]
+        start.address,
+        start.port,
+        is_master=True,
+        timeout=_TCP_STORE_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    try:
+        _store = serve()
+    except NotImplementedError:  # in older torch, only the other backend takes a socket
+        _store = serve(use_libuv=False)
+    while True:
+        signal.pause()

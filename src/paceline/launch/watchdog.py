@@ -1,19 +1,19 @@
 """Tell a hang from slow work, and from a wait for something outside the job."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.common.heartbeat import Phase
+from paceline.common.retry import Clock
 from paceline.job.plan import patience_for
-from paceline.launch.processes import usage_of
+from paceline.launch.processes import process_usage
 from paceline.launch.ranks import Rank
 from paceline.store.attempts import Pace, RankVitals, Vitals
 
 _SLOW_STEP_FACTOR = 3
 _SCAN_SECONDS = 0.5
 _BUSY_SHARE_OF_A_CORE = 0.05
-_BY_PATIENCE = (Pace.DONE, Pace.STEPS, Pace.PATIENT)
+_PACES_BY_TIMEOUT = (Pace.DONE, Pace.STEPS, Pace.PATIENT)
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Stall:
     """The ranks that have not come to a collective in which others wait."""
 
 
-def stall_of(pods: Sequence[Vitals], timeout: float) -> Stall | None:
+def find_stall(pods: Sequence[Vitals], timeout: float) -> Stall | None:
     """If the whole job has stood still for too long. One rank that moves excuses all."""
     pods = [pod for pod in pods if pod.pace is not Pace.DONE]
     if not timeout or not pods or not all(pod.ranks for pod in pods):
@@ -47,7 +47,7 @@ def stall_of(pods: Sequence[Vitals], timeout: float) -> Stall | None:
     return Stall(still, all(rank.blocked_for > timeout / 2 for rank in ranks), missing)
 
 
-class _Clocks:
+class _Activity:
     """When one rank was last seen to do each thing."""
 
     def __init__(self, now: float) -> None:
@@ -56,59 +56,59 @@ class _Clocks:
         self.moved_at = self.worked_at = self.unblocked_at = self.unfrozen_at = now
 
 
-class VitalsMeter:
-    def __init__(self, ranks: Sequence[Rank]) -> None:
-        self._scanned_at = time.monotonic()
-        self._clocks = {rank: _Clocks(self._scanned_at) for rank in ranks}
+class Watchdog:
+    def __init__(self, ranks: Sequence[Rank], clock: Clock) -> None:
+        self._clock, self._scanned_at = clock, clock.monotonic()
+        self._activity = {rank: _Activity(self._scanned_at) for rank in ranks}
 
     def measure(self) -> Vitals:
-        now, ranks = time.monotonic(), list(self._clocks)
-        for rank, clocks in self._clocks.items():
-            counts = (rank.pulse.beats, rank.pulse.collectives, rank.output.written_at)
-            if counts != clocks.counts or rank.pulse.is_in_debugger:
-                clocks.counts = counts
-                clocks.moved_at = clocks.worked_at = now
-            if not rank.pulse.is_blocked:
-                clocks.unblocked_at = now
+        now, ranks = self._clock.monotonic(), list(self._activity)
+        for rank, activity in self._activity.items():
+            counts = (rank.heartbeat.beats, rank.heartbeat.collectives, rank.output.written_at)
+            if counts != activity.counts or rank.heartbeat.is_in_debugger:
+                activity.counts = counts
+                activity.moved_at = activity.worked_at = now
+            if not rank.heartbeat.is_blocked:
+                activity.unblocked_at = now
             if not rank.frozen:
-                clocks.unfrozen_at = now
-        moved_at = max(clocks.moved_at for clocks in self._clocks.values())
+                activity.unfrozen_at = now
+        moved_at = max(activity.moved_at for activity in self._activity.values())
         if now - max(moved_at, self._scanned_at) > _SCAN_SECONDS:  # never while the job steps
             self._scan(now)
-        running = {rank: clocks for rank, clocks in self._clocks.items() if rank.is_running}
-        first = ranks[0].pulse
+        running = {rank: activity for rank, activity in self._activity.items() if rank.is_running}
+        first = ranks[0].heartbeat
         return Vitals(
-            pace=max(map(_pace_of, running), key=_BY_PATIENCE.index, default=Pace.DONE),
+            pace=max(map(_pace_of, running), key=_PACES_BY_TIMEOUT.index, default=Pace.DONE),
             ranks=[
                 RankVitals(
                     rank.number,
-                    quiet_for=now - clocks.moved_at,
-                    idle_for=now - clocks.worked_at,
-                    blocked_for=now - clocks.unblocked_at,
-                    frozen_for=now - clocks.unfrozen_at,
-                    collectives=rank.pulse.collectives,
+                    quiet_for=now - activity.moved_at,
+                    idle_for=now - activity.worked_at,
+                    blocked_for=now - activity.unblocked_at,
+                    frozen_for=now - activity.unfrozen_at,
+                    collectives=rank.heartbeat.collectives,
                 )
-                for rank, clocks in running.items()
+                for rank, activity in running.items()
             ],
-            step_seconds=max(rank.pulse.step_seconds for rank in ranks),
+            step_seconds=max(rank.heartbeat.step_seconds for rank in ranks),
             step=None if first.phase == Phase.STARTING else first.step,
             total_steps=first.total_steps or None,
             train_seconds=first.train_seconds,
-            has_read_hparams=any(rank.pulse.has_read_hparams for rank in ranks),
+            has_read_hparams=any(rank.heartbeat.has_read_hparams for rank in ranks),
         )
 
     def _scan(self, now: float) -> None:
-        usages = usage_of([rank.process.pid for rank in self._clocks])
+        usages = process_usage([rank.process.pid for rank in self._activity])
         busy = _BUSY_SHARE_OF_A_CORE * (now - self._scanned_at)
-        for rank, clocks in self._clocks.items():
+        for rank, activity in self._activity.items():
             usage = usages and usages[rank.process.pid]
-            if not usage or abs(usage.cpu_seconds - clocks.cpu_seconds) > busy:
-                clocks.worked_at = now
+            if not usage or abs(usage.cpu_seconds - activity.cpu_seconds) > busy:
+                activity.worked_at = now
             if usage:
-                clocks.cpu_seconds, rank.frozen = usage.cpu_seconds, usage.is_stopped
+                activity.cpu_seconds, rank.frozen = usage.cpu_seconds, usage.is_stopped
         self._scanned_at = now
 
 
 def _pace_of(rank: Rank) -> Pace:
-    is_stepping = rank.pulse.phase in (Phase.TRAINING, Phase.OWN_LOOP)
-    return Pace.STEPS if is_stepping and not rank.pulse.is_exiting else Pace.PATIENT
+    is_stepping = rank.heartbeat.phase in (Phase.TRAINING, Phase.OWN_LOOP)
+    return Pace.STEPS if is_stepping and not rank.heartbeat.is_exiting else Pace.PATIENT

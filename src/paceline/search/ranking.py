@@ -60,7 +60,9 @@ def _sign(plan: Plan) -> int:
     return 1 if plan.experiment.config["searcher"]["smaller_is_better"] else -1
 
 
-def settle_checkpoints(plan: Plan, trials: Sequence[RunFolder], say: Callable[[str], None]) -> None:
+def finalize_checkpoints(
+    plan: Plan, trials: Sequence[RunFolder], say: Callable[[str], None]
+) -> None:
     """A storage that fails costs a notice, since the run's own folder still has them."""
     if plan.experiment is None or plan.final is None:
         return

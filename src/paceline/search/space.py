@@ -91,7 +91,7 @@ def _filled(group: dict[str, Any], values: dict[Place, Any], place: Place = ()) 
     return {key: value_of((*place, key), written) for key, written in group.items()}
 
 
-def filled_arguments(plan: Plan) -> list[str]:
+def program_args(plan: Plan) -> list[str]:
     program = plan.program
     values = dict(_named(plan.experiment.hparams)) if plan.experiment else {}
     if (program.target, program.args[:1]) == ("sh", ["-c"]):

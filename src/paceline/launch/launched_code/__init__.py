@@ -51,10 +51,10 @@ def _is_input(name: str, command: bytes, code: dict[str, bytes]) -> bool:
     return name.endswith(".py") or base in command or bool(_SETTINGS.search(name))
 
 
-def pass_on(copies: dict[str, str], plan: Plan) -> None:
+def use_copies(copies: dict[str, str], plan: Plan) -> None:
     """To every Python that this process starts. No job writes the script that it is run by."""
-    words = (plan.program.target, *plan.program.args)
-    scripts = {os.path.realpath(Path(plan.workdir, w)) for w in words if w.endswith(".py")}
+    argv = (plan.program.target, *plan.program.args)
+    scripts = {os.path.realpath(Path(plan.workdir, w)) for w in argv if w.endswith(".py")}
     os.environ[_COPIES_VARIABLE] = json.dumps(
         {
             path: (copy, 0 if path in scripts else Path(path).stat().st_ctime_ns)

@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 
-def tell(problem: str) -> None:
+def report_problem(problem: str) -> None:
     """Through the pod's status, since the store may be out of reach."""
     print("paceline: " + problem, file=sys.stderr)
     with contextlib.suppress(OSError):
@@ -18,7 +18,7 @@ def tell(problem: str) -> None:
 
 
 def fail(problem: str) -> None:
-    tell(problem)
+    report_problem(problem)
     sys.exit(1)
 
 

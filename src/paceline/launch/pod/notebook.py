@@ -1,6 +1,5 @@
 """A notebook pod's first process: it installs what the image lacks, and becomes JupyterLab."""
 
-import importlib.metadata
 import json
 import os
 import re
@@ -10,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from paceline.common.determined import path_with_this_python, python_path_with_alias
+from paceline.common.process import python_path
 from paceline.job.plan import NOTEBOOK_FILE, NOTEBOOK_PORT, PAYLOAD_FOLDER, WORK_FOLDER
 from paceline.launch.pod import boot
-from paceline.launch.pod.packages import modules_in, pip_command
+from paceline.launch.pod.packages import installed_version, is_older, modules_in, pip_command
 
 
 def main() -> None:
-    wishes = json.loads(Path(PAYLOAD_FOLDER, NOTEBOOK_FILE).read_text())
-    home, folder = Path(wishes["home"]), Path(wishes["folder"])
+    settings = json.loads(Path(PAYLOAD_FOLDER, NOTEBOOK_FILE).read_text())
+    home, folder = Path(settings["home"]), Path(settings["folder"])
     usual = os.umask(0)  # the next notebook may be another user
     try:
         for each in (home, folder):
@@ -26,8 +26,8 @@ def main() -> None:
         boot.fail(f"{error.filename} cannot be made: {error.strerror}. Check the claim, and --user")
     os.umask(usual)
     os.chdir(folder)
-    _set_environment(home, wishes["profile"])
-    missing = [*filter(_is_missing, wishes["needs"]), *wishes["pip"]]
+    _set_environment(home, settings["profile"])
+    missing = [*filter(_is_missing, settings["needs"]), *settings["pip"]]
     if missing and subprocess.call(pip_command(missing, home / ".local")):
         boot.fail(
             f"pip could not install {', '.join(missing)}. Choose an image that has them, or name "
@@ -46,7 +46,7 @@ def _set_environment(home: Path, profile: dict[str, Any]) -> None:
     (work / "bin/paceline").chmod(0o755)
     lines = [f"{key} = {json.dumps(value)}\n" for key, value in profile.items()]
     (work / "config/paceline/paceline.toml").write_text("".join(["[profiles.default]\n", *lines]))
-    paths = [sys.path[0], modules_in(packages), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    paths = [sys.path[0], modules_in(packages), *python_path(os.environ)]
     os.environ.update(
         HOME=str(home),
         USER=os.environ.get("USER", "paceline"),
@@ -54,7 +54,7 @@ def _set_environment(home: Path, profile: dict[str, Any]) -> None:
         JUPYTER_RUNTIME_DIR=str(work / "jupyter"),  # it holds the token, which no claim should
         JUPYTER_PATH=str(packages / "share/jupyter"),
         PATH=os.pathsep.join([f"{work}/bin", path_with_this_python(os.environ), f"{packages}/bin"]),
-        PYTHONPATH=python_path_with_alias({"PYTHONPATH": os.pathsep.join(filter(None, paths))}),
+        PYTHONPATH=python_path_with_alias({"PYTHONPATH": os.pathsep.join(paths)}),
     )
     if (app := packages / "share/jupyter/lab").exists() or _is_missing("jupyterlab"):
         os.environ["JUPYTERLAB_DIR"] = str(app)
@@ -66,10 +66,5 @@ def _is_missing(requirement: str) -> bool:
     assert parts is not None
     if "python_version" in requirement and sys.version_info >= (3, 11):
         return False
-    search = [*os.environ["PYTHONPATH"].split(os.pathsep), *sys.path]
-    found = next(iter(importlib.metadata.distributions(name=parts[1], path=search)), None)
-    return found is None or _numbers(found.version) < _numbers(parts[2] or "")
-
-
-def _numbers(version: str) -> list[int]:
-    return list(map(int, re.findall(r"[0-9]+", version)))
+    version = installed_version(parts[1])
+    return version is None or is_older(version, parts[2] or "")

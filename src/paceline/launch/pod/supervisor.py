@@ -2,26 +2,44 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import subprocess
 import sys
+import threading
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
+from paceline.common.determined import path_with_this_python, python_path_with_alias
 from paceline.common.hardware import oom_kills
-from paceline.common.process import as_status, describe_exit
+from paceline.common.process import as_status, describe_exit, python_path
 from paceline.common.redaction import mask
+from paceline.common.retry import retry_during_outage
 from paceline.errors import UsageError
 from paceline.job import plan as names
-from paceline.job.plan import EXIT_CRASHED, EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
-from paceline.launch.pod import boot, preparation
-from paceline.launch.pod.mirror import mirrored
+from paceline.job.plan import (
+    EXIT_CRASHED,
+    EXIT_DONE,
+    EXIT_FAILED,
+    EXIT_REPLACE_ME,
+    CodeLayout,
+    Plan,
+)
+from paceline.launch.pod import boot, packages
 from paceline.store.attempts import PodTrouble
+from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
 from paceline.store.log_pump import LogPump
 from paceline.store.logs import LogWriter
 from paceline.store.runs import RunFolder
 
 _TICK_SECONDS = 0.1
+
+_WORK, _PAYLOAD = Path(names.WORK_FOLDER), Path(names.PAYLOAD_FOLDER)
+_PACKAGES = _WORK / "packages"
+
+_SEND_SECONDS = 5.0
 
 
 def supervise(library: Path) -> int:
@@ -48,40 +66,42 @@ class Supervisor:
         self._child: int | None = None
         self._must_leave = False
         self._launch = 0
-        signal.signal(signal.SIGTERM, self._pass_on)
+        signal.signal(signal.SIGTERM, self._forward_sigterm)
 
     def serve(self, library: Path) -> int:
-        preparation.adopt_rendered_job(self._run)
+        _adopt_rendered_job(self._run)
         plan = self._run.plan()
         if (shipped := plan.shipped) is None:
             raise UsageError(f"{self._run.name} is no longer a run on a cluster.")
         self._launch = plan.launch
-        preparation.unpack_code(self._run, shipped)
-        preparation.set_environment(self._run, shipped, library)
-        has_failed = shipped.pip and self._call(preparation.pip_command(shipped), shipped.workdir)
+        _unpack_code(self._run, shipped)
+        _set_environment(self._run, shipped, library)
+        has_failed = shipped.pip and self._call(
+            packages.pip_command(shipped.pip, _PACKAGES), shipped.workdir
+        )
         if self._must_leave:
             return EXIT_REPLACE_ME
         if has_failed:
             raise UsageError(
                 f"pip could not install {', '.join(shipped.pip)}. `paceline logs {self._run.name}` "
-                "has its output. Mend --pip, or name an index by --env PIP_INDEX_URL=..."
+                "has its output. Fix --pip, or name an index by --env PIP_INDEX_URL=..."
             )
-        preparation.check_packages()
+        _check_packages()
         if self._run.folder.is_local:
-            return self._launch_ranks(plan)
-        with mirrored(Path(os.environ[names.MIRROR_VARIABLE]), self._run):
-            return self._launch_ranks(plan)
+            return self._run_launcher(plan)
+        with _mirrored(Path(os.environ[names.MIRROR_VARIABLE]), self._run):
+            return self._run_launcher(plan)
 
     def record(self, problem: str) -> None:
-        boot.tell(mask(problem))
+        boot.report_problem(mask(problem))
         with contextlib.suppress(OSError):
             self._run.trouble.write(PodTrouble(self._launch, mask(problem)))
 
-    def _launch_ranks(self, plan: Plan) -> int:
+    def _run_launcher(self, plan: Plan) -> int:
         os.environ[names.ECHO_VARIABLE], kills = str(self._output), oom_kills()
         command = [sys.executable, "-m", "paceline.launch"]
         code = self._call(command, os.environ[names.SCRATCH_VARIABLE])
-        if code in (EXIT_DONE, EXIT_REPLACE_ME) or (code == EXIT_FAILED and self._has_verdict()):
+        if code in (EXIT_DONE, EXIT_REPLACE_ME) or (code == EXIT_FAILED and self._has_final_end()):
             return code
         ending = f"pod {self.pod} {describe_exit(code, oom_kills() > kills)}"
         self._run.speak_for_pod(plan.launch, int(os.environ[names.POD_INDEX_VARIABLE]), ending)
@@ -90,7 +110,7 @@ class Supervisor:
         self.record(f"{ending}. `paceline logs {self._run.name}` has its output")
         return EXIT_CRASHED
 
-    def _has_verdict(self) -> bool:
+    def _has_final_end(self) -> bool:
         attempts = (a for a in self._run.attempts.history() if a.start.launch == self._launch)
         trouble = self._run.trouble_in(self._launch)
         return any(each and each.is_final for each in (trouble, *(a.end for a in attempts)))
@@ -105,7 +125,7 @@ class Supervisor:
         os.close(output)
         self._child = child.pid
         if self._must_leave:
-            self._pass_on()
+            self._forward_sigterm()
         while child.returncode is None:
             pump.pump(_TICK_SECONDS)
             while child.returncode is None and (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -115,8 +135,119 @@ class Supervisor:
         pump.drain()
         return int(child.returncode)
 
-    def _pass_on(self, *_: object) -> None:
+    def _forward_sigterm(self, *_: object) -> None:
         self._must_leave = True
         if self._child is not None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._child, signal.SIGTERM)
+
+
+def _adopt_rendered_job(run: RunFolder) -> None:
+    """A job that was applied by hand brings its run's record along."""
+    if (sent := _PAYLOAD / run.job.name).exists():
+        run.folder.create(run.job.name, sent.read_bytes())
+        own = run.job.format.parse(sent.read_bytes(), str(sent))
+        if (run.read_job().get("cluster") or {}).get("id") != own["cluster"]["id"]:
+            raise UsageError(f"{run.folder} holds another run. Render again with another --name.")
+        if not (code := _PAYLOAD / "code.zip").exists():
+            raise UsageError("the code was too large to be rendered. Use `paceline run --on k8s`.")
+        run.code.create("000001.zip", code.read_bytes())
+
+
+def _unpack_code(run: RunFolder, shipped: CodeLayout) -> None:
+    """A small snapshot comes with the pod, and a large one from the store."""
+    snapshot, fetched = _PAYLOAD / "code.zip", _WORK / "code.zip"
+    if not snapshot.exists():
+        snapshot = fetched
+        run.code.fs.get_file(f"{run.code.path}/{run.code.names()[-1]}", str(fetched))
+    with zipfile.ZipFile(snapshot) as archive:
+        for entry in archive.infolist():
+            path = Path(archive.extract(entry, shipped.code))
+            path.chmod(0o755 if entry.external_attr >> 16 & 0o100 else 0o644)
+    fetched.unlink(missing_ok=True)
+    Path(shipped.workdir).mkdir(parents=True, exist_ok=True)
+
+
+def _set_environment(run: RunFolder, shipped: CodeLayout, library: Path) -> None:
+    """For the launcher, and in a script for `paceline shell`."""
+    mirror = _WORK / "mirror"
+    given = python_path(os.environ)
+    paths = [str(library), *(str(Path(shipped.workdir, p)) for p in (*given, *shipped.python_path))]
+    variables = {
+        "PATH": path_with_this_python(os.environ),
+        "USER": os.environ.get("USER", "paceline"),  # torch asks, and the user may have no name
+        names.SCRATCH_VARIABLE: str(_WORK / "scratch"),
+        names.MIRROR_VARIABLE: str(mirror),
+        names.OUTPUT_VARIABLE: run.output.path if run.folder.is_local else str(mirror / "output"),
+    }
+    for name, default in (("HOME", "/"), ("TMPDIR", "/tmp")):
+        if not os.access(os.environ.get(name, default), os.W_OK):
+            variables[name] = str(_WORK / name.lower())
+    for name in ("HOME", "TMPDIR", names.SCRATCH_VARIABLE, names.OUTPUT_VARIABLE):
+        if name in variables:
+            Path(variables[name]).mkdir(parents=True, exist_ok=True)
+    if shipped.pip:
+        paths.insert(1, packages.modules_in(_PACKAGES))
+        variables["PATH"] += f"{os.pathsep}{_PACKAGES / 'bin'}"
+    variables["PYTHONPATH"] = python_path_with_alias({"PYTHONPATH": os.pathsep.join(paths)})
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    Path(names.ENTER_SCRIPT).write_text("\n".join([*exports, f"cd {shlex.quote(shipped.workdir)}"]))
+    os.environ.update(variables)
+
+
+def _check_packages() -> None:
+    for name in ("numpy", "torch"):
+        if (version := packages.installed_version(name)) is None:
+            raise UsageError(
+                f"the image has no {name}. Choose another by --image, or --pip {name}."
+            )
+        if name == "torch" and packages.is_older(version, "2.6"):
+            raise UsageError(
+                f"the image has torch {version}. Choose one with 2.6 or later by --image."
+            )
+
+
+class Mirror:
+    def __init__(self, root: Path, run: RunFolder) -> None:
+        self._root, self._home = root, run.folder
+        copy_folder(run.output, Folder.at(root) / run.output.name)
+        self._sent = self._scan()
+
+    def send_changes(self) -> None:
+        now = self._scan()
+        for name, state in now.items():
+            if self._sent.get(name) != state:
+                with contextlib.suppress(FileNotFoundError):
+                    self._home.fs.put_file(str(self._root / name), f"{self._home.path}/{name}")
+                self._sent[name] = state
+        for name in self._sent.keys() - now.keys():
+            self._home.delete(name)
+            del self._sent[name]
+
+    def _scan(self) -> dict[str, tuple[int, int]]:
+        states = {}
+        for path in filter(Path.is_file, self._root.rglob("*")):
+            with contextlib.suppress(FileNotFoundError):
+                facts = path.stat()
+                states[path.relative_to(self._root).as_posix()] = (facts.st_size, facts.st_mtime_ns)
+        return states
+
+
+@contextlib.contextmanager
+def _mirrored(root: Path, run: RunFolder) -> Iterator[None]:
+    """The run's output is there inside the block, and whatever has changed is stored after it."""
+    mirror, done = Mirror(root, run), threading.Event()
+
+    def keep_sending() -> None:
+        while not done.wait(_SEND_SECONDS):
+            with contextlib.suppress(OSError):  # the next round tries again
+                mirror.send_changes()
+
+    sender = threading.Thread(target=keep_sending, name="mirror", daemon=True)
+    sender.start()
+    try:
+        yield
+    finally:
+        done.set()
+        sender.join()
+        retry_during_outage(mirror.send_changes)  # what is not sent now is lost with the pod

@@ -2,8 +2,8 @@
 
 import pytest
 
-from paceline.launch.verdict import Evidence, decide
-from paceline.launch.watchdog import stall_of
+from paceline.launch.attempt_outcome import Evidence, decide
+from paceline.launch.watchdog import find_stall
 from paceline.store.attempts import (
     KillRequest,
     Outcome,
@@ -115,10 +115,10 @@ SPINS = {"idle_for": 0, "blocked_for": 101}
     ],
 )
 def test_what_counts_as_a_hang(pods, expected):
-    stall = stall_of(pods, timeout=100)
+    stall = find_stall(pods, timeout=100)
     missing = "".join(f" for {rank}" for rank in stall.missing) if stall else ""
     assert (stall and ("hangs" if stall.is_certain else f"waits{missing}")) == expected
-    assert stall_of(pods, timeout=0) is None
+    assert find_stall(pods, timeout=0) is None
 
 
 @pytest.mark.parametrize("asked", [None, SaveRequest(Outcome.PREEMPTED)])

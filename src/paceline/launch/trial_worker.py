@@ -11,9 +11,9 @@ from paceline.common.records import to_json
 from paceline.job import plan as variables
 from paceline.job.plan import EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
 from paceline.job.status import Cause
-from paceline.launch.launcher import Launcher, Pod
+from paceline.launch.launcher import Launcher, Node
 from paceline.search.halving import Rungs
-from paceline.search.ranking import ranking, settle_checkpoints, standing_of
+from paceline.search.ranking import finalize_checkpoints, ranking, standing_of
 from paceline.search.space import unused_values
 from paceline.search.trials import MOST_DRAWS, trial_name, trial_plan
 from paceline.store.attempts import End, Member, Outcome, Start
@@ -26,16 +26,16 @@ from paceline.store.searches import Claim, Result
 _POLL_SECONDS = 0.1
 
 
-class Lane:
-    def __init__(self, run: RunFolder, pod: Pod) -> None:
-        self._run, self._pod, self._plan = run, pod, run.plan()
+class TrialWorker:
+    def __init__(self, run: RunFolder, node: Node) -> None:
+        self._run, self._node, self._plan = run, node, run.plan()
         assert self._plan.search is not None
         self._search = self._plan.search
-        self._number, self._index = divmod(pod.index, self._plan.nodes)
+        self._number, self._index = divmod(node.index, self._plan.nodes)
         self._mirror = os.environ.get(variables.MIRROR_VARIABLE)
         ends = (a for a in run.attempts.history() if a.end and a.end.is_final)
         earlier = (a.start.launch for a in ends if a.start.launch < self._plan.launch)
-        self._forgiven = max(earlier, default=0)
+        self._last_ended_launch = max(earlier, default=0)
         """The latest launch that came to its end. A resume after it tries failed trials again."""
 
     def serve(self) -> int:
@@ -45,21 +45,21 @@ class Lane:
         places = [p for p in range(1, self._search.trials + 1) if p not in finished]
         for place in places:
             claim = files.claim(self._plan.launch, place)
-            if self._pod.must_leave:
+            if self._node.must_leave:
                 return EXIT_REPLACE_ME
             is_ours = claim.create(Claim(self._number)) or claim.read() == Claim(self._number)
             if is_ours and not files.result(place).read():
-                self._pod.warm_up(self._plan)
+                self._node.prepare(self._plan)
                 if not finished and place > 1 and not self._plan.shipped:
                     self._wait_for_first_step()
                 if self._has_given_up(attempt):
                     return EXIT_DONE
-                if not self._fill(place, attempt):
+                if not self._run_place(place, attempt):
                     return EXIT_REPLACE_ME
                 if self._has_given_up(attempt):
                     return EXIT_FAILED
         is_over = len(files.finished_places()) == self._search.trials
-        return self._conclude(attempt) if is_over else EXIT_DONE
+        return self._end_search(attempt) if is_over else EXIT_DONE
 
     def _open_attempt(self) -> int:
         """A launch of a search is one attempt, so its status is derived as any run's."""
@@ -68,7 +68,11 @@ class Lane:
         if history and history[-1].start.launch == launch:
             return len(history)
         for result in map(self._run.search.result, self._run.search.finished_places()):
-            if (stored := result.read()) and stored.has_failed and stored.launch <= self._forgiven:
+            if (
+                (stored := result.read())
+                and stored.has_failed
+                and stored.launch <= self._last_ended_launch
+            ):
                 result.folder.delete(result.name)
         if history:
             attempts.files(len(history)).end.create(End(time.time(), Outcome.STOPPED))
@@ -81,7 +85,7 @@ class Lane:
         """Local trials share a disk, and most begin by downloading their data to one place."""
         first = self._run.trial(trial_name(self._run.name, 1))
         is_in_doubt = unused_values(trial_plan(self._plan, 1, 1))
-        while not self._pod.must_leave and not self._run.search.finished_places():
+        while not self._node.must_leave and not self._run.search.finished_places():
             if any(a.end and not _has_unused_values(a.end) for a in first.attempts.history()):
                 return
             pods = first.presences.read(self._plan.launch).values()
@@ -94,7 +98,7 @@ class Lane:
         end = self._run.attempts.files(attempt).end.read()
         return bool(end and _has_unused_values(end))
 
-    def _fill(self, place: int, attempt: int) -> bool:
+    def _run_place(self, place: int, attempt: int) -> bool:
         """Whether the place has got its result. A trial that is turned down is drawn again."""
         for draw in range(1, MOST_DRAWS + 1):
             run = self._run.trial(trial_name(self._run.name, place, draw))
@@ -114,7 +118,7 @@ class Lane:
         if has_failed and not is_rejected:
             Rungs(run, plan).enter_as_failed()
         if self._run.search.result(place).create(Result(run.name, has_failed, plan.launch)):
-            print(f"paceline: {run.name} {self._outcome(run, plan, end)}", flush=True)
+            print(f"paceline: {run.name} {self._describe_result(run, plan, end)}", flush=True)
         return True
 
     def _is_over(self, run: RunFolder) -> bool:
@@ -123,7 +127,7 @@ class Lane:
             return False
         end, plan = _last_end(run), run.plan()
         if end and end.gave_up:
-            return run.attempts.history()[-1].start.launch > self._forgiven
+            return run.attempts.history()[-1].start.launch > self._last_ended_launch
         return bool(end and end.is_final) or plan.suspended
 
     def _train(self, run: RunFolder, plan: Plan) -> None:
@@ -141,9 +145,9 @@ class Lane:
         Path(output.path).mkdir(parents=True, exist_ok=True)
         os.environ[variables.OUTPUT_VARIABLE] = output.path
         os.environ[variables.RUN_FOLDER_VARIABLE] = str(run.folder)
-        Launcher(run, self._index, self._pod).serve()
+        Launcher(run, self._index, self._node).serve()
 
-    def _outcome(self, run: RunFolder, plan: Plan, end: End | None) -> str:
+    def _describe_result(self, run: RunFolder, plan: Plan, end: End | None) -> str:
         if end and end.cause and end.is_final and (end.gave_up or end.cause.kind == "rejection"):
             return f"has failed: {end.cause.message}"
         standing, rung = standing_of(run), Rungs(run, plan).stopped_early_at
@@ -152,7 +156,7 @@ class Lane:
             f"{how} at step {standing.steps}: {self._metric} {format_value(standing.value) or '-'}"
         )
 
-    def _conclude(self, attempt: int) -> int:
+    def _end_search(self, attempt: int) -> int:
         results = [self._run.search.result(p).read() for p in self._run.search.finished_places()]
         end, ended = End(time.time(), Outcome.SUCCEEDED), self._run.attempts.files(attempt).end
         if all(result and result.has_failed for result in results):
@@ -160,7 +164,7 @@ class Lane:
             cause = (first and first.cause) or Cause("exit", "no trial has given a result")
             end = End(time.time(), Outcome.FAILED, cause=cause, gave_up="every trial has failed")
         elif not ended.read() and self._index == 0:
-            settle_checkpoints(self._plan, self._run.trials(), self._say)
+            finalize_checkpoints(self._plan, self._run.trials(), self._say)
             best = ranking(self._run)[0]
             if best.value is not None:
                 value = f"{self._metric} {format_value(best.value)}"

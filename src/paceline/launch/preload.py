@@ -31,16 +31,16 @@ def _configures_torch(plan: Plan) -> bool:
     return is_there and bool(_SETS_A_VARIABLE_FOR_TORCH.search(script.read_bytes()))
 
 
-def up(plan: Plan) -> None:
+def preload(plan: Plan) -> None:
     if plan.nproc * plan.most_pods > 1 or plan.search:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
     gc.disable()  # it would search these imports for garbage again and again, and find little
     if plan.program.kind != "command" or (plan.rank_variables and plan.nproc * plan.max_nodes > 1):
-        importlib.import_module("paceline.launch.store_host")
+        importlib.import_module("torch.distributed")  # for the TCPStore
     if can_fork(plan) and plan.program.kind != "command":
         importlib.import_module("torch._dynamo")  # the first optimizer would pull it in
-        for name in ("pytorch", "launch.probe", "launch.debugger"):
-            importlib.import_module(f"paceline.{name}")
+        importlib.import_module("paceline.pytorch")
+        importlib.import_module("paceline.launch.probe")
         with contextlib.suppress(ImportError):  # the first report of each attempt would
             importlib.import_module("tensorboard.compat.proto.event_pb2")
             importlib.import_module("tensorboard.summary.writer.record_writer")
