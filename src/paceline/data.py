@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.artifacts import pulling, pushing
-from paceline.artifacts.reading import DataFile, files_of
+from paceline.artifacts.sources import DataFile, files_of
 from paceline.common.console import tell
 from paceline.errors import store_errors
 from paceline.job.plan import CLAIM_SCHEME

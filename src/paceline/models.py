@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline.artifacts import pulling
-from paceline.artifacts.from_folder import StoredSource
 from paceline.artifacts.pushing import push_model
+from paceline.artifacts.sources import StoredSource
 from paceline.common.records import dump_json, jsonable
 from paceline.errors import InvalidValue, UsageError, store_errors
 from paceline.store.catalog import Catalog, Version

@@ -4,9 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.artifacts.from_folder import FolderSource
-from paceline.artifacts.locating import source_at
-from paceline.artifacts.source import Source
+from paceline.artifacts.resolve import source_at
+from paceline.artifacts.sources import FileSource, FolderSource
 from paceline.job.plan import CLAIM_SCHEME, RUN_FOLDER_VARIABLE
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder, Store
@@ -26,7 +25,7 @@ def store_at(where: Mapping[str, Any], *, to_write: bool = False) -> Store:
     return chosen_store(where, to_write=to_write)
 
 
-def source_in(text: str | os.PathLike[str], where: Mapping[str, Any]) -> Source:
+def source_in(text: str | os.PathLike[str], where: Mapping[str, Any]) -> FileSource:
     if str(text).startswith(CLAIM_SCHEME):
         from paceline.client.stores import claim_folder
 

@@ -12,15 +12,14 @@ from support.servers import free_port, web_server
 from support.trees import make_tree, tree
 
 from paceline import data
-from paceline.artifacts import fetching
-from paceline.artifacts.destination import Destination
-from paceline.artifacts.pulling import pull
-from paceline.artifacts.source import Entry, Source
+from paceline.artifacts import transfer
+from paceline.artifacts.pulling import Destination, pull
+from paceline.artifacts.sources import Entry, FileSource
 from paceline.errors import FormatError, NotFound, SourceChanged, Unreachable, UsageError
 from paceline.frontends.compose import data_wishes
 from paceline.launch.staging import stage
+from paceline.store.catalog import INCOMPLETE
 from paceline.store.runs import Store
-from paceline.store.used_data import INCOMPLETE
 
 FILES = {"a.txt": b"one", "empty": b"", ".hidden": b"h", "deep/é [*]?/b c.bin": os.urandom(3000)}
 CONTENT = os.urandom(4500)
@@ -28,8 +27,8 @@ CONTENT = os.urandom(4500)
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(fetching, "PIECE_BYTES", 1000)
-    monkeypatch.setattr(fetching, "delay_before_retry", lambda _: 0)
+    monkeypatch.setattr(transfer, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(transfer, "delay_before_retry", lambda _: 0)
 
 
 def test_the_commands_keep_versions(cli):
@@ -52,7 +51,7 @@ def test_a_folder_that_is_named_as_its_dataset_is_pushed_anew():
         assert data.push("d", "d").number == number
 
 
-def test_a_push_mends_the_list_of_files():
+def test_a_push_repairs_the_list_of_files():
     version = data.push("d", make_tree("src", FILES))
     (listing,) = Path(Store().datasets.folder.path).rglob("files.json")
     listing.unlink()
@@ -127,7 +126,7 @@ def test_a_damaged_store_gives_no_copy_until_it_is_pushed_again(damage):
     assert tree("out") == FILES
 
 
-class Listed(Source):
+class Listed(FileSource):
     label = "listed"
 
     def __init__(self, *paths):
@@ -139,7 +138,7 @@ class Listed(Source):
     def read(self, entry, start, end):
         yield b"x"
 
-    def is_right(self, entry, copy):
+    def matches_checksum(self, entry, copy):
         return True
 
 

@@ -86,7 +86,7 @@ def test_what_is_no_model_is_refused_and_takes_no_number():
 
 
 def test_ten_writers_at_once_get_ten_versions():
-    states = [{"w": torch.tensor(float(n // 2))} for n in range(10)]
+    states = [{"w": torch.tensor(float(n))} for n in range(10)]
     with ThreadPoolExecutor(10) as pool:
         versions = list(pool.map(lambda state: models.register("m", state), states))
     assert sorted(version.number for version in versions) == list(range(1, 11))

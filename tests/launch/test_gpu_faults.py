@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from paceline.job.plan import Plan, Program
-from paceline.launch import preload
+from paceline.launch import bootstrap
 from paceline.launch.diagnosis import first_cause
 from paceline.launch.ranks import RankOutput
 from paceline.store.attempts import PodReport, RankError, RankReport
@@ -88,12 +88,12 @@ def test_a_hang_is_a_kernels_only_if_no_gpu_is_idle():
 )
 def test_a_script_that_configures_the_import_of_torch_is_not_forked(tmp_path, line, forks):
     (tmp_path / "t.py").write_text(line)
-    assert preload.can_fork(Plan(Program("script", "t.py"), str(tmp_path), seed=0)) == forks
+    assert bootstrap.can_fork(Plan(Program("script", "t.py"), str(tmp_path), seed=0)) == forks
 
 
 def test_a_launcher_that_has_opened_the_driver_does_not_fork(tmp_path, monkeypatch):
-    monkeypatch.setattr(preload.hardware, "_DEVICES", (str(tmp_path / "driver"),))
+    monkeypatch.setattr(bootstrap.hardware, "_DEVICES", (str(tmp_path / "driver"),))
     plan = Plan(Program("module", "t"), ".", seed=0)
-    assert preload.can_fork(plan)
+    assert bootstrap.can_fork(plan)
     with (tmp_path / "driver").open("w"):
-        assert not preload.can_fork(plan)
+        assert not bootstrap.can_fork(plan)

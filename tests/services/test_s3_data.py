@@ -19,7 +19,7 @@ from support.trees import tree
 
 import paceline
 from paceline.errors import FormatError
-from paceline.store.used_data import INCOMPLETE
+from paceline.store.catalog import INCOMPLETE
 
 MIB = 2**20
 

@@ -3,8 +3,8 @@ import uuid
 import pytest
 
 from paceline.errors import FormatError
-from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
+from paceline.store.runs import copy_folder
 
 
 def test_a_copy_holds_what_the_source_holds_and_publishes_last():

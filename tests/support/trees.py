@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from paceline.store.used_data import RECEIPT
+from paceline.store.catalog import RECEIPT
 
 
 def make_tree(folder, files):

@@ -16,7 +16,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from paceline import pytorch
 from paceline.errors import InvalidCall
-from paceline.launch.exceptions import _is_consequence
+from paceline.launch.rank_files import _is_consequence
 from paceline.training.data import gathering
 from paceline.training.data.workers import KeyedLoader, SeededKeys
 

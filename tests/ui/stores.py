@@ -12,7 +12,7 @@ from support.servers import serving
 
 from paceline.common.records import to_json
 from paceline.job.status import Cause, RunStatus, State
-from paceline.store.attempts import End, Member, Outcome, Start
+from paceline.store.attempts import End, Outcome, PodId, Start
 from paceline.store.metrics import MetricsWriter, Report
 from paceline.store.runs import Store
 from paceline.ui.server import listen
@@ -40,7 +40,7 @@ def set_status(run, **status):
 
 def add_attempt(run, number, outcome, step, message=None):
     files, time = run.attempts.files(number), 1.7e9 + 10 * number
-    files.start.create(Start(number, 1, time, [Member(0, "worker-0", "a")], 2, "127.0.0.1", 1))
+    files.start.create(Start(number, 1, time, [PodId(0, "worker-0", "a")], 2, "127.0.0.1", 1))
     files.end.create(End(time + 9, Outcome(outcome), step, message and Cause("signal", message)))
 
 

@@ -4,8 +4,7 @@ from fsspec.implementations.local import LocalFileSystem
 from ui.stores import made_run
 
 from paceline.store import segments
-from paceline.store.log_tail import LINES, LogTail
-from paceline.store.logs import LogWriter
+from paceline.store.logs import LINES, LogTail, LogWriter
 
 
 def texts(answer):

@@ -60,7 +60,7 @@ def without_counters(metrics: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _code_digest(code: Folder, launch: int) -> str | None:
-    """Of the files, as a dataset's: a zip's own bytes would depend on times of change."""
+    """Digest the code's files like a dataset's. The zip's own bytes depend on their mtimes."""
     if (archive := code_archive(code, launch)) is None:
         return None
     files = archive.namelist()

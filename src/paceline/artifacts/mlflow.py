@@ -8,18 +8,17 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from paceline.artifacts.from_folder import StoredSource
 from paceline.artifacts.pulling import pull
+from paceline.artifacts.sources import StoredSource
 from paceline.errors import InvalidValue, PacelineError, UsageError
-from paceline.store.catalog import Catalog, Version
-from paceline.store.used_data import RECEIPT
+from paceline.store.catalog import RECEIPT, Catalog, Version
 
 _EXPERIMENT, _FOLDER_TAG = "paceline", "paceline.folder"
 _LONGEST_KEY, _LONGEST_VALUE = 250, 500
 
 
 def export(catalog: Catalog, version: Version, server: str | None, name: str) -> str:
-    """The URI of the version there. One that has been sent before is not sent again."""
+    """Return the version's URI in MLflow. One that has been sent before is not sent again."""
     if not (server := server or os.environ.get("MLFLOW_TRACKING_URI")):
         raise InvalidValue("no MLflow server is named. Give --to URL, or set MLFLOW_TRACKING_URI.")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its own 7 take minutes

@@ -1,28 +1,25 @@
-"""The things that can be registered. Each fills a folder, and says what is known of it."""
+"""Put a model's files into a folder, from a run, checkpoint or source, and return its lineage."""
 
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from paceline.artifacts import lineage, weights
-from paceline.artifacts.from_folder import PathSource
-from paceline.artifacts.pulling import pull
-from paceline.artifacts.source import Source
+from paceline.artifacts.pulling import local_copy
+from paceline.artifacts.sources import FileSource
 from paceline.common.console import tell
 from paceline.common.tensor_files import STATE_FILE
 from paceline.errors import CheckpointNotFound, InvalidValue
 from paceline.store.checkpoints import CheckpointManifest, best_first, find_damage, manifest_of
-from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
-from paceline.store.runs import RunFolder
+from paceline.store.runs import RunFolder, copy_folder
 
 About = dict[str, Any]
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 
 def from_run(run: RunFolder, folder: Path, checkpoint: str | None = None) -> About:
-    """The named checkpoint, else its best, else its latest, else the one model in its output."""
+    """Take the named checkpoint, else the best, else the latest, else the model in the output."""
     saved = {
         m.id: (each, m) for each in run.trials() or [run] for m in each.checkpoints.published()
     }
@@ -45,9 +42,8 @@ def from_run(run: RunFolder, folder: Path, checkpoint: str | None = None) -> Abo
             f"as one in {run.output}."
         )
     with tempfile.TemporaryDirectory(prefix="paceline-") as between:
-        copy = Path(between, Path(found[0]).name)
-        run.output.fs.get_file(f"{run.output.path}/{found[0]}", str(copy))
-        weights.convert_file(copy, folder, f"{run.output}/{found[0]}")
+        run.output.copy_file(found[0], Folder.at(between))
+        weights.convert_file(Path(between, found[0]), folder, f"{run.output}/{found[0]}")
     return {**lineage.of_run(run), "source": f"output/{found[0]}"}
 
 
@@ -70,27 +66,24 @@ def from_checkpoint(checkpoint: Folder, folder: Path) -> About:
         return lineage.of_checkpoint(here, manifest)
 
 
-def from_source(source: Source, folder: Path) -> About:
-    """One file, a checkpoint's folder, or a folder such as `save_pretrained` writes."""
+def from_source(source: FileSource, folder: Path) -> About:
+    """Take one file, a checkpoint's folder, or a folder such as `save_pretrained` writes."""
     names = [entry.path for entry in source.entries]
-    with tempfile.TemporaryDirectory(prefix="paceline-") as between:
-        if not isinstance(source, PathSource):
-            pull(source, between)
-        here = Path(source.folder.path if isinstance(source, PathSource) else between)
+    with local_copy(source) as local:
+        here = Path(local.folder.path)
         about: About = {}
         if len(names) == 1:
             weights.convert_file(here / names[0], folder, source.label)
         elif STATE_FILE in names:
-            about = from_checkpoint(Folder.at(here), folder)
+            about = from_checkpoint(local.folder, folder)
         elif stored := [name for name in names if name.endswith(".safetensors")]:
             for name in stored:
                 weights.check_safetensors(here / name, f"{source.label}/{name}")
-            about = lineage.of_a_pulled_model(Folder.at(here))
+            about = lineage.of_a_pulled_model(local.folder)
             for name in names:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(here / name, folder / name)
+                local.folder.copy_file(name, Folder.at(folder))
         elif sum(name.endswith(_SUFFIXES) for name in names) == 1:
-            about = from_checkpoint(Folder.at(here), folder)
+            about = from_checkpoint(local.folder, folder)
         else:
             raise InvalidValue(
                 f"{source.label} is no checkpoint, and has no .safetensors. Name the one file that "

@@ -37,7 +37,7 @@ class LazyTensor:
 
 
 def write_safetensors(path: Path | None, tensors: Mapping[str, LazyTensor]) -> None:
-    """Without a path the tensors are only loaded, as the other ranks of a collective must."""
+    """Write the tensors. Without a path, only load them, as a collective's other ranks must."""
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -58,7 +58,7 @@ def write_safetensors(path: Path | None, tensors: Mapping[str, LazyTensor]) -> N
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], int]:
-    """The entry of each tensor, and where their data starts. Raises ValueError for damage."""
+    """Return each tensor's entry and the offset of the data. Raise ValueError for damage."""
     size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -82,7 +82,7 @@ def read_header(path: Path) -> tuple[dict[str, Any], int]:
 
 
 def first_with_nan(path: Path) -> str | None:
-    """The name of such a tensor."""
+    """Return the name of the first tensor that holds a NaN, if any."""
     floats = {code: name for name, code in _CODES.items() if "float" in name}
     entries, data = read_header(path)
     with path.open("rb") as file:

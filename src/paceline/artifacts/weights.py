@@ -31,7 +31,7 @@ def write_models(folder: Path | None, models: list[Weights]) -> None:
 
 
 def weights_of(holder: Any, where: str, shards_in: Folder | None = None) -> Weights:
-    """Tied weights come under each of their keys, so that a strict `load_state_dict` passes."""
+    """Return the weights. Tied ones come under each key, so a strict `load_state_dict` passes."""
     state = holder.state_dict() if isinstance(holder, torch.nn.Module) else holder
     if not isinstance(state, Mapping):
         raise InvalidType(f"{where} is a {type(state).__name__}. Give a module or its state_dict.")
@@ -59,7 +59,7 @@ def has_shards(holder: Any) -> bool:
 
 
 def convert_file(file: Path, folder: Path, where: str) -> None:
-    """A file of `torch.save`, a trial's among them, or one that is safetensors already."""
+    """Convert a file of `torch.save`, such as a trial's, or check and copy a safetensors file."""
     if file.suffix == ".safetensors":
         check_safetensors(file, where)
         shutil.copyfile(file, folder / WEIGHTS_FILE)
@@ -100,7 +100,7 @@ def _refuse_pointer(file: Path, where: str) -> None:
 
 
 def _is_wrapped(holder: Any, weights: Weights) -> bool:
-    """In DDP. Of a state dict, only the keys can tell."""
+    """Return True if the model is wrapped in DDP. For a state dict, only the keys can tell."""
     if isinstance(holder, torch.nn.Module):
         wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
         return isinstance(getattr(holder, "_orig_mod", holder), wrappers)

@@ -25,7 +25,7 @@ class RemoteTraceback(Exception):
 def pack(
     function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> dict[str, bytes]:
-    """The files to put into the run's `call` folder."""
+    """Return the files to put into the run's `call` folder."""
     name = getattr(function, "__qualname__", "the function")
     call = pickling.dumps({name: function, "args": list(args), "kwargs": dict(kwargs)})
     installed = (sys.prefix, sys.base_prefix)
@@ -34,6 +34,7 @@ def pack(
 
 
 def perform(run: RunFolder, launch: int, rank: int) -> None:
+    """Call the stored function in this rank, and store what it returns or raises."""
     folders = _PATH_FORMAT.parse(run.call.read(_PATH) or b"", f"{run.call}/{_PATH}")["path"]
     sys.path += [str(Path(folder).absolute()) for folder in folders if Path(folder).is_dir()]
     function, args, kwargs = pickling.loads(run.call.read(_CALL) or b"", f"{run.call}/{_CALL}")
@@ -50,14 +51,14 @@ def perform(run: RunFolder, launch: int, rank: int) -> None:
 
 
 def read_result(run: RunFolder, launch: int) -> Any:
-    """None if the function left through `sys.exit`."""
+    """Return the function's return value, or None if it left through `sys.exit`."""
     name = _result_file(launch)
     data = run.call.read(name)
     return pickling.loads(data, f"{run.call}/{name}")[0] if data else None
 
 
 def read_error(run: RunFolder, launch: int, rank: int | None, message: str) -> BaseException:
-    """What the rank raised, if that can be rebuilt here."""
+    """Return the exception that the rank raised or, if it cannot be rebuilt here, a RunFailed."""
     with contextlib.suppress(Exception):
         name = _error_file(launch, rank)
         error: BaseException = pickling.loads(run.call.read(name) or b"", name)[0]

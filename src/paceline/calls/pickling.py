@@ -1,4 +1,4 @@
-"""Values to bytes and back, with the functions and classes that a notebook has defined."""
+"""Pickle values together with the functions and classes that a notebook has defined."""
 
 import inspect
 import io
@@ -55,7 +55,7 @@ def _load_storage(data: bytes) -> Any:
 
 
 def dumps(named: dict[str, Any]) -> bytes:
-    """The keys say what each value is, in the error for one that cannot be sent."""
+    """Pickle the values. The keys name them in the error for one that cannot be sent."""
     try:
         data = _pickled(list(named.values()))
     except Exception as error:  # pickling runs the objects' own code

@@ -12,15 +12,15 @@ from typing import Any, TypedDict
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
-class Source(TypedDict):
+class FunctionSource(TypedDict):
     text: str
-    """Of this function alone. The rest of its file or cell may hold secrets."""
+    """The source of this function alone. The rest of its file or cell may hold secrets."""
     line: int
     owner: str | None
     """The class around it, which decides what `super()` and private names mean."""
 
 
-_known: dict[CodeType, Source | None] = {}
+_known: dict[CodeType, FunctionSource | None] = {}
 
 
 def reduce_code(code: CodeType) -> tuple[Any, ...]:
@@ -30,9 +30,14 @@ def reduce_code(code: CodeType) -> tuple[Any, ...]:
 
 
 def restore_code(
-    python: str, compiled: bytes, source: Source | None, file: str, name: str, free: tuple[str, ...]
+    python: str,
+    compiled: bytes,
+    source: FunctionSource | None,
+    file: str,
+    name: str,
+    free: tuple[str, ...],
 ) -> CodeType:
-    """Stored calls refer to this by name, with these arguments."""
+    """Rebuild a code object. Stored calls refer to this by name, with these arguments."""
     code: CodeType | None = marshal.loads(compiled) if python == _python() else None
     if source:
         _show_in_tracebacks(source, file)
@@ -44,7 +49,7 @@ def restore_code(
             f"rebuilt from source. Move it to a .py file, or use an image with Python {python}."
         )
         body = f"    {', '.join(free)}\n    raise RuntimeError({problem!r})"
-        stand_in = Source(text=f"def stand_in(*_a, **_k):\n{body}", line=1, owner=None)
+        stand_in = FunctionSource(text=f"def stand_in(*_a, **_k):\n{body}", line=1, owner=None)
         code = _compile(stand_in, "<paceline>", free)
     _known[code] = source
     return code
@@ -54,14 +59,14 @@ def _python() -> str:
     return "{}.{}".format(*sys.version_info)
 
 
-def _find_source(code: CodeType) -> Source | None:
+def _find_source(code: CodeType) -> FunctionSource | None:
     text = "".join(linecache.getlines(code.co_filename))
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):
         return None
     found = [
-        Source(text=ast.get_source_segment(text, node) or "", line=node.lineno, owner=owner)
+        FunctionSource(text=ast.get_source_segment(text, node) or "", line=node.lineno, owner=owner)
         for node, owner in _definitions(tree, None)
         if getattr(node, "name", "<lambda>") == code.co_name
         and min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
@@ -72,7 +77,7 @@ def _find_source(code: CodeType) -> Source | None:
     return found[0] if found else None
 
 
-def _compiles_to(source: Source, code: CodeType) -> bool:
+def _compiles_to(source: FunctionSource, code: CodeType) -> bool:
     rebuilt = _compile(source, code.co_filename, code.co_freevars)
     parts = ("co_code", "co_names", "co_varnames", "co_consts")
     return all(getattr(rebuilt, part) == getattr(code, part) for part in parts)
@@ -85,8 +90,8 @@ def _definitions(parent: ast.AST, owner: str | None) -> Iterator[tuple[_Definiti
         yield from _definitions(node, node.name if isinstance(node, ast.ClassDef) else owner)
 
 
-def _compile(source: Source, file: str, free: tuple[str, ...]) -> CodeType:
-    """Inside a function that has its free variables, inside its class."""
+def _compile(source: FunctionSource, file: str, free: tuple[str, ...]) -> CodeType:
+    """Compile the source inside a function that has its free variables, inside its class."""
     is_lambda = source["text"].startswith("lambda")
     node: Any = ast.parse(f"({source['text']})" if is_lambda else source["text"]).body[0]
     ast.increment_lineno(node, source["line"] - 1)
@@ -106,7 +111,7 @@ def _compile(source: Source, file: str, free: tuple[str, ...]) -> CodeType:
     return code
 
 
-def _show_in_tracebacks(source: Source, file: str) -> None:
+def _show_in_tracebacks(source: FunctionSource, file: str) -> None:
     cache: dict[str, Any] = linecache.cache
     is_ours = file in cache and cache[file][0] == -1
     if is_ours or not linecache.getlines(file):

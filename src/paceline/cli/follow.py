@@ -15,7 +15,7 @@ from paceline.client.run import log_text
 from paceline.client.watching import watch
 from paceline.errors import ClusterError, PacelineError
 from paceline.job.status import RunStatus, State, describe_size
-from paceline.search.trials import trial_name
+from paceline.search.space import trial_name
 from paceline.store.logs import LogReader
 
 _MOST_BARS = 8

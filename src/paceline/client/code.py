@@ -13,8 +13,7 @@ from paceline.common.redaction import looks_secret
 from paceline.errors import InvalidValue
 from paceline.job.spec import Job, Submission
 from paceline.store import code_archive, project
-from paceline.store.copying import copy_folder
-from paceline.store.runs import RunFolder, Store
+from paceline.store.runs import RunFolder, Store, copy_folder
 
 _BEARS_ON_TRAINING = re.compile(r"(CUDA|CUBLAS|NCCL|OMP|MKL|(PY)?TORCH|HF|WANDB)_\w+|PYTHONPATH")
 _NAMED_VARIABLE = re.compile(r"""(?:["']|\$\{?|env:)([A-Za-z_]\w*)""")

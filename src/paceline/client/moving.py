@@ -3,7 +3,7 @@
 import dataclasses
 import socket
 
-from paceline.artifacts.pinning import pin_datasets
+from paceline.artifacts.resolve import pin_datasets
 from paceline.backends import lock
 from paceline.backends.host.backend import CONTROLLER_LOG
 from paceline.backends.kubernetes import jobs, pvc
@@ -14,9 +14,8 @@ from paceline.common.records import to_json
 from paceline.errors import InvalidValue, PacelineError, store_errors
 from paceline.job.spec import Job, Submission
 from paceline.job.status import RunStatus
-from paceline.store.copying import copy_folder
 from paceline.store.events import make_events_from_metrics
-from paceline.store.runs import FormerHomes, Pointer, RunFolder, Store
+from paceline.store.runs import FormerHomes, Pointer, RunFolder, Store, copy_folder
 
 
 def copy_run(source: RunFolder, target: RunFolder) -> None:

@@ -240,9 +240,9 @@ class Run:
 
     def download(self, folder: str | os.PathLike[str]) -> None:
         """Copy the run's files into a new or empty folder."""
-        from paceline.store.copying import copy_folder
         from paceline.store.events import make_events_from_metrics
         from paceline.store.folder import Folder
+        from paceline.store.runs import copy_folder
 
         target = Path(folder).absolute()
         if target.exists() and (not target.is_dir() or any(target.iterdir())):

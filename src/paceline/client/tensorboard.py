@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from paceline.artifacts.source import is_inside
+from paceline.artifacts.sources import is_inside
 from paceline.client.run import Run
 from paceline.common.console import tell
 from paceline.common.process import signal_me_when_parent_dies

@@ -23,9 +23,8 @@ from paceline.errors import (
 from paceline.job.names import dns_safe
 from paceline.job.spec import Job, Submission
 from paceline.store.checkpoints import MANIFEST, find_damage, manifest_of
-from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
-from paceline.store.runs import RunFolder, Store
+from paceline.store.runs import RunFolder, Store, copy_folder
 
 
 def find_checkpoint(wanted: str, store: str | None) -> Folder:

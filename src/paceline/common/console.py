@@ -1,4 +1,4 @@
-"""Small turns of phrase that messages share, and the way to say them."""
+"""Format counts, lists and sizes for messages, and print notices."""
 
 import contextlib
 import sys
@@ -21,7 +21,7 @@ def byte_size(count: float) -> str:
 
 
 def tell(*notes: str) -> None:
-    """To the person who is waiting."""
+    """Print notices for the user on stderr."""
     for note in notes:
         with contextlib.suppress(OSError):  # a closed terminal must not cost the run
             print(f"paceline: {note}", file=sys.stderr, flush=True)

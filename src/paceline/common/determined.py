@@ -26,20 +26,20 @@ def python_path_with_alias(environment: Mapping[str, str]) -> str:
 
 
 def enable_alias() -> None:
-    """For this process too, unless Determined itself is installed."""
+    """Make `import determined` work in this process. An installed Determined comes first."""
     if ALIAS_FOLDER not in sys.path:
         sys.path.append(ALIAS_FOLDER)
 
 
 def path_with_this_python(environment: Mapping[str, str]) -> str:
-    """So that `python` and `torchrun` in a child mean the ones that have paceline."""
+    """Return a PATH on which `python` and `torchrun` are the ones that have paceline."""
     own = str(Path(sys.executable).parent)
     others = environment.get("PATH", os.defpath).split(os.pathsep)
     return os.pathsep.join([own, *(folder for folder in others if folder != own)])
 
 
 def reject(error: Exception) -> NoReturn:
-    """End as a trial does that has raised InvalidHP."""
+    """Exit like a trial that has raised InvalidHP."""
     print(f"paceline: the trial rejected its hyperparameters: {error}", file=sys.stderr)
     raise SystemExit(0) from error
 
@@ -80,7 +80,7 @@ def batch_size_problem(global_batch_size: object, ranks: int) -> str | None:
 
 
 def storage_escape(root: str | None, storage_path: str | None, prefix: str | None) -> str | None:
-    """The rest of a sentence about `checkpoint_storage`, if it leads outside its root."""
+    """If `checkpoint_storage` leads outside its root, return the rest of a sentence saying so."""
     if root and storage_path:
         inside = posixpath.normpath(posixpath.join(root, storage_path))
         if not f"{inside}/".startswith(f"{posixpath.normpath(root).rstrip('/')}/"):

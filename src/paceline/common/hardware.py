@@ -20,12 +20,12 @@ def has_gpus_here() -> bool:
 
 
 def is_gpu_driver_open() -> bool:
-    """Whether this process has touched the driver. If so, its forks cannot use a GPU."""
+    """Return True if this process has opened the driver. If so, its forks cannot use a GPU."""
     return any(os.path.realpath(file) in _DEVICES for file in Path("/proc/self/fd").iterdir())
 
 
 def oom_kills() -> int:
-    """How often that has happened in this process's cgroup. 0 where it cannot be known."""
+    """Count the OOM kills in this process's cgroup. Return 0 where that cannot be known."""
     for folder in _cgroups(Path("/")):
         for name in ("memory.events", "memory.oom_control"):
             with contextlib.suppress(OSError, LookupError, ValueError):
@@ -34,7 +34,7 @@ def oom_kills() -> int:
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """What this process can still take, by the machine and by every cgroup above it."""
+    """Return the memory that this process can still take, on the machine and in its cgroups."""
     amounts = []
     with contextlib.suppress(OSError, LookupError, ValueError):
         amounts.append(_table(root / "proc/meminfo")["MemAvailable:"] * 1024)
@@ -47,7 +47,7 @@ def available_bytes(root: Path = Path("/")) -> int:
 
 
 def _cgroups(root: Path) -> Iterator[Path]:
-    """Innermost first. Inside a container, the process's own may be mounted as the top one."""
+    """Yield the memory cgroups, innermost first. A container may see its own as the top one."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

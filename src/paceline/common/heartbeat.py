@@ -12,7 +12,9 @@ from pathlib import Path
 
 PULSE_VARIABLE = "PACELINE_PULSE"
 PEER_HAS_GONE = "another rank has closed its pipe"
-"""By these words the launcher knows that a rank's error only follows from another's."""
+"""Marks an error that only follows from another rank's. It is a message and not a class, since
+torch rebuilds an exception that passes through a gradient hook as a plain RuntimeError.
+"""
 
 
 class Phase(enum.IntEnum):
@@ -66,6 +68,6 @@ class Heartbeat(ctypes.Structure):
 
 @functools.cache
 def own_pulse() -> Heartbeat:
-    """This rank's pulse. Without a launcher, nobody reads it."""
+    """Return this rank's heartbeat. Without a launcher, nobody reads it."""
     path = os.environ.get(PULSE_VARIABLE)
     return Heartbeat.at(Path(path)) if path and Path(path).exists() else Heartbeat()

@@ -32,7 +32,7 @@ def signal_name(number: int) -> str:
 
 
 def as_status(exit_code: int) -> int:
-    """As a shell or a kubelet gives it: 128 plus the number of a signal."""
+    """Return the status as a shell or a kubelet gives it: 128 plus the number of a signal."""
     return 128 - exit_code if exit_code < 0 else exit_code
 
 
@@ -45,7 +45,7 @@ def describe_exit(exit_code: int, out_of_memory: bool = False) -> str:
 
 
 def signal_me_when_parent_dies(number: int) -> None:
-    """Without a pipe or a thread, where the system offers it."""
+    """Ask the kernel for a signal when the parent dies. This does nothing outside Linux."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 

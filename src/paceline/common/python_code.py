@@ -1,4 +1,4 @@
-"""Find the project that holds a script."""
+"""Inspect and import the user's Python code, and find the project that holds it."""
 
 import ast
 import contextlib
@@ -19,7 +19,7 @@ _LARGEST_SOURCE_READ = 2**20
 
 
 def project_root(folder: Path) -> Path:
-    """The nearest folder that looks like a project's top, else the working folder if it is above.
+    """Return the nearest project's top, else the working folder if it is above, else `folder`.
 
     A home folder is no project, though it may be a repository of dotfiles.
     """
@@ -56,13 +56,13 @@ def import_from_path(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def is_overridden(method: Any, parent_class: type) -> bool:
-    """Whether the bound `method` differs from the one that `parent_class` defines."""
+    """Return True if the bound `method` differs from the one that `parent_class` defines."""
     function = getattr(method, "__func__", method)
     return function is not getattr(parent_class, getattr(method, "__name__", ""), None)
 
 
 def parse_source(path: Path) -> ast.Module | None:
-    """None where the file is too large or too deep to be worth reading here."""
+    """Parse a Python file. Return None if it is too large or too deeply nested."""
     try:
         if path.stat().st_size > _LARGEST_SOURCE_READ:
             return None
@@ -79,7 +79,7 @@ def parse_source(path: Path) -> ast.Module | None:
 
 
 def imported_modules(path: Path) -> set[str]:
-    """Also the names that it takes from them. None for a file that is not valid Python."""
+    """Return the dotted names that the file imports. Empty if it is not valid Python."""
     tree, names = None, set()
     with contextlib.suppress(UsageError):
         tree = parse_source(path) if path.suffix == ".py" else None

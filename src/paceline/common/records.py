@@ -52,7 +52,7 @@ def from_json(kind: type[T], data: Any) -> T:
 
 @functools.cache
 def _converter(kind: Any) -> Callable[[Any], Any]:
-    """Looking at a type takes longer than converting its value, so it is done once."""
+    """Return the converter for a type. Cached, since inspecting a type is slower than using it."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         return _converter(arguments[0])
@@ -70,7 +70,7 @@ def _or_none(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def json_encode(value: Any, indent: int | None = None, sort_keys: bool = False) -> str:
-    """JSON for values that may hold tensors, arrays and other objects."""
+    """Encode values that may hold tensors, arrays and other objects as JSON."""
     return json.dumps(jsonable(value), indent=indent, sort_keys=sort_keys)
 
 

@@ -39,11 +39,11 @@ _WELL_KNOWN = re.compile(
 )
 _SHORTEST_MASKED, _TOO_LONG_FOR_CHANCE = 4, 16
 
-_kept_secret: set[str] = set()
+_extra_secrets: set[str] = set()
 
 
 def looks_secret(name: str, value: str = "") -> bool:
-    """Of a variable or a flag. A name such as MAX_TOKEN or LABEL_KEY leaves it to the value."""
+    """Judge an environment variable or a flag. For a name like MAX_TOKEN, the value decides."""
     name = re.sub(r"[-.]", "_", name).strip("_").upper()
     if _URL_WITH_PASSWORD.search(value):
         return True
@@ -54,7 +54,7 @@ def looks_secret(name: str, value: str = "") -> bool:
 
 
 def with_data_secrets(data: Any, change: Callable[[str, str], str], place: str = "") -> Any:
-    """`change` gets each credential in a config's `data`, after a variable's name to carry it."""
+    """Replace each credential in a config's `data` by `change(variable_name, credential)`."""
     if isinstance(data, Mapping):
         return {k: with_data_secrets(v, change, f"{place}.{k}") for k, v in data.items()}
     if not isinstance(data, str) or not data:
@@ -66,34 +66,34 @@ def with_data_secrets(data: Any, change: Callable[[str, str], str], place: str =
     )
 
 
-def split_off_secrets(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """The arguments without values such as that of --hf-token, and variables that carry those."""
+def split_off_secrets(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Return argv with secrets such as --hf-token's masked, and variables that carry them."""
     variables: dict[str, str] = {}
 
-    # A word may be a whole shell command. The mark between words is a blank that none of them has.
-    text, position = "\x1f".join(words), 0
+    # An argument may be a whole shell command, so they are joined by a blank that none has.
+    text, position = "\x1f".join(argv), 0
     while found := _ASSIGNED.search(text, position):
         part, position = "url" if found["url"] else "value", found.start() + 1
         value, name = found[part], found["key"] or found["flag"] or found["field"] or ""
         if not value.startswith(("$", "{", REDACTED)) and looks_secret(name, value):
             variables[f"{ARGUMENT_VARIABLE}{len(variables) + 1}"] = value
             text = text[: found.start(part)] + REDACTED + text[found.end(part) :]
-    return text.split("\x1f") if variables else list(words), variables
+    return text.split("\x1f") if variables else list(argv), variables
 
 
-def with_secrets(words: Sequence[str]) -> list[str]:
+def with_secrets(argv: Sequence[str]) -> list[str]:
     """Undo `split_off_secrets`, where its variables are set."""
     values = (os.environ.get(f"{ARGUMENT_VARIABLE}{n}", REDACTED) for n in itertools.count(1))
-    return [re.sub(re.escape(REDACTED), lambda _: next(values), word) for word in words]
+    return [re.sub(re.escape(REDACTED), lambda _: next(values), arg) for arg in argv]
 
 
 def keep_secret(texts: Iterable[str]) -> None:
     """Mask these too from now on."""
-    _kept_secret.update(texts)
+    _extra_secrets.update(texts)
 
 
 def mask(text: str) -> str:
-    """Without the values of this process's secret variables, declared or inherited."""
+    """Mask the values of this process's secret environment variables, declared or inherited."""
     return mask_all([text])[0]
 
 
@@ -105,7 +105,7 @@ def mask_all(texts: Iterable[str]) -> list[str]:
 
 
 def holds_a_credential(text: str) -> bool:
-    """One of this process's that is too long for chance, or one with a well-known shape."""
+    """Look for a long secret of this process, or for a credential with a well-known shape."""
     is_known = any(
         secret in text for secret, _ in _secrets() if len(secret) >= _TOO_LONG_FOR_CHANCE
     )
@@ -113,23 +113,23 @@ def holds_a_credential(text: str) -> bool:
 
 
 def may_end_in_a_secret(text: str) -> bool:
-    """Whether what is printed next could complete one."""
+    """Return True if what is printed next could complete a secret."""
     starts = (secret[:size] for secret, _ in _secrets() for size in range(3, len(secret)))
     return text.endswith(tuple(starts))
 
 
 def _secrets() -> list[tuple[str, re.Pattern[str]]]:
-    return _found(tuple(os.environ.items()), frozenset(_kept_secret))
+    return _found(tuple(os.environ.items()), frozenset(_extra_secrets))
 
 
 @functools.lru_cache(maxsize=1)
 def _found(
-    environment: tuple[tuple[str, str], ...], kept: frozenset[str]
+    environment: tuple[tuple[str, str], ...], extra: frozenset[str]
 ) -> list[tuple[str, re.Pattern[str]]]:
-    """Longest first."""
+    """Return each secret with its pattern, longest first."""
     variables = dict(environment)
     declared = variables.get(SECRETS_VARIABLE, "").split(",")
-    values = {*kept, *(variables.get(name, "") for name in declared)}
+    values = {*extra, *(variables.get(name, "") for name in declared)}
     values |= {
         value
         for name, value in environment
@@ -145,13 +145,13 @@ def _found(
 
 
 def _pattern_of(secret: str) -> str:
-    """One that is a number or a word is masked only where it stands alone."""
+    """Return a secret's pattern. A number or a plain word is masked only where it stands alone."""
     is_plain = secret.isalnum() and _PLAIN.fullmatch(secret)
     return rf"(?<![\w.]){re.escape(secret)}(?!\w|\.\d)" if is_plain else re.escape(secret)
 
 
 def without_secrets(config: Any) -> Any:
-    """A copy of an experiment config that is fit to store: its credentials are masked."""
+    """Return a copy of an experiment config that is fit to store: its credentials are masked."""
     if not isinstance(config, Mapping):
         return config
     masked = {
@@ -160,8 +160,8 @@ def without_secrets(config: Any) -> Any:
     if isinstance(entrypoint := config.get("entrypoint"), str):
         masked["entrypoint"] = split_off_secrets([entrypoint])[0][0]
     elif isinstance(entrypoint, list):
-        words, secrets = split_off_secrets(list(map(str, entrypoint)))
-        masked["entrypoint"] = words if secrets else entrypoint
+        argv, secrets = split_off_secrets(list(map(str, entrypoint)))
+        masked["entrypoint"] = argv if secrets else entrypoint
     if "data" in config:
         masked["data"] = with_data_secrets(config["data"], lambda *_: REDACTED)
     return {**config, **masked}

@@ -5,7 +5,7 @@ import random
 
 
 def derive(seed: int, *purpose: object) -> int:
-    """A 63-bit seed that depends only on the arguments."""
+    """Return a 63-bit seed that depends only on the arguments."""
     digest = hashlib.blake2b(repr((seed, *purpose)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
@@ -33,7 +33,7 @@ def seed_all(seed: int) -> None:
 
 
 def reseed_untouched(old: int, new: int) -> None:
-    """Those generators that nobody has seeded or drawn from since they got the seed `old`."""
+    """Reseed the generators that nobody has seeded or drawn from since they got the seed `old`."""
     import numpy as np
     import torch
 

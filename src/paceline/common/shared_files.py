@@ -36,7 +36,7 @@ class SnapshotMemory:
         self._files: dict[int, list[int]] = {}
 
     def variable_for(self, rank: int, size: int, attempt: int) -> str:
-        """The value of the rank's `SNAPSHOTS_VARIABLE`. It is empty where there is no memfd."""
+        """Return the value of the rank's `SNAPSHOTS_VARIABLE`, which is empty without memfd."""
         if not hasattr(os, "memfd_create"):
             return ""
         if rank not in self._files:
@@ -57,7 +57,7 @@ class SnapshotMemory:
 
 @dataclass(frozen=True)
 class BorrowedMemory:
-    """A rank's end."""
+    """A rank's end of the `SnapshotMemory`."""
 
     attempt: int
     files: list[int]
@@ -66,7 +66,7 @@ class BorrowedMemory:
 
 @functools.cache
 def borrow_snapshot_memory(rank: int, size: int) -> BorrowedMemory | None:
-    """None unless a launcher has lent memory to this very rank, and no other process has it."""
+    """Open the memory that a launcher has lent to this rank, unless another process has it."""
     if not (text := os.environ.get(SNAPSHOTS_VARIABLE)):
         return None
     *borrower, attempt, (lock, *slots) = json.loads(text)

@@ -1,4 +1,4 @@
-"""What both the Trainer and the registry know of tensors and their files."""
+"""Helpers for tensors and their files, shared by training and the model registry."""
 
 import importlib
 from contextlib import AbstractContextManager
@@ -17,12 +17,12 @@ def is_sharded(tensor: object) -> bool:
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's shard, or all of a tensor that is not sharded."""
+    """Return this rank's shard, or all of a tensor that is not sharded."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def plain_data_allowed() -> AbstractContextManager[Any]:
-    """For `torch.load(weights_only=True)`: Determined's checkpoints hold NumPy arrays."""
+    """Let `torch.load(weights_only=True)` read the NumPy arrays in Determined's checkpoints."""
     core = importlib.import_module(
         "numpy._core.multiarray" if _NUMPY_2 else "numpy.core.multiarray"
     )

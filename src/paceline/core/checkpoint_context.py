@@ -19,9 +19,8 @@ from paceline.store.checkpoints import (
     manifest_of,
     new_checkpoint_id,
 )
-from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
-from paceline.store.runs import Store
+from paceline.store.runs import Store, copy_folder
 from paceline.training.checkpoint.parts import Part, files_of
 from paceline.training.checkpoint.writer import SCRIPT, CheckpointWriter
 from paceline.training.current_run import current_run, find_checkpoint, note_resumable

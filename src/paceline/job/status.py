@@ -77,6 +77,8 @@ class Cause:
     place: str | None = None
     consequences: list[str] = field(default_factory=list)
     stacks: dict[str, str] = field(default_factory=dict)
+    lost_pods: list[str] = field(default_factory=list)
+    """If the cause is that pods vanished without a report: their names. `message` has the first."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from paceline.job.plan import (
     SCRATCH_VARIABLE,
     Plan,
 )
-from paceline.launch.launcher import Launcher, Node
+from paceline.launch.launcher import Launcher, NodeState
 from paceline.launch.trial_worker import TrialWorker
 from paceline.store.attempts import PodTrouble
 from paceline.store.folder import Folder
@@ -45,7 +45,7 @@ def main() -> int:
     plan = run.plan()
     try:
         _run_startup_hook(plan)
-        node = Node.from_environment()
+        node = NodeState.from_environment()
         if plan.data:
             from paceline.launch.staging import stage  # slow, and most runs have no --data
 
@@ -66,7 +66,7 @@ def main() -> int:
 
 
 def _run_startup_hook(plan: Plan) -> None:
-    """If there is a hook to run, this process starts anew in the environment that it leaves."""
+    """Run the hook, if there is one, and restart this process in the environment it leaves."""
     if not plan.has_hook or os.getenv(NO_HOOK_VARIABLE) or os.environ.pop(_DONE_VARIABLE, None):
         return
     if not shutil.which("bash"):

@@ -35,7 +35,7 @@ from paceline.store.attempts import (
 from paceline.store.runs import RunFolder
 
 _TICK_SECONDS = 0.01
-_CALM_CHECK_SECONDS = 0.15
+_QUIET_CHECK_SECONDS = 0.15
 """Checks are rare while all is well: if the ranks fill the cores, each check delays them all."""
 _SETTLE_SECONDS = 1.5
 """After a rank has only lost contact with another, wait this long for the true cause to show."""
@@ -99,7 +99,7 @@ class PodAttempt:
         """Publish this pod's progress, and act on any reason to save or to kill the ranks."""
         now = self._clock.monotonic()
         has_news = must_leave or any(r.process.exit_code is not None for r in ranks.all)
-        pause = (_TICK_SECONDS if has_news else _CALM_CHECK_SECONDS) * self._run.folder.poll_factor
+        pause = (_TICK_SECONDS if has_news else _QUIET_CHECK_SECONDS) * self._run.folder.poll_factor
         if now - self._checked_at >= pause:
             self._checked_at = now
             vitals = watchdog.measure()
@@ -230,7 +230,7 @@ def try_to_end(run: RunFolder, start: Start, membership: Membership) -> bool:
     for member in start.members:
         if (report := files.report(member).read()) is None and member in alive:
             return False
-        pods.append(report or PodReport([], f"pod {member.name} was lost"))
+        pods.append(report or PodReport([], f"pod {member.name} was lost", lost_pod=member.name))
     plan = run.plan()
     can_resume = run.can_resume(plan, any(rank.has_own_loop for pod in pods for rank in pod.ranks))
     evidence = Evidence(

@@ -1,4 +1,4 @@
-"""From what the pods report: how an attempt ended, and whether another follows. No I/O."""
+"""Decide from the pods' reports how an attempt ended, and whether another follows. No I/O."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Evidence:
 
 
 def decide(evidence: Evidence, earlier: Sequence[End], max_restarts: int, now: float) -> End:
-    """`earlier` are the ends of this launch's other attempts."""
+    """Return the attempt's end. `earlier` has the ends of this launch's earlier attempts."""
     ranks = [rank for pod in evidence.pods for rank in pod.ranks]
     hung_seconds = evidence.kill_request.hung_seconds if evidence.kill_request else None
     cause = first_cause(evidence.pods, hung_seconds)
@@ -64,7 +64,7 @@ def decide(evidence: Evidence, earlier: Sequence[End], max_restarts: int, now: f
 
 
 def announcement(end: End, earlier: Sequence[End], max_restarts: int) -> str | None:
-    """For the log. The end of the whole run is told by whoever follows it."""
+    """Return the log line for an attempt that another one follows, or else None."""
     if end.is_final or end.outcome is Outcome.STOPPED:
         return None
     if end.outcome is Outcome.FAILED and end.cause:
@@ -119,7 +119,7 @@ def _reason_to_give_up(
 
 
 def _fruitless_retries(steps: list[int | None]) -> int:
-    """How many of the latest failures got no further than the one before."""
+    """Count the latest failures that got no further than the one before."""
     count = 0
     while count + 1 < len(steps) and (steps[-1 - count] or 0) <= (steps[-2 - count] or 0):
         count += 1

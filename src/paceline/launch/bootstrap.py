@@ -1,43 +1,146 @@
-"""Turn a child of the launcher into a rank that runs the user's program as `python` would."""
+"""Turn a child of the launcher into a rank that runs the user's program as `python` would.
+
+Where forking is safe, the launcher preloads torch and the rank runs in the fork. Otherwise the
+child executes this module in a fresh interpreter.
+"""
 
 import builtins
 import contextlib
 import ctypes
 import dataclasses
+import gc
 import importlib
 import os
+import re
 import runpy
 import shlex
 import shutil
 import signal
 import sys
 import types
+from collections.abc import Collection
 from pathlib import Path
 from typing import NoReturn
 
+from paceline.common import hardware
 from paceline.common.console import listed
 from paceline.common.determined import reject
-from paceline.common.heartbeat import own_pulse
+from paceline.common.heartbeat import PULSE_VARIABLE, own_pulse
 from paceline.common.process import as_status
+from paceline.common.records import dump_json
 from paceline.common.redaction import with_secrets
 from paceline.common.seeds import rank_seed, seed_all, use_deterministic_kernels
+from paceline.common.shared_files import SNAPSHOTS_VARIABLE
 from paceline.errors import Changed, InvalidHP
 from paceline.job.plan import RUN_FOLDER_VARIABLE, SHELL_SUFFIXES, TERMINAL_VARIABLE, Plan, Program
 from paceline.launch import launched_code
-from paceline.launch.exceptions import report_exception, report_exit
-from paceline.launch.rank_files import RankFiles
+from paceline.launch.rank_files import RankFiles, report_exception, report_exit
 from paceline.search.space import program_args
+from paceline.store.attempts import Start
 from paceline.store.folder import Folder
 from paceline.store.runs import RunFolder
 
+# A line of Python that sets a variable which torch or its libraries read as they are imported.
+_SETS_A_VARIABLE_FOR_TORCH = re.compile(
+    rb"""environ(\[|\.setdefault\()["'](OMP|KMP|MKL|OPENBLAS|PROTOCOL|TRITON|TORCH|PYTORCH)"""
+    rb"""(?!_(CUDA_)?ALLOC_CONF(?!.*backend:)|_NCCL|_HOME|ELASTIC)\w*["'](\]\s*=[^=]|,)"""
+)
+_LONGEST_VALUE = 100_000  # Linux starts no program with a variable over 128 KiB
 # The launcher's `__main__` still has frames on the stack, so it must outlive its sys.modules entry.
 _launchers_main: list[types.ModuleType] = []
 
 
-def run_rank(
-    plan: Plan, rank: int, files: RankFiles, edited: dict[str, str], *, in_place: bool
-) -> NoReturn:
-    """`edited` has the launched copy of each file that has changed since."""
+def can_fork(plan: Plan) -> bool:
+    """Forking without exec is unsafe on macOS, and once an import has touched a GPU's driver."""
+    is_safe = sys.platform == "linux" and not hardware.is_gpu_driver_open()
+    return is_safe and not plan.spawn and not _configures_torch(plan.as_run_here())
+
+
+def _configures_torch(plan: Plan) -> bool:
+    """Return True if the script sets an environment variable that torch reads on import."""
+    script = Path(plan.workdir, plan.program.target)
+    is_there = plan.program.kind == "script" and script.is_file()
+    return is_there and bool(_SETS_A_VARIABLE_FOR_TORCH.search(script.read_bytes()))
+
+
+def preload(plan: Plan) -> None:
+    """Import torch once, so that every rank of every attempt can be forked with it loaded."""
+    if plan.nproc * plan.most_pods > 1 or plan.search:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
+    gc.disable()  # it would search these imports for garbage again and again, and find little
+    if plan.program.kind != "command" or (plan.rank_variables and plan.nproc * plan.max_nodes > 1):
+        importlib.import_module("torch.distributed")  # for the TCPStore
+    if can_fork(plan) and plan.program.kind != "command":
+        importlib.import_module("torch._dynamo")  # the first optimizer would pull it in
+        importlib.import_module("paceline.pytorch")
+        importlib.import_module("paceline.launch.probe")
+        with contextlib.suppress(ImportError):  # the first report of each attempt would
+            importlib.import_module("tensorboard.compat.proto.event_pb2")
+            importlib.import_module("tensorboard.summary.writer.record_writer")
+        if plan.deterministic:
+            importlib.import_module("torch._inductor.config")  # as the switch would
+    gc.freeze()  # a collection in a rank would otherwise copy the pages that all of them share
+    gc.enable()
+
+
+def set_rank_environment(
+    run_name: str,
+    plan: Plan,
+    start: Start,
+    rank: int,
+    files: RankFiles,
+    snapshot_memory: str,
+    set_by_user: Collection[str],
+) -> None:
+    """Set this process's variables. It is the forked child that is about to become the rank."""
+    for name, value in _job_variables(run_name, plan, start, rank).items():
+        if name not in set_by_user:
+            os.environ[name] = str(value)
+    os.environ[PULSE_VARIABLE] = str(files.heartbeat)
+    os.environ[SNAPSHOTS_VARIABLE] = snapshot_memory
+    os.environ["TORCHELASTIC_ERROR_FILE"] = str(files.folder / "error.json")
+    os.environ.setdefault("PYTHONBREAKPOINT", "paceline.launch.debugger.set_trace")
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if plan.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+def _job_variables(run_name: str, plan: Plan, start: Start, rank: int) -> dict[str, object]:
+    """Return the variables that torchrun and Determined would set."""
+    node, nodes = rank // start.nproc, len(start.members)
+    variables: dict[str, object] = {}
+    if plan.rank_variables or plan.experiment or nodes > 1:
+        variables |= {"MASTER_ADDR": start.address, "MASTER_PORT": start.port}
+    if plan.rank_variables:  # torchrun's
+        may_restart = plan.may_restart_any_script or plan.imports_trainer
+        variables |= {
+            **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
+            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), start.world_size),
+            "LOCAL_RANK": rank % start.nproc,
+            "LOCAL_WORLD_SIZE": start.nproc,
+            "GROUP_RANK": node,
+            "GROUP_WORLD_SIZE": nodes,
+            "ROLE_NAME": "default",
+            "TORCHELASTIC_RUN_ID": run_name,
+            "TORCHELASTIC_RESTART_COUNT": start.number - 1,
+            "TORCHELASTIC_MAX_RESTARTS": plan.max_restarts if may_restart else 0,
+            "TORCHELASTIC_USE_AGENT_STORE": start.world_size > 1,
+        }
+    elif nodes > 1:  # for the program's own launcher; torchrun reads its flags from PET_
+        variables |= {
+            **dict.fromkeys(("NODE_RANK", "PET_NODE_RANK"), node),
+            **dict.fromkeys(("NNODES", "PET_NNODES"), nodes),
+            "PET_MASTER_ADDR": start.address,
+            "PET_MASTER_PORT": start.port,
+        }
+    if plan.experiment and len(config := dump_json(plan.experiment.config)) < _LONGEST_VALUE:
+        variables["DET_EXPERIMENT_CONFIG"] = config
+    return variables
+
+
+def run_rank(plan: Plan, rank: int, files: RankFiles, edited: dict[str, str]) -> NoReturn:
+    """Run the program. `edited` maps each file edited since the launch to its launched copy."""
+    in_place = can_fork(plan)
     with contextlib.suppress(KeyError, OSError):  # for `input`, if the run has a terminal
         os.dup2(os.open(os.environ[TERMINAL_VARIABLE], os.O_RDONLY | os.O_NOCTTY), 0)
     if edited:
@@ -57,7 +160,7 @@ def run_rank(
 
 
 def _resolved(plan: Plan) -> Plan:
-    """With this node's paths, the trial's values, and the secrets that are not stored."""
+    """Fill in this node's paths, the trial's values, and the secrets that are not stored."""
     plan = plan.as_run_here()
     program = dataclasses.replace(plan.program, args=with_secrets(program_args(plan)))
     return dataclasses.replace(plan, program=program)
@@ -78,7 +181,7 @@ def _exec(plan: Plan, files: RankFiles, edited: dict[str, str]) -> NoReturn:
 
 
 def _with_interpreter(argv: list[str]) -> list[str]:
-    """So that a script runs without its run bit, or without a #! line."""
+    """Prepend an interpreter, so that a script runs without its run bit or a #! line."""
     if "/" not in argv[0] or (not argv[0].endswith(SHELL_SUFFIXES) and os.access(argv[0], os.X_OK)):
         return argv
     with Path(argv[0]).open("rb") as file:
@@ -89,11 +192,11 @@ def _with_interpreter(argv: list[str]) -> list[str]:
 
 
 def _with_launched_script(argv: list[str], edited: dict[str, str]) -> list[str]:
-    """A shell is handed the launched text of its script. Scripts that it calls cannot be."""
+    """Pass a shell the launched text of its script. Raise if one that it calls is edited."""
     left = {path: copy for path, copy in edited.items() if path.endswith(SHELL_SUFFIXES)}
-    for index, word in enumerate(argv[:4]):
-        if index and argv[index - 1].endswith("sh") and os.path.realpath(word) in left:
-            text = Path(left.pop(os.path.realpath(word))).read_text(errors="surrogateescape")
+    for index, arg in enumerate(argv[:4]):
+        if index and argv[index - 1].endswith("sh") and os.path.realpath(arg) in left:
+            text = Path(left.pop(os.path.realpath(arg))).read_text(errors="surrogateescape")
             argv = [*argv[:index], "-c", text, *argv[index:]]
             break
     if left:
@@ -133,13 +236,13 @@ def _run(plan: Plan, rank: int, files: RankFiles) -> int:
 
 
 def _forget_preloaded_package() -> None:
-    """The package acts on a script's import of it. Its modules stay loaded, so that is quick."""
+    """Make the script's import run `paceline.pytorch` again, which acts on being imported."""
     sys.modules.pop("paceline.pytorch", None)
     vars(sys.modules["paceline"]).pop("pytorch", None)
 
 
 def _run_as_main(program: Program) -> None:
-    """In a `__main__` that stays, as exit handlers and spawned processes expect."""
+    """Run the program in a lasting `__main__`, as exit handlers and spawned processes expect."""
     main = types.ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     _launchers_main.append(sys.modules["__main__"])

@@ -34,7 +34,7 @@ class _Debugger(pdb.Pdb):
             self.prompt = f"(Pdb, rank {os.environ.get('RANK')}) "
 
     def interaction(self, *args: Any, **kwargs: Any) -> None:
-        """The lock keeps other ranks, and the command's progress bar, off the terminal."""
+        """Lock the terminal, to keep other ranks and the command's progress bar off it."""
         own_pulse().is_in_debugger = True
         fcntl.flock(self._keyboard, fcntl.LOCK_EX)
         try:

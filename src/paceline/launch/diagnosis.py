@@ -48,15 +48,16 @@ def first_cause(pods: Sequence[PodReport], hung_seconds: float | None) -> Cause 
         return _of_nccl_timeout(ranks, waiting)
     if hung_seconds is not None and not waiting and any(rank.exit_code is None for rank in ranks):
         return _hang(ranks, f"no progress for {hung_seconds:.0f} s")
-    lost = [pod.problem for pod in pods if pod.problem and not pod.ranks]
-    problems = [pod.problem for pod in pods if pod.problem]
+    troubled = [pod for pod in pods if pod.problem]
+    dead = [pod for pod in troubled if not pod.ranks]
     disconnected = sorted((r for r in ranks if r.error and r.error.is_consequence), key=_when)
     # A rank's own exception explains more than the loss of a pod, which a node's death also brings.
-    if culprits and (culprits[0].error or not lost):
+    if culprits and (culprits[0].error or not dead):
         cause = _of_rank(culprits[0])
-    elif problems:
-        step = furthest_step(pods)
-        cause = Cause("pod", f"{(lost or problems)[0]}{_at(step)}", step=step)
+    elif troubled:
+        step, first = furthest_step(pods), (dead or troubled)[0]
+        lost = [pod.lost_pod for pod in dead if pod.lost_pod] if first.lost_pod else []
+        cause = Cause("pod", f"{first.problem}{_at(step)}", step=step, lost_pods=lost)
     elif disconnected:
         cause = _of_lost_contact(ranks, disconnected[0])
     else:
@@ -113,7 +114,7 @@ def _of_rank(rank: RankReport) -> Cause:
 
 
 def _of_assertion(rank: RankReport) -> Cause:
-    """Whatever the rank raised or died of afterwards only follows from it."""
+    """Blame a device-side assert. Whatever the rank raised afterwards only follows from it."""
     message = (
         f"{_who(rank)} hit a device-side assert{_at(rank.step)}: {rank.gpu_assertion}\n"
         "Most often an index is out of range, such as a label or a token id. CUDA reports it at "
@@ -203,7 +204,7 @@ def _odd_one_out(stuck: Sequence[RankReport], stacks: dict[int, str]) -> RankRep
 
 
 def main_stack(dump: str) -> str:
-    """Of faulthandler's dump, the main thread, in the order of a traceback."""
+    """Return the main thread's frames from faulthandler's dump, in the order of a traceback."""
     frames = [line for line in dump.strip().split("\n\n")[-1].splitlines() if line.startswith("  ")]
     return "\n".join(line for line in reversed(frames) if not _LAUNCHER_FRAME.search(line))
 

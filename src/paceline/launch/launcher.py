@@ -19,10 +19,10 @@ from paceline.common.shared_files import SnapshotMemory
 from paceline.job import plan as variables
 from paceline.job.plan import EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
 from paceline.launch.attempt import PodAttempt, try_to_end
+from paceline.launch.bootstrap import preload
 from paceline.launch.membership import Membership
-from paceline.launch.preload import preload
 from paceline.search.ranking import finalize_checkpoints
-from paceline.store.attempts import Attempt, End, Member, Outcome, PodState, SaveRequest, Start
+from paceline.store.attempts import Attempt, End, Outcome, PodId, PodState, SaveRequest, Start
 from paceline.store.runs import RunFolder
 
 _POLL_SECONDS = 0.01
@@ -31,7 +31,7 @@ _LAST_CALL_SECONDS = 5.0
 
 
 @dataclass
-class Node:
+class NodeState:
     """The state of the launcher's process, which in a search serves one run after another."""
 
     index: int
@@ -44,7 +44,7 @@ class Node:
     attempt: PodAttempt | None = field(default=None, init=False)
 
     @classmethod
-    def from_environment(cls) -> "Node":
+    def from_environment(cls) -> "NodeState":
         node = cls(
             int(os.environ[variables.POD_INDEX_VARIABLE]),
             os.environ[variables.POD_NAME_VARIABLE],
@@ -69,10 +69,11 @@ class Node:
 
 
 class Launcher:
-    def __init__(self, run: RunFolder, index: int, node: Node) -> None:
+    def __init__(self, run: RunFolder, index: int, node: NodeState) -> None:
         """`index` is the pod's index in this run. In a trial it may differ from `node.index`."""
         self._run, self._node, self._clock = run, node, node.clock
-        self._me, self._launch = Member(index, node.name, uuid.uuid4().hex), run.plan().launch
+        self._first_plan = run.plan()
+        self._me, self._launch = PodId(index, node.name, uuid.uuid4().hex), self._first_plan.launch
         self._membership = Membership(run, self._me, self._launch, node.clock)
         self._listener: socket.socket | None = None
         self._enough_since: float | None = None
@@ -82,7 +83,7 @@ class Launcher:
     def serve(self) -> int:
         """Take part in the job, and return the pod's exit status."""
         self._membership.publish(PodState.WARMING)
-        self._node.prepare(self._run.plan())
+        self._node.prepare(self._first_plan)
         while not isinstance(result := retry_during_outage(self._poll, self._clock), int):
             if result:
                 self._take_part(result)

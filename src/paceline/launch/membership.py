@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from paceline.common.retry import Clock
-from paceline.store.attempts import Member, PodState, Presence, Vitals
+from paceline.store.attempts import PodId, PodState, Presence, Vitals
 from paceline.store.runs import RunFolder
 
 _PUBLISH_SECONDS = 0.25
@@ -21,7 +21,7 @@ class Membership:
     can read the store: during an outage, or while a laptop sleeps, the others cannot write either.
     """
 
-    def __init__(self, run: RunFolder, me: Member, launch: int, clock: Clock) -> None:
+    def __init__(self, run: RunFolder, me: PodId, launch: int, clock: Clock) -> None:
         self.me, self.launch, self.clock = me, launch, clock
         self._presences = run.presences
         self._publish_seconds = _PUBLISH_SECONDS * run.folder.poll_factor
@@ -45,7 +45,7 @@ class Membership:
             with contextlib.suppress(OSError):  # a full disk must not take the launcher down
                 self._presences.publish(Presence(self.me, self.launch, self.clock.time(), *details))
 
-    def alive(self) -> dict[Member, Presence]:
+    def alive(self) -> dict[PodId, Presence]:
         """Return the pods that have neither left nor let their lease expire."""
         presences, now = self._presences.read(self.launch), self.clock.monotonic()
         self._lease_time += min(now - self._read_at, _LONGEST_GAP_SECONDS)
@@ -58,7 +58,7 @@ class Membership:
                 found[presence.member] = presence
         return found
 
-    def ready_for(self, attempt: int) -> list[Member]:
+    def ready_for(self, attempt: int) -> list[PodId]:
         """Return the pods that wait for this attempt to start, in the order of their indexes."""
         ready = [
             member

@@ -1,8 +1,4 @@
-"""A thread in each rank that tells the launcher what the main thread is waiting for.
-
-Use of the CPU cannot tell, since NCCL's waits spin. Nor can a stack, since a stuck kernel stops
-Python at some later call.
-"""
+"""Instrument a rank, so that its launcher can see its steps, its stacks and what it waits for."""
 
 import atexit
 import contextlib
@@ -26,7 +22,7 @@ from paceline.job.plan import Plan
 from paceline.launch import debugger
 from paceline.launch.rank_files import DUMP_SIGNAL, RankFiles
 
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _COLLECTIVES = ("/distributed_c10d.py", "/distributed/rendezvous.py")
 _POLLS_FOR_OTHER_RANKS = "/paceline/training/neighbours.py"
 _held_group: list[object] = []
@@ -92,7 +88,7 @@ class Probe(threading.Thread):
     def run(self) -> None:
         heartbeat, beats = self._heartbeat, -1
         while True:
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
             before, beats = (beats, heartbeat.collectives), heartbeat.beats
             heartbeat.collectives = _collectives_begun()
             is_stuck = not self._has_run_python
@@ -124,7 +120,7 @@ class Probe(threading.Thread):
 
 
 def _collectives_begun() -> int:
-    """In the default group. A rank that has begun more than another is waiting for it."""
+    """Count the default group's collectives. A rank with more than another waits for it."""
     with contextlib.suppress(RuntimeError, AttributeError):  # no group, or one that is ending
         return int(dist.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
     return 0

@@ -1,4 +1,4 @@
-"""A forked child of the launcher, with a process group of its own."""
+"""Fork the launcher's children, each in its own process group, and inspect them through /proc."""
 
 import contextlib
 import os
@@ -48,7 +48,7 @@ class Child:
         return self.exit_code
 
     def signal_group(self, number: int) -> bool:
-        """Whether anyone was there to take it."""
+        """Signal the process group. Return False if it is empty."""
         try:
             os.killpg(self.pid, number)
         except (ProcessLookupError, PermissionError):
@@ -90,7 +90,7 @@ class Usage:
 
 
 def process_usage(leaders: Collection[int]) -> dict[int, Usage] | None:
-    """Of each leader's group and descendants. None where there is no /proc."""
+    """Return the usage of each leader's group and descendants, or None without /proc."""
     if not (_PROC / "self/stat").exists():
         return None
     stats = {pid: stat.rpartition(b")")[2].split() for pid, stat in _read_all("stat") if stat}
@@ -106,7 +106,7 @@ def process_usage(leaders: Collection[int]) -> dict[int, Usage] | None:
 
 
 def kill_all_with(variable: str, prefix: str) -> None:
-    """Those that were started with this environment variable, as a nested torchrun's ranks are."""
+    """Kill each process whose `variable` starts with `prefix`, such as a nested torchrun's."""
     mark = os.fsencode(f"\0{variable}={prefix}")
     for pid, environment in _read_all("environ"):
         if mark in b"\0" + environment:

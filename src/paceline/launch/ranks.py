@@ -19,18 +19,16 @@ from paceline.common.redaction import mask
 from paceline.common.shared_files import SnapshotMemory
 from paceline.job.plan import ECHO_VARIABLE, Plan
 from paceline.launch import bootstrap
-from paceline.launch.environment import set_rank_environment
 from paceline.launch.launched_code import edited_files
-from paceline.launch.preload import can_fork
 from paceline.launch.processes import Child, kill_all_with
 from paceline.launch.rank_files import DUMP_SIGNAL, RankFiles
-from paceline.store.attempts import Member, RankError, RankReport, Start
+from paceline.store.attempts import PodId, RankError, RankReport, Start
 from paceline.store.log_pump import LineSink, LogPump
 from paceline.store.logs import LogWriter
 from paceline.store.runs import RunFolder
 
 CLEAN_UP_SECONDS = 30.0
-"""As under torchrun, for what a shell has started to end after the shell."""
+"""How long a shell's children may outlive it after a signal, as under torchrun."""
 
 _ASSERTION = re.compile(
     r"([^/\s]{1,99}:\d+): .{0,2000}block: \[[\d,]+\], thread: \[[\d,]+\] (Assertion .{1,300})"
@@ -41,13 +39,13 @@ _TCP_STORE_TIMEOUT = datetime.timedelta(hours=24)  # the launcher notices a node
 
 
 class RankOutput:
-    """Passes a rank's output on, and keeps the first thing that its GPU or NCCL complained of."""
+    """Passes a rank's output on to its log, and notes the first CUDA assert or NCCL timeout."""
 
     def __init__(self, log: LineSink) -> None:
         self._log = log
         self.assertion: str | None = None
         self.timed_out: str | None = None
-        """The collective, such as ALLREDUCE."""
+        """The collective that timed out, such as ALLREDUCE."""
         self.waited_seconds = self.written_at = 0.0
 
     def write(self, texts: Sequence[str]) -> None:
@@ -146,7 +144,7 @@ class Ranks:
         plan: Plan,
         source: Json,
         start: Start,
-        me: Member,
+        me: PodId,
         scratch: Path,
         listener: socket.socket | None,
         snapshots: SnapshotMemory | None,
@@ -173,8 +171,10 @@ class Ranks:
 
         def become_rank(number: int, files: RankFiles, memory: str) -> None:
             self._logs.forget()
-            set_rank_environment(run.name, plan, start, number, files, memory, source["env"])
-            bootstrap.run_rank(plan, number, files, edited, in_place=can_fork(plan))
+            bootstrap.set_rank_environment(
+                run.name, plan, start, number, files, memory, source["env"]
+            )
+            bootstrap.run_rank(plan, number, files, edited)
 
         for number in start.ranks_of(me):
             files = RankFiles(scratch / f"rank-{number}")

@@ -4,11 +4,9 @@ import os
 from pathlib import Path
 from typing import IO
 
-from paceline.artifacts.destination import Destination
-from paceline.artifacts.from_folder import StoredSource
-from paceline.artifacts.locating import source_of_uri
-from paceline.artifacts.pulling import pull
-from paceline.artifacts.source import Source
+from paceline.artifacts.pulling import Destination, pull
+from paceline.artifacts.resolve import source_of_uri
+from paceline.artifacts.sources import FileSource, StoredSource
 from paceline.common.console import tell
 from paceline.errors import (
     InvalidValue,
@@ -19,8 +17,8 @@ from paceline.errors import (
     store_errors,
 )
 from paceline.job.plan import DATA_VARIABLE, DataMount, Plan
+from paceline.store.catalog import UsedData
 from paceline.store.runs import RunFolder, Store
-from paceline.store.used_data import UsedData
 
 _in_use: list[IO[bytes]] = []
 
@@ -57,7 +55,7 @@ def _stage(run: RunFolder, mount: DataMount, target: Destination) -> None:
     tell(str(pull(source, target.path)))
 
 
-def _source(run: RunFolder, mount: DataMount) -> Source:
+def _source(run: RunFolder, mount: DataMount) -> FileSource:
     if mount.digest is None:
         return source_of_uri(mount.source)
     datasets = Store.holding(run).datasets

@@ -1,6 +1,7 @@
-"""A pod of a search. With the other pods of its lane, it runs one trial after another.
+"""A pod of a search, which runs one trial after another.
 
-There is no driver to lose: lanes claim trials, and trials meet their rungs, through the store.
+The pods that together run one trial at a time form a worker (`lane` in stored records). There is no
+driver to lose: workers take trials, and trials compare scores, through the store.
 """
 
 import os
@@ -11,23 +12,21 @@ from paceline.common.records import to_json
 from paceline.job import plan as variables
 from paceline.job.plan import EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
 from paceline.job.status import Cause
-from paceline.launch.launcher import Launcher, Node
+from paceline.launch.launcher import Launcher, NodeState
 from paceline.search.halving import Rungs
 from paceline.search.ranking import finalize_checkpoints, ranking, standing_of
-from paceline.search.space import unused_values
-from paceline.search.trials import MOST_DRAWS, trial_name, trial_plan
-from paceline.store.attempts import End, Member, Outcome, Start
-from paceline.store.copying import copy_folder
+from paceline.search.space import MOST_DRAWS, trial_name, trial_plan, unused_values
+from paceline.store.attempts import End, Outcome, PodId, Start
 from paceline.store.folder import Folder
 from paceline.store.metrics import describe, format_value
-from paceline.store.runs import RunFolder
-from paceline.store.searches import Claim, Result
+from paceline.store.runs import RunFolder, copy_folder
+from paceline.store.searches import Assignment, TrialResult
 
 _POLL_SECONDS = 0.1
 
 
 class TrialWorker:
-    def __init__(self, run: RunFolder, node: Node) -> None:
+    def __init__(self, run: RunFolder, node: NodeState) -> None:
         self._run, self._node, self._plan = run, node, run.plan()
         assert self._plan.search is not None
         self._search = self._plan.search
@@ -39,15 +38,17 @@ class TrialWorker:
         """The latest launch that came to its end. A resume after it tries failed trials again."""
 
     def serve(self) -> int:
-        """The pod's exit status. It is done when no trial is left for its lane."""
+        """Run trials until none is left for this worker, and return the pod's exit status."""
         attempt, files = self._open_attempt(), self._run.search
         finished = set(files.finished_places())
         places = [p for p in range(1, self._search.trials + 1) if p not in finished]
         for place in places:
-            claim = files.claim(self._plan.launch, place)
+            assignment = files.assignment(self._plan.launch, place)
             if self._node.must_leave:
                 return EXIT_REPLACE_ME
-            is_ours = claim.create(Claim(self._number)) or claim.read() == Claim(self._number)
+            is_ours = assignment.create(
+                Assignment(self._number)
+            ) or assignment.read() == Assignment(self._number)
             if is_ours and not files.result(place).read():
                 self._node.prepare(self._plan)
                 if not finished and place > 1 and not self._plan.shipped:
@@ -62,7 +63,7 @@ class TrialWorker:
         return self._end_search(attempt) if is_over else EXIT_DONE
 
     def _open_attempt(self) -> int:
-        """A launch of a search is one attempt, so its status is derived as any run's."""
+        """Record this launch as one attempt, so that a search's status is derived like a run's."""
         attempts, launch = self._run.attempts, self._plan.launch
         history = attempts.history()
         if history and history[-1].start.launch == launch:
@@ -76,13 +77,13 @@ class TrialWorker:
                 result.folder.delete(result.name)
         if history:
             attempts.files(len(history)).end.create(End(time.time(), Outcome.STOPPED))
-        members = [Member(index, "", "") for index in range(self._plan.nodes)]
+        members = [PodId(index, "", "") for index in range(self._plan.nodes)]
         start = Start(len(history) + 1, launch, time.time(), members, self._plan.nproc, "", 0)
         attempts.files(start.number).start.create(start)
         return start.number
 
     def _wait_for_first_step(self) -> None:
-        """Local trials share a disk, and most begin by downloading their data to one place."""
+        """Let the first trial go ahead, since local trials often download to the same folder."""
         first = self._run.trial(trial_name(self._run.name, 1))
         is_in_doubt = unused_values(trial_plan(self._plan, 1, 1))
         while not self._node.must_leave and not self._run.search.finished_places():
@@ -99,7 +100,7 @@ class TrialWorker:
         return bool(end and _has_unused_values(end))
 
     def _run_place(self, place: int, attempt: int) -> bool:
-        """Whether the place has got its result. A trial that is turned down is drawn again."""
+        """Return True once this trial has a final result. A rejected trial is drawn again."""
         for draw in range(1, MOST_DRAWS + 1):
             run = self._run.trial(trial_name(self._run.name, place, draw))
             plan = trial_plan(self._plan, place, draw)
@@ -112,17 +113,17 @@ class TrialWorker:
             if not is_rejected or self._search.is_grid or draw == MOST_DRAWS:
                 break
             self._say(f"{run.name}: {end and end.cause and end.cause.message}")
-        if end and _has_unused_values(end):  # first, so that no other lane takes a trial
+        if end and _has_unused_values(end):  # first, so that no other worker takes a trial
             self._run.attempts.files(attempt).end.create(end)
         has_failed = is_rejected or bool(end and end.gave_up)
         if has_failed and not is_rejected:
             Rungs(run, plan).enter_as_failed()
-        if self._run.search.result(place).create(Result(run.name, has_failed, plan.launch)):
+        if self._run.search.result(place).create(TrialResult(run.name, has_failed, plan.launch)):
             print(f"paceline: {run.name} {self._describe_result(run, plan, end)}", flush=True)
         return True
 
     def _is_over(self, run: RunFolder) -> bool:
-        """A trial that its user has stopped stays so."""
+        """Return True if the trial has ended, or its user has stopped it."""
         if not run.exists():
             return False
         end, plan = _last_end(run), run.plan()

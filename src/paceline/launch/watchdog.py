@@ -8,12 +8,12 @@ from paceline.common.retry import Clock
 from paceline.job.plan import patience_for
 from paceline.launch.processes import process_usage
 from paceline.launch.ranks import Rank
-from paceline.store.attempts import Pace, RankVitals, Vitals
+from paceline.store.attempts import RankActivity, TimeoutKind, Vitals
 
 _SLOW_STEP_FACTOR = 3
 _SCAN_SECONDS = 0.5
 _BUSY_SHARE_OF_A_CORE = 0.05
-_PACES_BY_TIMEOUT = (Pace.DONE, Pace.STEPS, Pace.PATIENT)
+_SHORTEST_FIRST = (TimeoutKind.NONE, TimeoutKind.STEP, TimeoutKind.LONG)
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Stall:
 
 
 def find_stall(pods: Sequence[Vitals], timeout: float) -> Stall | None:
-    """If the whole job has stood still for too long. One rank that moves excuses all."""
-    pods = [pod for pod in pods if pod.pace is not Pace.DONE]
+    """Return a stall if no rank of the job has made progress for too long."""
+    pods = [pod for pod in pods if pod.pace is not TimeoutKind.NONE]
     if not timeout or not pods or not all(pod.ranks for pod in pods):
         return None
     ranks = [rank for pod in pods for rank in pod.ranks]
@@ -35,7 +35,7 @@ def find_stall(pods: Sequence[Vitals], timeout: float) -> Stall | None:
     if min(quiet, max(rank.frozen_for for rank in ranks)) > timeout:
         return Stall(quiet, is_certain=True)
     limit = max(timeout, _SLOW_STEP_FACTOR * max(pod.step_seconds for pod in pods))
-    if any(pod.pace is Pace.PATIENT for pod in pods):
+    if any(pod.pace is TimeoutKind.LONG for pod in pods):
         limit = max(limit, patience_for(timeout))
     fewest = min(rank.collectives for rank in ranks)
     # A rank that waits for others may spin, so its use of the CPU is no sign of life.
@@ -47,7 +47,7 @@ def find_stall(pods: Sequence[Vitals], timeout: float) -> Stall | None:
     return Stall(still, all(rank.blocked_for > timeout / 2 for rank in ranks), missing)
 
 
-class _Activity:
+class _LastSeen:
     """When one rank was last seen to do each thing."""
 
     def __init__(self, now: float) -> None:
@@ -59,7 +59,7 @@ class _Activity:
 class Watchdog:
     def __init__(self, ranks: Sequence[Rank], clock: Clock) -> None:
         self._clock, self._scanned_at = clock, clock.monotonic()
-        self._activity = {rank: _Activity(self._scanned_at) for rank in ranks}
+        self._activity = {rank: _LastSeen(self._scanned_at) for rank in ranks}
 
     def measure(self) -> Vitals:
         now, ranks = self._clock.monotonic(), list(self._activity)
@@ -78,9 +78,11 @@ class Watchdog:
         running = {rank: activity for rank, activity in self._activity.items() if rank.is_running}
         first = ranks[0].heartbeat
         return Vitals(
-            pace=max(map(_pace_of, running), key=_PACES_BY_TIMEOUT.index, default=Pace.DONE),
+            pace=max(
+                map(_timeout_kind, running), key=_SHORTEST_FIRST.index, default=TimeoutKind.NONE
+            ),
             ranks=[
-                RankVitals(
+                RankActivity(
                     rank.number,
                     quiet_for=now - activity.moved_at,
                     idle_for=now - activity.worked_at,
@@ -109,6 +111,6 @@ class Watchdog:
         self._scanned_at = now
 
 
-def _pace_of(rank: Rank) -> Pace:
+def _timeout_kind(rank: Rank) -> TimeoutKind:
     is_stepping = rank.heartbeat.phase in (Phase.TRAINING, Phase.OWN_LOOP)
-    return Pace.STEPS if is_stepping and not rank.heartbeat.is_exiting else Pace.PATIENT
+    return TimeoutKind.STEP if is_stepping and not rank.heartbeat.is_exiting else TimeoutKind.LONG

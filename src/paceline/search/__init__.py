@@ -1,1 +1,1 @@
-"""The rules of a hyperparameter search. No I/O, and light enough for a pod."""
+"""Hyperparameter search: drawing trials, stopping them early, and ranking them."""

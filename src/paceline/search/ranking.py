@@ -1,4 +1,4 @@
-"""The trials of a search, best first."""
+"""Rank the trials of a search, and keep the best checkpoints when an experiment ends."""
 
 import math
 import os
@@ -11,10 +11,9 @@ from paceline.errors import PacelineError
 from paceline.job.plan import STORAGE_KEY_VARIABLES, Plan
 from paceline.search.space import varied
 from paceline.store.checkpoints import CheckpointManifest, best_first
-from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
 from paceline.store.metrics import VALIDATION, read_metrics
-from paceline.store.runs import RunFolder
+from paceline.store.runs import RunFolder, copy_folder
 from paceline.store.s3 import Credentials, S3FileSystem
 
 
@@ -23,12 +22,12 @@ class Standing:
     run: RunFolder
     number: int
     hparams: dict[str, Any]
-    """Those that the search varies."""
+    """Only the hyperparameters that the search varies."""
     steps: int
     value: float | None
     """The best that a validation has given for the searcher's metric."""
     checkpoint: CheckpointManifest | None
-    """Its best or, if none was validated, its latest."""
+    """The trial's best checkpoint or, if none was validated, its latest."""
 
 
 def standing_of(run: RunFolder) -> Standing:
@@ -63,31 +62,36 @@ def _sign(plan: Plan) -> int:
 def finalize_checkpoints(
     plan: Plan, trials: Sequence[RunFolder], say: Callable[[str], None]
 ) -> None:
-    """A storage that fails costs a notice, since the run's own folder still has them."""
+    """Prune the checkpoints, and copy the rest to the config's `checkpoint_storage`.
+
+    A storage that fails costs only a notice, since the run's own folder still has them.
+    """
     if plan.experiment is None or plan.final is None:
         return
     saved = {run: run.checkpoints.published() for run in trials}
-    kept = _kept(list(saved.values()), plan.final.latest, plan.final.best, plan.final.overall_best)
+    to_keep = _ids_to_keep(
+        list(saved.values()), plan.final.latest, plan.final.best, plan.final.overall_best
+    )
     everything = [(run, each) for run in trials for each in saved[run]]
     for run, manifest in everything:
-        if manifest.id not in kept:
+        if manifest.id not in to_keep:
             run.checkpoints.remove(manifest.id)
     if plan.final.storage is None:
         return
     try:
         storage = _storage(plan.final.storage, plan.final.endpoint)
         for run, manifest in everything:
-            if manifest.id in kept:
+            if manifest.id in to_keep:
                 copy_folder(run.checkpoints.folder / manifest.id, storage / manifest.id)
         say(f"copied the checkpoints that are kept to {storage}")
     except (OSError, ImportError, ValueError, PacelineError) as error:
         say(f"the checkpoints were not copied to checkpoint_storage: {error}")
 
 
-def _kept(
+def _ids_to_keep(
     trials: list[list[CheckpointManifest]], latest: int, best: int, overall_best: int
 ) -> set[str]:
-    """Never none at all."""
+    """Return the ids of the checkpoints to keep. If there are any, at least one is kept."""
     everything = [manifest for trial in trials for manifest in trial]
     own = (
         each for t in trials for each in (*t[len(t) - min(latest, len(t)) :], *best_first(t)[:best])

@@ -1,5 +1,6 @@
-"""From a config's hyperparameters, which have been checked, to one trial's values."""
+"""From a config's hyperparameters to each trial's values, plan and argv."""
 
+import dataclasses
 import functools
 import json
 import math
@@ -10,24 +11,27 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from paceline.job.plan import Plan
+from paceline.job.plan import Experiment, Plan, Trial
+from paceline.search.halving import bracket_order
 
 Place = tuple[str, ...]
 
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}\s]+)\}")
 _IN_A_SHELL = re.compile(rf"""{_PLACEHOLDER.pattern}|\\.|['"]""", re.DOTALL)
+MOST_DRAWS = 100
+"""How often one trial is drawn again while InvalidHP rejects its values."""
 
 
 def ranges(group: dict[str, Any], place: Place = ()) -> Iterator[tuple[Place, dict[str, Any]]]:
-    """Each hyperparameter that has a `type`, in the order of the config."""
+    """Yield each hyperparameter that has a `type`, in the order of the config."""
     for key, value in group.items():
         if isinstance(value, dict):
             yield from [((*place, key), value)] if "type" in value else ranges(value, (*place, key))
 
 
 def draw(group: dict[str, Any], seed: int) -> dict[str, Any]:
-    """Each value depends on the seed and its own name, so changing one leaves the others."""
+    """Draw values. Each depends on the seed and its own name, so changing one leaves the rest."""
     values = {}
     for place, spec in ranges(group):
         kind = spec["type"]
@@ -47,7 +51,7 @@ def grid_size(group: dict[str, Any]) -> int:
 
 
 def grid_point(group: dict[str, Any], index: int) -> dict[str, Any]:
-    """From 0. The last hyperparameter changes fastest."""
+    """Return the grid's point `index`, from 0. The last hyperparameter changes fastest."""
     values = {}
     for place, spec in reversed(list(ranges(group))):
         index, own = divmod(index, _count(spec))
@@ -56,7 +60,7 @@ def grid_point(group: dict[str, Any], index: int) -> dict[str, Any]:
 
 
 def varied(group: dict[str, Any], hparams: dict[str, Any]) -> dict[str, Any]:
-    """By dotted name, a trial's values of those that differ between trials."""
+    """Return a trial's values of the hyperparameters that the search varies, by dotted name."""
     return {
         ".".join(map(str, place)): functools.reduce(operator.getitem, place, hparams)
         for place, spec in ranges(group)
@@ -92,17 +96,18 @@ def _filled(group: dict[str, Any], values: dict[Place, Any], place: Place = ()) 
 
 
 def program_args(plan: Plan) -> list[str]:
+    """Return the program's arguments, with each `{NAME}` replaced by that hyperparameter."""
     program = plan.program
     values = dict(_named(plan.experiment.hparams)) if plan.experiment else {}
     if (program.target, program.args[:1]) == ("sh", ["-c"]):
         return ["-c", _filled_for_a_shell(program.args[1], values), *program.args[2:]]
-    return [_PLACEHOLDER.sub(lambda m: values.get(m[1], m[0]), word) for word in program.args]
+    return [_PLACEHOLDER.sub(lambda m: values.get(m[1], m[0]), arg) for arg in program.args]
 
 
 def unused_values(plan: Plan) -> str | None:
-    """What to tell a trial whose script reads no hyperparameter, unless its entrypoint has them."""
+    """Return the error for a script that reads no hyperparameter, unless its argv has them all."""
     assert plan.experiment is not None
-    passed = {name for word in plan.program.args for name in _PLACEHOLDER.findall(word)}
+    passed = {name for arg in plan.program.args for name in _PLACEHOLDER.findall(arg)}
     names = varied(plan.experiment.config["hyperparameters"], plan.experiment.hparams)
     unused = [name for name in names if not any(f"{name}.".startswith(f"{p}.") for p in passed)]
     if not unused:
@@ -122,7 +127,7 @@ def _named(hparams: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _filled_for_a_shell(text: str, values: Mapping[str, str]) -> str:
-    """A quote that is open at a placeholder is closed around it, so a value always stays text."""
+    """Fill a shell command. An open quote is closed around each value, so that it stays text."""
     quote = ""
 
     def fill(found: re.Match[str]) -> str:
@@ -136,3 +141,26 @@ def _filled_for_a_shell(text: str, values: Mapping[str, str]) -> str:
         return found[0]
 
     return _IN_A_SHELL.sub(fill, text)
+
+
+def trial_name(search_name: str, place: int, draw_number: int = 1) -> str:
+    return f"{search_name}.{place}" + (f".{draw_number}" if draw_number > 1 else "")
+
+
+def trial_plan(plan: Plan, place: int, draw_number: int) -> Plan:
+    """Derive a trial's plan from the seed, alike on every pod. Both numbers count from 1."""
+    search, experiment = plan.search, plan.experiment
+    assert search is not None and experiment is not None
+    seed = random.Random(f"{plan.seed} trial {place} {draw_number}").randrange(2**31)
+    declared = experiment.config["hyperparameters"]
+    hparams = grid_point(declared, place - 1) if search.is_grid else draw(declared, seed)
+    bracket = bracket_order(search.brackets)[place - 1]
+    return dataclasses.replace(
+        plan,
+        seed=seed,
+        number=plan.number + place,
+        experiment=Experiment(experiment.config, hparams),
+        search=None,
+        trial=Trial(plan.number, place, bracket),
+        suspended=False,
+    )

@@ -20,7 +20,9 @@ _PRESENCE_FORMAT = Format("paceline.presence")
 
 
 @dataclass(frozen=True)
-class Member:
+class PodId:
+    """A pod's identity in a launch."""
+
     index: int
     name: str
     incarnation: str
@@ -32,7 +34,7 @@ class Start:
     number: int
     launch: int
     time: float
-    members: list[Member]
+    members: list[PodId]
     nproc: int
     address: str
     port: int
@@ -41,7 +43,7 @@ class Start:
     def world_size(self) -> int:
         return len(self.members) * self.nproc
 
-    def ranks_of(self, member: Member) -> range:
+    def ranks_of(self, member: PodId) -> range:
         first = self.members.index(member) * self.nproc
         return range(first, first + self.nproc)
 
@@ -80,9 +82,11 @@ class RankError:
     place: str
     """The exception's type and innermost line: what makes two exceptions the same."""
     is_mistake: bool = False
+    """It is a UsageError, which a restart would not fix."""
     kind: str | None = None
     """The `Cause.kind`, for an error that ends a run in its own way."""
     is_consequence: bool = False
+    """It only says that another rank has gone."""
     is_rejection: bool = False
     """The trial has turned down its hyperparameters, which ends a run without failing it."""
 
@@ -123,12 +127,14 @@ class PodReport:
     problem: str | None = None
     """What went wrong in the pod outside its ranks."""
     step: int | None = None
-    """For a pod that is lost: the last step that it told of."""
+    """For a pod that has died: the last step that it published."""
+    lost_pod: str | None = None
+    """The pod's name, if it vanished and this stands in for its report."""
 
 
 @dataclass(frozen=True)
 class PodTrouble:
-    """The latest thing that ended a pod, outside any attempt's verdict."""
+    """The latest problem that ended a pod outside any attempt."""
 
     launch: int
     message: str
@@ -169,7 +175,7 @@ class AttemptFiles:
         self.kill_request = JsonFile(folder, "kill.json", _FORMAT, KillRequest)
         self.end = JsonFile(folder, "end.json", _FORMAT, End)
 
-    def report(self, member: Member) -> JsonFile[PodReport]:
+    def report(self, member: PodId) -> JsonFile[PodReport]:
         return JsonFile(self._folder, f"pod-{member.index}.json", _FORMAT, PodReport)
 
 
@@ -182,7 +188,7 @@ class Attempts:
         return AttemptFiles(self._folder / f"{number:06d}")
 
     def history(self) -> list[Attempt]:
-        """Every attempt, oldest first. Only the last can still be open."""
+        """Return every attempt, oldest first. Only the last can still be open."""
         while True:
             files = self.files(len(self._ended) + 1)
             unknown = Start(len(self._ended) + 1, 0, 0.0, [], 1, "", 0)
@@ -209,33 +215,36 @@ class PodState(str, enum.Enum):
     GONE = "gone"
 
 
-class Pace(str, enum.Enum):
-    """How long a pod's ranks may stand still."""
+class TimeoutKind(str, enum.Enum):
+    """Which of the watchdog's timeouts applies to a pod's ranks."""
 
-    STEPS = "steps"
-    PATIENT = "patient"
-    """In a phase that may rightly take long."""
-    DONE = "done"
+    STEP = "steps"
+    LONG = "patient"
+    """The ranks are in a phase that may rightly take long, such as loading or saving."""
+    NONE = "done"
+    """The ranks have all exited."""
 
 
 @dataclass(frozen=True)
-class RankVitals:
+class RankActivity:
     rank: int
     quiet_for: float = 0.0
     """Seconds without a step, output or a new collective."""
     idle_for: float = 0.0
-    """Without use of the CPU either."""
+    """Seconds without any of those, and without use of the CPU."""
     blocked_for: float = 0.0
-    """In one collective, or one wait for its GPU."""
+    """Seconds spent in one collective, or in one wait for its GPU."""
     frozen_for: float = 0.0
     collectives: int = 0
 
 
 @dataclass(frozen=True)
 class Vitals:
-    pace: Pace = Pace.PATIENT
-    ranks: list[RankVitals] = field(default_factory=list)
-    """Those that run."""
+    """What a pod's watchdog has measured."""
+
+    pace: TimeoutKind = TimeoutKind.LONG
+    ranks: list[RankActivity] = field(default_factory=list)
+    """Only the ranks that are still running."""
     step_seconds: float = 0.0
     step: int | None = None
     total_steps: int | None = None
@@ -245,7 +254,9 @@ class Vitals:
 
 @dataclass(frozen=True)
 class Presence:
-    member: Member
+    """A pod's lease, which it renews for as long as it lives."""
+
+    member: PodId
     launch: int
     time: float
     state: PodState
@@ -254,7 +265,6 @@ class Presence:
     vitals: Vitals | None = None
     pid: int = 0
     rank_pids: dict[str, int] | None = None
-    """By rank."""
 
 
 class Presences:
@@ -265,7 +275,7 @@ class Presences:
         self._document(f"{presence.member.index}.json").write(presence, durable=False)
 
     def read(self, launch: int) -> dict[int, Presence]:
-        """The pods of one launch, by index."""
+        """Return the pods of one launch, by index."""
         found = {}
         for name in self._folder.names():
             with contextlib.suppress(DamagedFile):  # not synced, so a power cut may tear one

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paceline.errors import FormatError, InvalidValue, NotFound, did_you_mean
+from paceline.job.plan import DataMount, Plan
 from paceline.store.checkpoints import FileDigest
 from paceline.store.folder import Folder, Format, JsonFile
 
@@ -21,6 +22,10 @@ LATEST = "latest"
 _NAME = re.compile(r"[a-z0-9][-a-z0-9_.]{0,99}")
 _NUMBER = re.compile(r"v?([0-9]{1,9})")
 _VERSION, _FILES, _ALIAS = (Format(f"paceline.{each}") for each in ("version", "files", "alias"))
+RECEIPT = ".paceline-data.json"
+"""Marks a folder that holds a whole copy of a dataset."""
+INCOMPLETE = "INCOMPLETE.paceline"
+"""Marks a folder whose copy is not yet whole."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Version:
     name: str
     number: int
     folder: str
-    """Beside `versions`. It holds `files.json`, and the files themselves under `files`."""
+    """A folder beside `versions`. It holds `files.json`, and the files themselves under `files`."""
     digest: str
     """What `sha256sum` gives for the output of `sha256sum` on the files, sorted by path."""
     files: int
@@ -52,13 +57,13 @@ class _Alias:
 
 
 def digest_of(checksums: Iterable[tuple[str, str]]) -> str:
-    """Of paths and their checksums."""
+    """Return the digest of a set of files, given as (path, checksum) pairs."""
     lines = (f"{checksum}  {path}\n" for path, checksum in sorted(checksums))
     return hashlib.sha256("".join(lines).encode(errors="surrogateescape")).hexdigest()
 
 
 def is_reference(text: str) -> bool:
-    """Whether it has the shape of NAME, NAME:VERSION or NAME:ALIAS."""
+    """Return True if the text has the shape of NAME, NAME:VERSION or NAME:ALIAS."""
     return all(map(_NAME.fullmatch, text.split(":", 1)))
 
 
@@ -67,7 +72,7 @@ class Catalog:
         self.folder, self.noun, self._command = folder, noun, command
 
     def versions(self, name: str | None = None) -> list[Version]:
-        """Of one name or of all, oldest first."""
+        """Return the versions of one name or of all, oldest first."""
         names = [self.checked(name)] if name else filter(_NAME.fullmatch, self.folder.names())
         records = (self._record(each, n).read() for each in names for n in self._numbers(each))
         return [version for version in records if version and not version.is_removed]
@@ -113,7 +118,7 @@ class Catalog:
     def publish(
         self, name: str, folder: str, files: list[FileDigest], about: dict[str, Any], first: int
     ) -> Version:
-        """Once `content` is complete. Of writers that share a folder, all get the one version."""
+        """Publish a complete `content`. Writers that share a folder all get the same version."""
         self.list_files(name, folder, files)
         digest, size = digest_of((f.path, f.sha256) for f in files), sum(f.size for f in files)
         version = Version(name, first, folder, digest, len(files), size, time.time(), about)
@@ -137,7 +142,7 @@ class Catalog:
         (document := self._alias(name, alias)).folder.delete(document.name)
 
     def remove(self, reference: str, *, every: bool) -> list[Version]:
-        """One version or, with `every`, all of the name's, and what cut-off pushes have left."""
+        """Remove one version or, with `every`, all versions and what cut-off pushes have left."""
         name, _, wanted = reference.partition(":")
         if wanted or not every or not self._folders(self.checked(name)):
             found = self.find(reference)
@@ -194,3 +199,34 @@ class Catalog:
 
     def _alias(self, name: str, alias: str) -> JsonFile[_Alias]:
         return JsonFile(self.folder / name / "aliases", f"{alias}.json", _ALIAS, _Alias)
+
+
+@dataclass(frozen=True)
+class UsedData:
+    source: str
+    path: str
+    digest: str
+    files: int
+    size: int
+
+
+class UsedDatasets:
+    """Which version of each dataset a run has used."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+
+    def record(self, mount: DataMount) -> JsonFile[UsedData]:
+        """Return the mount's record. The first pod to create it decides the version for all."""
+        name = f"{mount.launch:06d}.{mount.index}.json"
+        return JsonFile(self.folder, name, Format("paceline.used-data"), UsedData)
+
+    def of(self, plan: Plan) -> list[UsedData]:
+        return list(filter(None, (self.record(mount).read() for mount in plan.data)))
+
+    def up_to(self, launch: int) -> list[UsedData]:
+        """Return the datasets used in that launch and the earlier ones."""
+        places = (name.split(".")[:2] for name in self.folder.names())
+        mounts = (DataMount("", "", int(number), int(index)) for number, index in places)
+        used = (self.record(mount).read() for mount in mounts if mount.launch <= launch)
+        return list(dict.fromkeys(filter(None, used)))

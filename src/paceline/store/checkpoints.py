@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import shutil
 import tempfile
 import time
@@ -10,7 +9,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from paceline.store.folder import DamagedFile, Folder, Format, JsonFile, sync
 
@@ -79,9 +78,8 @@ def find_damage(checkpoint: Folder) -> str | None:
             return f"{file.path} is missing"
         if size != file.size:
             return f"{file.path} has {size} bytes instead of {file.size}"
-        with checkpoint.fs.open(f"{checkpoint.path}/{file.path}", "rb") as content:
-            if _sha256(content) != file.sha256:
-                return f"{file.path} does not match its checksum"
+        if checkpoint.sha256(file.path) != file.sha256:
+            return f"{file.path} does not match its checksum"
     return None
 
 
@@ -93,7 +91,7 @@ class Checkpoints:
         self._saved: tuple[list[str], float] = ([], 0.0)
 
     def published(self) -> list[CheckpointManifest]:
-        """Oldest first, without those that were found damaged."""
+        """Return the manifests, oldest first, without those of checkpoints found damaged."""
         manifests = []
         for name in self._not_known_as_damaged():
             with contextlib.suppress(DamagedFile):
@@ -102,7 +100,7 @@ class Checkpoints:
         return sorted(manifests, key=lambda manifest: (manifest.number, manifest.time))
 
     def saved_train_seconds(self) -> float:
-        """What the newest checkpoint holds. Cheap while no checkpoint comes or goes."""
+        """Return the newest checkpoint's training time. Cached while the folder is unchanged."""
         names = self.folder.names()
         if names != self._saved[0]:
             published = self.published()
@@ -111,7 +109,7 @@ class Checkpoints:
         return self._saved[1]
 
     def newest_whole(self, fit: int) -> tuple[CheckpointManifest | None, list[str]]:
-        """The newest checkpoint that passes its checksums, and a notice for each that did not."""
+        """Return the newest checkpoint that passes its checksums, and a notice for each bad one."""
         published = self.published()
         readable = {manifest.id for manifest in published}
         notices = [
@@ -151,7 +149,7 @@ class Checkpoints:
     def writing_part(
         self, checkpoint_id: str, rank: int
     ) -> Iterator[tuple[Path, list[FileDigest]]]:
-        """A folder of this rank's own, yet to be made, and after the block the files it held."""
+        """Yield a path for this rank's folder, and a list that has its files after the block."""
         target, files = self.folder / checkpoint_id, list[FileDigest]()
         with self._staging(target / f".rank-{rank}") as staged:
             try:
@@ -204,11 +202,14 @@ class Checkpoints:
 
 
 def _store(staged: Path, target: Folder) -> list[FileDigest]:
-    """Put the files in their places, for good."""
-    files = [_digest(staged, path) for path in sorted(staged.rglob("*")) if path.is_file()]
+    """Move or upload the staged files to `target` durably, and return their digests."""
+    local = Folder.at(staged)
+    paths = [path for path in sorted(staged.rglob("*")) if path.is_file()]
+    sizes = {path.relative_to(staged).as_posix(): path.stat().st_size for path in paths}
+    files = [FileDigest(name, size, local.sha256(name)) for name, size in sizes.items()]
     if not target.is_local:
         for file in files:
-            target.fs.put_file(str(staged / file.path), f"{target.path}/{file.path}")
+            local.copy_file(file.path, target)
         return files
     top = Path(target.path)
     for file in files if staged != top else ():
@@ -220,20 +221,8 @@ def _store(staged: Path, target: Folder) -> list[FileDigest]:
     return files
 
 
-def _digest(root: Path, path: Path) -> FileDigest:
-    with path.open("rb") as content:
-        return FileDigest(path.relative_to(root).as_posix(), path.stat().st_size, _sha256(content))
-
-
-def _sha256(content: IO[bytes]) -> str:
-    digest = hashlib.sha256()
-    while chunk := content.read(4 * 2**20):
-        digest.update(chunk)
-    return digest.hexdigest()
-
-
 def best_first(checkpoints: Sequence[CheckpointManifest]) -> list[CheckpointManifest]:
-    """The checkpoints that have a score. The earlier one wins a tie."""
+    """Return the checkpoints that have a score, best first. The earlier one wins a tie."""
     scored = [checkpoint for checkpoint in checkpoints if checkpoint.score is not None]
     return sorted(scored, key=lambda checkpoint: (checkpoint.score, checkpoint.number))
 
@@ -241,7 +230,7 @@ def best_first(checkpoints: Sequence[CheckpointManifest]) -> list[CheckpointMani
 def expendable(
     checkpoints: Sequence[CheckpointManifest], keep_latest: int, keep_best: int
 ) -> list[CheckpointManifest]:
-    """Of `checkpoints`, oldest first, those that are neither latest nor best in their `fit`."""
+    """Return those of `checkpoints` (oldest first) that are neither latest nor best in a `fit`."""
     kept: set[str] = set()
     for fit in {checkpoint.fit for checkpoint in checkpoints}:
         own = [checkpoint for checkpoint in checkpoints if checkpoint.fit == fit]

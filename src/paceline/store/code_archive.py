@@ -14,7 +14,7 @@ _SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".jsonnet")
 
 
 def is_code(name: str) -> bool:
-    """Programs and their settings. Other files may as well be data, or a run's output."""
+    """Return True for programs and their settings. Other files may be data, or a run's output."""
     is_json_config = name.endswith(".json") and "config" in name
     return is_json_config or name.endswith((".py", *SHELL_SUFFIXES, *_SETTINGS))
 
@@ -36,7 +36,7 @@ def save(code: Folder, launch: int, archive: bytes) -> None:
 
 
 def code_archive(code: Folder, launch: int = 999_999) -> zipfile.ZipFile | None:
-    """The one that holds for a launch, or the newest. None if there is none, or it is damaged."""
+    """Open the archive in force at a launch, by default the last. None if absent or damaged."""
     with contextlib.suppress(IndexError, zipfile.BadZipFile):
         name = [name for name in code.names() if name <= f"{launch:06d}.zip"][-1]
         content = Path(code.path, name) if code.is_local else io.BytesIO(code.read(name) or b"")
@@ -45,7 +45,7 @@ def code_archive(code: Folder, launch: int = 999_999) -> zipfile.ZipFile | None:
 
 
 def changes(archive: zipfile.ZipFile, present: Mapping[str, Path], any_new: bool) -> list[str]:
-    """The files that differ. New ones count if they are code, or with `any_new`."""
+    """Return the files that differ. New ones count if they are code, or with `any_new`."""
     saved = {entry.filename: entry.CRC for entry in archive.infolist()}
     changed = [
         name

@@ -7,23 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from paceline.store import metrics
 from paceline.store.folder import Folder
-from paceline.store.segments import Line, parse_header, parse_lines
+from paceline.store.metrics import COUNTERS, MetricsReplay
+from paceline.store.segments import Line
 
 BUCKETS = 400
 
 
 @dataclass(frozen=True)
 class Span:
-    """Of steps, with both ends."""
+    """A range of steps that includes both ends."""
 
     first: float = -math.inf
     last: float = math.inf
 
 
 class _Series:
-    """Packed, so that a million values take 8 MB."""
+    """The values of one metric, packed so that a million take 8 MB."""
 
     def __init__(self) -> None:
         self.values = array("d")
@@ -31,12 +31,13 @@ class _Series:
         self._thinned: tuple[Span, dict[str, Any]] | None = None
 
     def add(self, index: int, step: int, values: list[Any]) -> None:
-        """The values of one report, which end at its step."""
+        """Add the values of one report. The last of them belongs to `step`."""
         try:
             self.values.fromlist(values)
         except (TypeError, OverflowError):
-            kept = [(at, v) for at, v in enumerate(values, step - len(values) + 1) if _is_number(v)]
-            for at, value in kept:
+            first = step - len(values) + 1
+            numbers = [(at, v) for at, v in enumerate(values, first) if _is_number(v)]
+            for at, value in numbers:
                 self.add(index, at, [value])
             return
         self._indexes.append(index)
@@ -62,19 +63,20 @@ class _Series:
 
 
 class Curves:
-    """The same history as `read_metrics` gives. For one thread at a time."""
+    """Gives the same history as `read_metrics`, incrementally. Not thread-safe."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        self._offsets: dict[str, int] = {}
-        self._fit_of_segment: dict[str, int] = {}
-        self._streams: set[int] = set()
+        self._replay = MetricsReplay(folder)
         self._fits: dict[int, dict[tuple[str, str], _Series]] = {}
 
     def read(self, span: Span) -> list[dict[str, Any]]:
-        for name, size in self._folder.sizes().items():
-            if name.endswith(".jsonl") and size > self._offsets.get(name, 0):
-                self._read_segment(name)
+        for fit, keep, reports in self._replay.read():
+            known = self._fits.setdefault(fit, {})
+            if keep is not None:
+                for series in known.values():
+                    series.keep(keep)
+            for report in reports:
+                self._add(known, report)
         return [
             {"fit": fit, "group": group, "name": name, **series.thinned(span)}
             for fit in sorted(self._fits)
@@ -82,26 +84,11 @@ class Curves:
             if series.values
         ]
 
-    def _read_segment(self, name: str) -> None:
-        offset = self._offsets.get(name, 0)
-        data = self._folder.read(name, offset) or b""
-        *lines, unfinished = data.split(b"\n")
-        self._offsets[name] = offset + len(data) - len(unfinished)
-        where = f"{self._folder}/{name}"
-        if lines and not offset and (header := parse_header(metrics._FORMAT, lines.pop(0), where)):
-            self._fit_of_segment[name] = header["fit"]
-            known = self._fits.setdefault(header["fit"], {})
-            for series in () if header["stream"] in self._streams else known.values():
-                series.keep(header["keep"])
-            self._streams.add(header["stream"])
-        for report in parse_lines(lines if name in self._fit_of_segment else []):
-            self._add(self._fits[self._fit_of_segment[name]], report)
-
     @staticmethod
     def _add(known: dict[tuple[str, str], _Series], report: Line) -> None:
         per_step = report.get("per_step", {})
         for name, value in report["metrics"].items():
-            if name not in metrics.COUNTERS:
+            if name not in COUNTERS:
                 if (key := (report["group"], name)) not in known:
                     known[key] = _Series()
                 known[key].add(report["index"], report["step"], per_step.get(name) or [value])
@@ -112,7 +99,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _thin(steps: Any, values: Any) -> dict[str, Any]:
-    """Each bucket gives its mean, and its extremes so that no spike is lost."""
+    """Reduce the values to buckets, each with its mean and, so that no spike is lost, extremes."""
     buckets = min(len(values), BUCKETS)
     edges = np.arange(buckets + 1) * len(values) // max(buckets, 1)
     starts, sizes, is_finite = edges[:-1], np.diff(edges), np.isfinite(values)

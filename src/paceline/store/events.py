@@ -60,7 +60,7 @@ def events_folder(root: Path, fit: int) -> Path:
 
 
 class EventsFromMetrics:
-    """For a run whose pods could not write them."""
+    """Writes events from the stored metrics, for a run whose pods could not write them."""
 
     def __init__(self, metrics: Folder, root: Path) -> None:
         self._metrics, self._root = metrics, root
@@ -86,7 +86,7 @@ class EventsFromMetrics:
 
 
 def make_events_from_metrics(run: RunFolder) -> None:
-    """In a local copy of a run, and of its trials."""
+    """Write the events for a local copy of a run, and for its trials."""
     for each in (run, *run.trials()):
         with contextlib.closing(
             EventsFromMetrics(each.metrics, Path(each.tensorboard.path))

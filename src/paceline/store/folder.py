@@ -1,8 +1,10 @@
 """A folder on any fsspec file system, with the few operations that the store relies on."""
 
 import contextlib
+import hashlib
 import os
 import shutil
+import tempfile
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +17,7 @@ from paceline.common.records import dump_json, from_json, load_json, to_json
 from paceline.errors import FormatError
 
 T = TypeVar("T")
+_HASH_BLOCK_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Folder:
 
     @property
     def poll_factor(self) -> int:
-        """How much less often to poll it: an object store is slow, and charges by the request."""
+        """Poll this many times less often: an object store is slow, and charges by the request."""
         return 1 if self.is_local else 10
 
     @property
@@ -79,7 +82,7 @@ class Folder:
         return self.path.rpartition("/")[2]
 
     def names(self) -> list[str]:
-        """The sorted names in this folder, without files that are still being written."""
+        """Return the sorted names in this folder, without files that are still being written."""
         try:
             paths = self.fs.ls(self.path, detail=False)
         except (FileNotFoundError, NotADirectoryError):
@@ -88,7 +91,7 @@ class Folder:
         return sorted(name for name in names if not name.startswith("."))
 
     def sizes(self) -> dict[str, int]:
-        """Of the files among `names`. One request, where each is slow."""
+        """Return the sizes of the files among `names`, in one request to a remote store."""
         if self.is_local:
             return {name: self.size(name) or 0 for name in self.names()}
         try:
@@ -99,7 +102,7 @@ class Folder:
         return {name: size for name, size in sorted(sizes.items()) if not name.startswith(".")}
 
     def tree(self) -> dict[str, int]:
-        """The size of every file below this folder, by its path from here."""
+        """Return the size of every file below this folder, by its relative path."""
         entries = self.fs.find(self.path, detail=True)
         files = {path: entry for path, entry in entries.items() if entry["type"] == "file"}
         return {path[len(self.path) + 1 :]: entry["size"] for path, entry in files.items()}
@@ -126,7 +129,7 @@ class Folder:
         return bytes(self.fs.cat_file(f"{self.path}/{name}", start=start, end=end))
 
     def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        """Readers see the old content or the new, never a part."""
+        """Replace the file atomically: readers see the old content or the new, never a part."""
         if self.is_local:
             self._publish_locally(name, data, exclusive=False, durable=durable)
         else:
@@ -142,6 +145,34 @@ class Folder:
         except FileExistsError:
             return False
         return True
+
+    def copy_file(self, name: str, target: "Folder", *, durable: bool = False) -> None:
+        """Copy one file to the same name in `target`, where it appears whole or not at all."""
+        # Not fs.get or fs.put, which would read brackets and stars in file names as patterns.
+        old, new = f"{self.path}/{name}", f"{target.path}/{name}"
+        if target.is_local:
+            Path(new).parent.mkdir(parents=True, exist_ok=True)
+            draft = Path(new).with_name(f".{uuid.uuid4().hex}")
+            try:
+                self.fs.get_file(old, str(draft))
+                if durable:
+                    sync(draft)
+                draft.replace(new)
+            finally:
+                draft.unlink(missing_ok=True)
+        elif self.is_local:
+            target.fs.put_file(old, new)
+        else:
+            with tempfile.NamedTemporaryFile(prefix="paceline-") as between:
+                self.fs.get_file(old, between.name)
+                target.fs.put_file(between.name, new)
+
+    def sha256(self, name: str) -> str:
+        digest = hashlib.sha256()
+        with self.fs.open(f"{self.path}/{name}", "rb") as content:
+            while block := content.read(_HASH_BLOCK_BYTES):
+                digest.update(block)
+        return digest.hexdigest()
 
     def claim_number(self) -> int:
         """Take the next number of this folder, counting from 1."""
@@ -181,7 +212,7 @@ class Folder:
 
 
 def _mode_of_made_folder(folder: Path) -> int:
-    """The mode for what is made in it: private in a private folder, else as the umask says."""
+    """Make the folder, and return the mode for its entries: private if the folder is."""
     try:
         return 0o777 if folder.stat().st_mode & 0o077 else 0o700
     except FileNotFoundError:

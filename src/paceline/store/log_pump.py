@@ -42,7 +42,7 @@ class LineSplitter:
         self._overwrites = False
 
     def feed(self, data: bytes, now: float) -> list[str]:
-        """The lines that are final now."""
+        """Take more output, and return the lines that are now final."""
         final: list[bytes] = []
         row = self._rows[0]
         if (
@@ -96,7 +96,7 @@ class LineSplitter:
         return []
 
     def _pop(self, count: int) -> list[bytes]:
-        """From the top. A bar that has erased itself leaves nothing."""
+        """Remove and return the top rows, without any progress bar that has erased itself."""
         popped, self._rows, self._cursor = (
             self._rows[:count],
             self._rows[count:],
@@ -115,13 +115,13 @@ class LogPump:
         self._pipes = selectors.PollSelector()
 
     def open(self, log: LineSink) -> int:
-        """The write end of a new pipe that leads to `log`. The caller closes it."""
+        """Return the write end of a new pipe that leads to `log`. The caller closes it."""
         read_end, write_end = os.pipe()
         self._pipes.register(read_end, selectors.EVENT_READ, (log, LineSplitter()))
         return write_end
 
     def pump(self, timeout: float) -> bool:
-        """Wait up to `timeout` for output and store it. Returns whether there was any."""
+        """Wait up to `timeout` for output and store it. Return True if there was any."""
         ready = {key.fd for key, _ in self._pipes.select(timeout)}
         for key in list(self._pipes.get_map().values()):
             log, splitter = key.data
@@ -147,7 +147,7 @@ class LogPump:
             self._close(key)
 
     def forget(self) -> None:
-        """In a forked child: leave the pipes to the parent."""
+        """Close a forked child's copies of the pipes, which belong to its parent."""
         for key in self._pipes.get_map().values():
             os.close(key.fd)
 

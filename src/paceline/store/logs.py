@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import heapq
+import itertools
+import json
 import os
 import time
 import uuid
@@ -12,12 +14,16 @@ from typing import Any
 
 from paceline.common.redaction import mask_all
 from paceline.store.folder import DamagedFile, Folder, Format, JsonFile
-from paceline.store.segments import Line, StreamReader, StreamWriter
+from paceline.store.segments import Line, StreamReader, StreamWriter, parse_header
 
 _FORMAT = Format("paceline.log")
 _SEND_SECONDS = 1.0
 _UNFINISHED, _UNFINISHED_FORMAT = ".unfinished", Format("paceline.unfinished")
 _SHOW_SECONDS = 0.5
+LINES = 1000
+_LONGEST_LINE = 4000
+_HEADER_BYTES = 4096
+_BYTES_FOR_ALL, _FEWEST_BYTES, _MOST_BYTES = 2 * 2**20, 16 * 2**10, 256 * 2**10
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class LogLine:
     attempt: int | None
     text: str
     container: str | None = None
-    """For the pods of a manifest."""
+    """Set only for the pods of a manifest."""
 
 
 class LogWriter:
@@ -66,7 +72,7 @@ class LogWriter:
             self._stream.append({"time": moment, "text": text} for moment, text in lines)
 
     def show(self, texts: Sequence[str]) -> None:
-        """Lines that are still being redrawn. Each state takes the place of the one before."""
+        """Replace the lines that are still being redrawn, such as progress bars."""
         self._showing = list(texts)
 
     def flush(self, *, at_once: bool) -> None:
@@ -93,18 +99,18 @@ class LogReader:
         self._readers = [StreamReader(folder, _FORMAT, skip, is_wanted) for folder in folders]
 
     def read(self) -> Iterator[LogLine]:
-        """The lines written since the last call, in time order."""
+        """Return the lines written since the last call, in time order."""
         segments = [_log_lines(*segment) for each in self._readers for segment in each.read()]
         return iter(heapq.merge(*segments, key=lambda line: line.time))
 
     def last(self, count: int) -> Iterator[LogLine]:
-        """In place of the first `read`, at a cost that follows `count`."""
+        """Like the first `read`, but read and return only the last `count` lines."""
         for reader in self._readers:
             reader.skip_to_last(count)
         return iter(collections.deque(self.read(), maxlen=count))
 
     def unfinished(self) -> Iterator[LogLine]:
-        """The present state of lines that are being redrawn, such as progress bars."""
+        """Yield the present state of lines that are being redrawn, such as progress bars."""
         for folder in self._folders:
             for name in folder.names():
                 if name.endswith(_UNFINISHED) and name not in self._skip:
@@ -129,3 +135,84 @@ def _log_lines(header: Line, lines: Iterator[Line]) -> Iterator[LogLine]:
             line["text"],
             header["container"],
         )
+
+
+class _StreamTail:
+    """One writer's last lines. Each has its own tail, so a loud rank cannot hide a quiet one."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._offsets: dict[str, int] = {}
+        self.header: Line = {}
+        self.lines: collections.deque[tuple[float, str, int, str]] = collections.deque(maxlen=LINES)
+        self.is_cut = False
+
+    def catch_up(self, sizes: dict[str, int], budget: int) -> None:
+        starts = {}
+        for name, size in reversed(sizes.items()):
+            if size > (offset := self._offsets.get(name, 0)):
+                starts[name] = max(offset, size - budget)
+                budget -= size - starts[name]
+        for name, start in reversed(starts.items()):
+            self._read(name, start, sizes[name])
+
+    def _read(self, name: str, start: int, end: int) -> None:
+        is_jump = start > self._offsets.get(name, 0)
+        if is_jump:  # what came before would no longer be next to what follows
+            self.is_cut = True
+            self.lines.clear()
+        data = self._folder.read_range(name, start, end) if start < end else b""
+        if data and not self.header:
+            where = f"{self._folder}/{name}"
+            first = self._folder.read_range(name, 0, _HEADER_BYTES) if start else data
+            self.header = parse_header(_FORMAT, first.partition(b"\n")[0], where) or {}
+        for raw in data.split(b"\n")[:-1]:
+            # A header, and a line that was torn or entered in its middle, are skipped.
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                text = (line := json.loads(raw))["text"]
+                shown = text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}…"
+                self.is_cut |= len(self.lines) == LINES
+                self.lines.append((line["time"], name, start, shown))
+            start += len(raw) + 1
+        self._offsets[name] = start
+
+
+class LogTail:
+    """The end of a run's logs, at a cost that does not grow with their size. Not thread-safe."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._streams: dict[str, _StreamTail] = {}
+
+    def read(self, source: str | None = None) -> dict[str, Any]:
+        """Return the last lines in time order, of all sources or of one."""
+        segments: dict[str, dict[str, int]] = collections.defaultdict(dict)
+        for name, size in self._folder.sizes().items():
+            if name.endswith(".jsonl"):
+                segments[name.rsplit(".", 2)[0]][name] = size
+        budget = min(max(_BYTES_FOR_ALL // (len(segments) or 1), _FEWEST_BYTES), _MOST_BYTES)
+        for name, sizes in segments.items():
+            self._streams.setdefault(name, _StreamTail(self._folder)).catch_up(sizes, budget)
+        labels = {
+            each: _source_label(each.header) for each in self._streams.values() if each.header
+        }
+        wanted = [each for each in labels if source in (None, labels[each])]
+        lines = sorted(
+            itertools.chain.from_iterable(
+                zip(each.lines, itertools.repeat(labels[each])) for each in wanted
+            )
+        )
+        return {
+            "sources": sorted(set(labels.values()), key=lambda label: (len(label), label)),
+            "is_cut": len(lines) > LINES or any(each.is_cut for each in wanted),
+            "lines": [
+                {"id": f"{name}:{offset}", "time": time, "source": label, "text": text}
+                for (time, name, offset, text), label in lines[-LINES:]
+            ],
+        }
+
+
+def _source_label(header: Line) -> str:
+    if header["rank"] is not None:
+        return f"rank {header['rank']}"
+    return "/".join(filter(None, (header["pod"], header["container"]))) or "job"

@@ -5,12 +5,13 @@ checkpoint had seen. The others belong to steps that will be trained again.
 """
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from paceline.common.records import from_json, jsonable
 from paceline.store.folder import Folder, Format
-from paceline.store.segments import StreamReader, StreamWriter
+from paceline.store.segments import Line, StreamReader, StreamWriter
 
 _FORMAT = Format("paceline.metrics")
 
@@ -49,21 +50,36 @@ class MetricsWriter:
         self._writer.sync()
 
 
+class MetricsReplay:
+    """Reads a run's history incrementally, and says where restarts have cut it back."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._reader = StreamReader(folder, _FORMAT)
+        self._streams: set[int] = set()
+
+    def read(self) -> Iterator[tuple[int, int | None, Iterator[Line]]]:
+        """Yield what is new since the last call, as (fit, keep, lines).
+
+        Unless `keep` is None, first drop that fit's reports whose index is `keep` or more.
+        """
+        for header, lines in self._reader.read():
+            is_restart = header["stream"] not in self._streams
+            self._streams.add(header["stream"])
+            yield header["fit"], header["keep"] if is_restart else None, lines
+
+
 def read_metrics(folder: Folder) -> list[Report]:
     fits: dict[int, list[tuple[int, Report]]] = {}
-    streams = set()
-    for header, lines in StreamReader(folder, _FORMAT).read():
-        history = fits.setdefault(header["fit"], [])
-        if header["stream"] not in streams:
-            streams.add(header["stream"])
-            while history and history[-1][0] >= header["keep"]:
-                history.pop()
+    for fit, keep, lines in MetricsReplay(folder).read():
+        history = fits.setdefault(fit, [])
+        while keep is not None and history and history[-1][0] >= keep:
+            history.pop()
         history.extend((line["index"], from_json(Report, line)) for line in lines)
     return [report for fit in sorted(fits) for _, report in fits[fit]]
 
 
 def describe(metrics: dict[str, Any]) -> str:
-    """For people: `loss 0.5312, accuracy 0.7604`."""
+    """Format metrics for people: `loss 0.5312, accuracy 0.7604`."""
     shown = {name: value for name, value in metrics.items() if name not in COUNTERS}
     return ", ".join(f"{name} {format_value(value)}" for name, value in shown.items())
 

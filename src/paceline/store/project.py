@@ -16,14 +16,14 @@ from pathspec import GitIgnoreSpec
 
 from paceline.common.console import tell
 from paceline.common.redaction import holds_a_credential
+from paceline.store.catalog import INCOMPLETE, RECEIPT
 from paceline.store.code_archive import is_code
-from paceline.store.used_data import INCOMPLETE, RECEIPT
 
 MAX_BYTES = 128 * 2**20
 MAX_FILES = 50_000
 LARGEST_FILE = 10 * 2**20
 MOST_DATA_FILES, MOST_DATA_BYTES = 1000, 32 * 2**20
-"""In a folder that has no Python in it."""
+"""The limits for a folder that has no Python in it."""
 _MOST_BULKY_FOLDERS = 10
 
 _ALWAYS_LEFT_OUT = GitIgnoreSpec.from_lines(
@@ -48,7 +48,7 @@ _Rules = list[tuple[Path, GitIgnoreSpec]]
 @dataclass
 class Selection:
     files: dict[Path, int] = field(default_factory=dict)
-    """With their sizes."""
+    """The size of each selected file."""
     bulk: list[Path] = field(default_factory=list)
     """Files and folders that are left out for their size."""
 
@@ -56,7 +56,7 @@ class Selection:
 def select_files(
     root: Path, leave_out: Collection[Path] = (), with_bulk: bool = False
 ) -> Selection:
-    """It looks at no more of a dataset than it takes to know it for one."""
+    """Select the project's code. A folder is read only until it proves to be a dataset."""
     walk = _Walk(root, leave_out, with_bulk)
     found = walk.select(root, _inherited_rules(root))
     size = sum(found.files.values())
@@ -69,7 +69,7 @@ def select_files(
 
 
 def is_left_out(root: Path, path: Path) -> bool:
-    """Whether an ignore file, or the list of files that hold credentials, names it."""
+    """Return True if an ignore file, or the list of files that hold credentials, names it."""
     gitignores, own = _inherited_rules(root), _own_rules(root)
     for folder, child in itertools.pairwise([*reversed(path.parents), path]):
         if folder.is_relative_to(root):
@@ -145,14 +145,14 @@ def _own_rules(root: Path) -> _Rules:
 
 
 def _is_or_copies(path: Path, other: Path) -> bool:
-    """As `job.yaml~`, `.job.yaml.swp` and `Copy of job.yaml` do, and `my_job.yaml` does not."""
+    """Match `job.yaml~`, `.job.yaml.swp` and `Copy of job.yaml`, but not `my_job.yaml`."""
     if not other.suffix or path.parent != other.parent:
         return path == other
     return bool(re.search(rf"(^[.#~_]*|\s){re.escape(other.name)}", path.name))
 
 
 def _holds_secret(path: Path, size: int) -> bool:
-    """Python files stay, since a job cannot do without them."""
+    """Look for a credential in the file. Python files are exempt, since a job needs them."""
     if path.suffix == ".py" or size > 2**20:
         return False
     if not re.search(r"\.(ya?ml|json)\b", path.name):  # no manifest, or an editor's copy of one
@@ -169,12 +169,12 @@ def _is_environment(folder: Path) -> bool:
 
 
 def _is_python(path: Path) -> bool:
-    """A dataset or a model may have been pulled into a package, such as `data` or `model`."""
+    """Recognise a module or a package. A dataset may have been pulled into one, such as `data`."""
     return path.suffix == ".py" or os.path.exists(path / "__init__.py")  # noqa: PTH110
 
 
 def _is_ignored(path: Path, rules: _Rules) -> bool:
-    """The last rule that speaks of the path decides."""
+    """Apply the ignore rules. The last one that matches the path decides."""
     suffix = "/" if path.is_dir() else ""
     for base, spec in reversed(rules):
         ignored = spec.check_file(path.relative_to(base).as_posix() + suffix).include
@@ -184,7 +184,7 @@ def _is_ignored(path: Path, rules: _Rules) -> bool:
 
 
 def _inherited_rules(root: Path) -> _Rules:
-    """The .gitignore files between the top of the repository and `root`."""
+    """Return the rules of the .gitignore files between the repository's top and `root`."""
     rules: _Rules = []
     for folder in (root, *root.parents):
         if folder != root:

@@ -1,27 +1,32 @@
-"""What stays behind in a store when a run's home is elsewhere."""
+"""The layout of a store and of each run's folder, and copying a run between stores."""
 
 import contextlib
 import dataclasses
 import os
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from paceline.common.records import from_json
-from paceline.errors import UsageError, did_you_mean
+from paceline.errors import DISK_ERRORS, FormatError, UsageError, did_you_mean, disk_trouble
 from paceline.job.plan import Plan
 from paceline.store.attempts import Attempts, PodReport, PodState, PodTrouble, Presences
-from paceline.store.catalog import Catalog
-from paceline.store.checkpoints import Checkpoints
+from paceline.store.catalog import Catalog, UsedDatasets
+from paceline.store.checkpoints import MANIFEST, Checkpoints
 from paceline.store.folder import Folder, Format, JsonFile
-from paceline.store.reserve import Reserve
 from paceline.store.searches import SearchFiles
 from paceline.store.trainings import Trainings
-from paceline.store.used_data import UsedDatasets
 
 HOME_VARIABLE = "PACELINE_HOME"
 JOB_FILE, _POINTER_FILE = "job.json", "pointer.json"
+_RESERVE_FILES = (".reserve-1", ".reserve-2")
+_RESERVE_BYTES = 32 * 2**10
+_PROBE_FILE = ".room"
+_PARALLEL_FILES = 4
+_IMMUTABLE = ("checkpoints/", "code/")
+_WRITTEN_LAST = (MANIFEST, JOB_FILE)
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class FormerHomes:
-    """Where on clusters a run has been, so that `rm` finds its copies. The latest is last."""
+    """The clusters' stores that have held a run, oldest first, so that `rm` finds its copies."""
 
     homes: list[Pointer] = field(default_factory=list)
 
@@ -96,7 +101,7 @@ class RunFolder:
         return self.folder.size(self.resumable.name) is not None
 
     def can_resume(self, plan: Plan, has_own_loop: bool = False) -> bool:
-        """Whether a restart goes on from a checkpoint, or does nothing twice that could harm."""
+        """Return True if a restart continues from a checkpoint, or repeats nothing harmful."""
         is_expected = plan.imports_trainer and not has_own_loop
         if is_expected or plan.search or plan.program.kind == "manifest":
             return True
@@ -107,20 +112,20 @@ class RunFolder:
         return trouble if trouble and trouble.launch == launch else None
 
     def trial(self, name: str) -> "RunFolder":
-        """A search is the store of its trials, so they move and go with it."""
+        """Return a trial's folder. It lies in the search's, so it is moved and removed with it."""
         return Store(self.folder).run(name)
 
     def trials(self) -> list["RunFolder"]:
-        """In the order of their places."""
+        """Return the search's trials, in the order of their numbers."""
         runs = Store(self.folder).runs()
         return sorted(runs, key=lambda run: [int(part) for part in run.name.split(".")[1:]])
 
     def search_run(self) -> "RunFolder":
-        """The search that this is a trial of, or else this run itself."""
+        """Return the search that this is a trial of, or else this run itself."""
         return RunFolder(Store.holding(self).folder) if "." in self.name else self
 
     def find_checkpoint(self, checkpoint_id: str) -> Folder | None:
-        """Among its own, its trials' and the one that it has started from."""
+        """Look among the run's own checkpoints, its trials', and the one it started from."""
         if "/" in checkpoint_id or checkpoint_id.startswith("."):
             return None
         homes = [
@@ -132,7 +137,7 @@ class RunFolder:
         )
 
     def speak_for_pod(self, launch: int, index: int, ending: str) -> None:
-        """Tell the others at once that a launcher has died. Or they would wait for its lease."""
+        """Record that a launcher has died, so that the others need not wait out its lease."""
         presence = self.presences.read(launch).get(index)
         if presence is None or presence.state is PodState.GONE:
             return
@@ -150,9 +155,9 @@ class Store:
             location if isinstance(location, Folder) else Folder.at(self.location(location))
         )
         self.loose_checkpoints = Checkpoints(self.folder / "checkpoints")
-        """Those of a `fit` outside any run: under plain python, torchrun or a notebook."""
+        """Checkpoints of a `fit` outside any run: under plain python, torchrun or a notebook."""
         self.claims = self.folder / "claims"
-        """The volumes of manifests that outlive their jobs, by namespace and name."""
+        """The emulated PVCs of manifests, by namespace and name."""
         self.datasets = Catalog(self.folder / "datasets", "dataset", "data")
         self.models = Catalog(self.folder / "models", "model", "models")
         self._runs = self.folder / "runs"
@@ -166,14 +171,14 @@ class Store:
         return cls(Folder(run.folder.fs, run.folder.path.rsplit("/", 2)[0]))
 
     def staged(self, digest: str) -> Folder:
-        """The copy of a dataset that local runs share."""
+        """Return the folder for the copy of a dataset that local runs share."""
         return self.folder / "staged" / digest[:16]
 
     def run(self, name: str) -> RunFolder:
         return RunFolder(self._runs / name)
 
     def make_folder_of(self, run: RunFolder) -> None:
-        """For its user alone, unless the store is a group's, as its setgid bit tells."""
+        """Make the run's folder. It is private, unless the store is a group's (setgid)."""
         (root := Path(self.folder.path)).mkdir(0o700, parents=True, exist_ok=True)
         mode = 0o777 if root.stat().st_mode & stat.S_ISGID else 0o700
         Path(run.folder.path).mkdir(mode, parents=True, exist_ok=True)
@@ -201,7 +206,7 @@ class Store:
         )
 
     def claim_run_number(self, plan: Plan) -> int:
-        """The numbers after a search's own are kept for its trials."""
+        """Take the next run number and, for a search, reserve the following ones for its trials."""
         numbers = self.folder / "numbers"
         number = numbers.claim_number()
         if plan.search:
@@ -218,3 +223,65 @@ class Store:
 
 def _default_home() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "paceline"
+
+
+class Reserve:
+    """Disk space that a local run sets aside, so that it can record its end on a full disk."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def fill(self) -> None:
+        for name in _RESERVE_FILES:
+            self._folder.write(
+                name, os.urandom(_RESERVE_BYTES), durable=False
+            )  # zeros may be compressed
+
+    def trouble(self) -> str | None:
+        """Return why the disk refuses writes just now, or None if it takes them."""
+        try:
+            if self._folder.is_local:
+                self._folder.write(_PROBE_FILE, bytes(_RESERVE_BYTES), durable=False)
+                self._folder.delete(_PROBE_FILE)
+        except OSError as error:
+            return disk_trouble(error, self._folder) if error.errno in DISK_ERRORS else None
+        return None
+
+    def spend_if_full(self, *, all_of_it: bool = False) -> None:
+        """Free the launchers' half on a full disk. The other half is for the run's last status."""
+        if self.trouble():
+            with contextlib.suppress(OSError):
+                for name in _RESERVE_FILES[: 1 + all_of_it]:
+                    self._folder.delete(name)
+
+
+def copy_folder(source: Folder, target: Folder, leave_alone: tuple[str, ...] = ()) -> None:
+    """Make `target` hold the files of `source`. Files that publish others are written last."""
+
+    def files_of(folder: Folder) -> dict[str, int]:
+        sizes = folder.tree()
+        return {name: size for name, size in sizes.items() if not name.startswith(leave_alone)}
+
+    def copy(name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):  # a live run prunes its files
+            source.copy_file(name, target)
+
+    wanted, present = files_of(source), files_of(target)
+    if stray := next((name for name in wanted if ".." in PurePosixPath(name).parts), None):
+        raise FormatError(f"{source} holds '{stray}', which would lie outside it. Remove that.")
+    for name in sorted(present.keys() - wanted.keys(), key=lambda n: not n.endswith(_WRITTEN_LAST)):
+        target.delete(name)
+    contents = [
+        name
+        for name, size in wanted.items()
+        if not name.endswith(_WRITTEN_LAST)
+        and not (name.startswith(_IMMUTABLE) and present.get(name) == size)
+    ]
+    pool = ThreadPoolExecutor(_PARALLEL_FILES)
+    try:
+        list(pool.map(copy, contents))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    for ending in _WRITTEN_LAST:
+        for name in (name for name in wanted if name.endswith(ending)):
+            copy(name)

@@ -44,7 +44,7 @@ class Credentials:
 
 
 def target_of(path: str, query: Mapping[str, str]) -> str:
-    """The request's target, in the one spelling that the signature covers."""
+    """Return the request's target, in the canonical spelling that the signature covers."""
     pairs = sorted((quote(key, safe=""), quote(value, safe="")) for key, value in query.items())
     return quote(path) + ("?" + "&".join(map("=".join, pairs)) if pairs else "")
 
@@ -100,7 +100,7 @@ def configured_region() -> str | None:
 
 
 def find_credentials() -> Credentials:
-    """From the usual variables or, where botocore is installed, from wherever it finds them."""
+    """Take credentials from the environment variables or else, if installed, from botocore."""
     key_id, secret, token = map(os.environ.get, KEY_VARIABLES)
     if key_id and secret:
         return Credentials(key_id, secret, token)
@@ -137,7 +137,7 @@ class S3Client:
         self._own = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without its connections, for a loader worker that is spawned."""
+        """Pickle without the connections, for a loader worker that is spawned."""
         return S3Client, (self.endpoint, self.region, self._credentials)
 
     def request(
@@ -193,7 +193,7 @@ class S3Client:
         )
 
     def _connection(self, scheme: str, host: str) -> http.client.HTTPConnection:
-        """One for each thread of each process, so that a fork never shares its parent's."""
+        """Return this thread's connection. A fork never shares its parent's."""
         connections = vars(self._own).setdefault("connections", {})
         if (key := (os.getpid(), host)) not in connections:
             connections[key] = _connect(scheme, host)
@@ -216,8 +216,8 @@ def _connect(scheme: str, host: str) -> http.client.HTTPConnection:
 def _refusal(reply: Reply, path: str) -> OSError:
     said = re.findall(r"<(?:Code|Message)>([^<]*)", reply.body.decode(errors="replace"))
     number = errno.EIO if "NoSuchBucket" in said else _ERRNOS.get(reply.status, errno.EIO)
-    words = ": ".join(said).rstrip(".") or f"status {reply.status}"
-    return OSError(number, f"S3 refused ({words})", f"s3://{path}")
+    reason = ": ".join(said).rstrip(".") or f"status {reply.status}"
+    return OSError(number, f"S3 refused ({reason})", f"s3://{path}")
 
 
 class S3FileSystem(AbstractFileSystem):  # type: ignore[misc]
@@ -242,7 +242,7 @@ class S3FileSystem(AbstractFileSystem):  # type: ignore[misc]
         return entries if detail else list(entries)
 
     def objects(self, path: str) -> Iterator[dict[str, Any]]:
-        """All below `path`, page by page."""
+        """Yield every object below `path`, page by page."""
         return self._list(path, {})
 
     def info(self, path: str, **_: Any) -> dict[str, Any]:

@@ -8,12 +8,14 @@ _FORMAT = Format("paceline.search")
 
 
 @dataclass(frozen=True)
-class Claim:
+class Assignment:
+    """The worker that has taken a trial."""
+
     lane: int
 
 
 @dataclass(frozen=True)
-class Entry:
+class RungScore:
     """A trial's result at a rung."""
 
     score: float | None
@@ -21,13 +23,15 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RungDecision:
+    """Whether a trial continues past a rung."""
+
     goes_on: bool
     step: int
 
 
 @dataclass(frozen=True)
-class Result:
+class TrialResult:
     """How the trial in one place has ended."""
 
     name: str
@@ -39,21 +43,23 @@ class SearchFiles:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
 
-    def claim(self, launch: int, place: int) -> JsonFile[Claim]:
-        return JsonFile(self._folder / f"claims/{launch}", f"{place}.json", _FORMAT, Claim)
+    def assignment(self, launch: int, place: int) -> JsonFile[Assignment]:
+        return JsonFile(self._folder / f"claims/{launch}", f"{place}.json", _FORMAT, Assignment)
 
-    def entry(self, bracket: int, rung: int, place: int) -> JsonFile[Entry]:
-        return JsonFile(self._rung(bracket, rung), f"{place}.json", _FORMAT, Entry)
+    def score(self, bracket: int, rung: int, place: int) -> JsonFile[RungScore]:
+        return JsonFile(self._rung(bracket, rung), f"{place}.json", _FORMAT, RungScore)
 
     def scores(self, bracket: int, rung: int) -> list[float | None]:
-        entries = (self.entry(bracket, rung, p).read() for p in _places(self._rung(bracket, rung)))
+        entries = (self.score(bracket, rung, p).read() for p in _places(self._rung(bracket, rung)))
         return [entry.score for entry in entries if entry]
 
-    def verdict(self, trial: str, rung: int) -> JsonFile[Verdict]:
-        return JsonFile(self._folder / "verdicts", f"{trial}.rung-{rung}.json", _FORMAT, Verdict)
+    def decision(self, trial: str, rung: int) -> JsonFile[RungDecision]:
+        return JsonFile(
+            self._folder / "verdicts", f"{trial}.rung-{rung}.json", _FORMAT, RungDecision
+        )
 
-    def result(self, place: int) -> JsonFile[Result]:
-        return JsonFile(self._folder / "results", f"{place}.json", _FORMAT, Result)
+    def result(self, place: int) -> JsonFile[TrialResult]:
+        return JsonFile(self._folder / "results", f"{place}.json", _FORMAT, TrialResult)
 
     def finished_places(self) -> list[int]:
         return _places(self._folder / "results")

@@ -58,7 +58,7 @@ class StreamWriter:
             self.send()
 
     def send(self, *, at_once: bool = False) -> None:
-        """What is waiting for an object store, if it is due."""
+        """Upload the open segment to an object store, if that is due."""
         if not self._is_sent and (at_once or time.monotonic() - self._sent_at >= self._delay):
             try:
                 self._folder.write(self._name, self._content)
@@ -93,7 +93,7 @@ class StreamReader:
         self._headers: dict[str, Line] = {}
 
     def read(self) -> Iterator[tuple[Line, Iterator[Line]]]:
-        """The header and the new lines of each segment that has grown, in name order."""
+        """Yield the header and the new lines of each segment that has grown, in name order."""
         news = {  # all of it first, so that a broken connection skips nothing
             name: self._folder.read(name, self._offsets.get(name, 0)) or b""
             for name, size in self._segments().items()
@@ -105,7 +105,7 @@ class StreamReader:
             if lines and name not in self._headers:
                 self._take_header(name, lines.pop(0))
             if name in self._headers:
-                yield self._headers[name], parse_lines(lines)
+                yield self._headers[name], _parse_lines(lines)
 
     def skip_to_last(self, count: int) -> None:
         """Leave at most `count` lines of each stream to be read, without reading the others."""
@@ -119,7 +119,7 @@ class StreamReader:
                 wanted[stream] = left - found
 
     def _last_lines(self, name: str, first: int, end: int, count: int) -> tuple[int, int]:
-        """Where the last `count` lines start, and how many there are. `first` is a line's end."""
+        """Return the offset and the number of the last `count` lines after the newline `first`."""
         found = -1
         while end > first:
             start = max(first, end - _BLOCK_BYTES)
@@ -152,7 +152,7 @@ def parse_header(format: Format, text: bytes, where: str) -> Line | None:
         return None
 
 
-def parse_lines(lines: list[bytes]) -> Iterator[Line]:
+def _parse_lines(lines: list[bytes]) -> Iterator[Line]:
     for text in lines:
         try:
             line = load_json(text)

@@ -16,7 +16,7 @@ _KEY = "__paceline_sharded__"
 
 
 def stand_in(key: str, tensor: torch.Tensor, dim: int | None) -> dict[str, Any]:
-    """`dim` is the one along which it is split, or None if every rank holds all."""
+    """Return a tensor's placeholder. It is split along `dim`, or replicated if that is None."""
     return {_KEY: key, "shape": tuple(tensor.shape), "dtype": tensor.dtype, "dim": dim}
 
 
@@ -25,10 +25,7 @@ def key_of(value: Any) -> str | None:
 
 
 def read_into(tensors: dict[str, Any], checkpoint: Folder) -> None:
-    """Each tensor gets the part that it stands for, however the writers had split it.
-
-    No other rank is involved.
-    """
+    """Fill each tensor with its part, however the writers split it. This is not a collective."""
     from torch.distributed.checkpoint.filesystem import FileSystemReader
     from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 
@@ -44,7 +41,7 @@ def read_whole(stand_in: dict[str, Any], checkpoint: Folder) -> torch.Tensor:
 
 
 class _Through:
-    """As much of torch's file system as its reader uses."""
+    """The part of torch's file system interface that its reader uses, over a `Folder`."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder

@@ -16,7 +16,7 @@ _FORMAT = Format("paceline.training")
 
 @dataclass(frozen=True)
 class Call:
-    """All but the script's name are digests, since arguments may hold secrets."""
+    """Identifies a call in a script. Fields but `script` are digests, as they may hold secrets."""
 
     script: str
     loops: str
@@ -32,12 +32,12 @@ class Training:
     call: Call
     launch: int
     attempt: int
-    """The last one that reached it."""
+    """The last attempt that reached the call."""
     is_finished: bool = False
 
 
 def continued_by(new: Training, known: Mapping[int, Training]) -> int | None:
-    """The number of the training that this call goes on with, if any. No I/O."""
+    """Return the number of the training that this call continues, if any. No I/O."""
     call = new.call
     free = {
         number: each
@@ -60,6 +60,7 @@ class Trainings:
         self._folder = folder
 
     def claim(self, new: Training) -> int:
+        """Return the number of the training that `new` continues, or else take a new number."""
         known = self._read()
         if (number := continued_by(new, known)) is not None:
             self._document(number).write(new)
@@ -82,7 +83,7 @@ class Trainings:
         return known
 
     def _create(self, number: int, new: Training) -> bool:
-        """A damaged record is taken over, so that its checkpoints are not lost with it."""
+        """Create the record, or replace a damaged one so that its checkpoints are not lost."""
         try:
             return self._document(number).read() is None and self._document(number).create(new)
         except DamagedFile:

@@ -11,7 +11,7 @@ from paceline.client import Run, get_run
 from paceline.client.views import checkpoints_json, ranks_json, run_json
 from paceline.job.status import RunStatus
 from paceline.store.curves import Curves, Span
-from paceline.store.log_tail import LogTail
+from paceline.store.logs import LogTail
 
 _KEPT = 64
 

@@ -148,7 +148,7 @@ def stored_status(run: RunFolder) -> RunStatus:
 def _with_data(submission: "Submission", store: Store) -> "Submission":
     if not submission.job.plan.data:
         return submission
-    from paceline.artifacts.pinning import pin_datasets
+    from paceline.artifacts.resolve import pin_datasets
     from paceline.backends.local.data_places import data_bindings
 
     submission = pin_datasets(submission, store)

@@ -26,9 +26,8 @@ from paceline.job.status import RunStatus, State, is_finished
 from paceline.kube.api import selector
 from paceline.kube.streams import run_in_pod
 from paceline.kubeflow import api_objects
-from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
-from paceline.store.runs import RunFolder
+from paceline.store.runs import RunFolder, copy_folder
 
 
 class ClusterBackend:

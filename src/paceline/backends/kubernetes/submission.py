@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Callable
 
-from paceline.artifacts.pinning import pin_datasets
+from paceline.artifacts.resolve import pin_datasets
 from paceline.backends import lock
 from paceline.backends.base import Backend
 from paceline.backends.kubernetes import jobs, pvc

@@ -21,7 +21,7 @@ _COPIES_VARIABLE = "PACELINE_LAUNCHED_CODE"
 
 
 def edited_files(run: RunFolder, plan: Plan, root: str | None, scratch: Path) -> dict[str, str]:
-    """By the real path of each, a copy of it as it was launched."""
+    """Extract the launched copy of each edited file, and return their paths by real path."""
     if root is None or (archive := code_archive(run.search_run().code)) is None:
         return {}
     with archive:
@@ -44,7 +44,7 @@ def _differs(path: Path, launched: bytes) -> bool:
 
 
 def _is_input(name: str, command: bytes, code: dict[str, bytes]) -> bool:
-    """A job may keep its progress in a YAML file, and must not be given an older one."""
+    """Return True if the job only reads the file. It may keep its progress in a YAML file."""
     base = os.fsencode(Path(name).name)
     if name.endswith(SHELL_SUFFIXES):
         return any(base in text for other, text in [("", command), *code.items()] if other != name)
@@ -52,7 +52,7 @@ def _is_input(name: str, command: bytes, code: dict[str, bytes]) -> bool:
 
 
 def use_copies(copies: dict[str, str], plan: Plan) -> None:
-    """To every Python that this process starts. No job writes the script that it is run by."""
+    """Make every Python that this process starts read the copies in place of the files."""
     argv = (plan.program.target, *plan.program.args)
     scripts = {os.path.realpath(Path(plan.workdir, w)) for w in argv if w.endswith(".py")}
     os.environ[_COPIES_VARIABLE] = json.dumps(

@@ -16,7 +16,7 @@ _COPIES: "dict[str, tuple[str, int]]" = json.loads(os.environ.get("PACELINE_LAUN
 
 
 def _copy_of(file: Any) -> "str | None":
-    """None for a file that has been written since this attempt began, as by the job itself."""
+    """Return the launched copy, unless the file was written since this attempt began."""
     path = os.path.realpath(file) if isinstance(file, (str, os.PathLike)) else ""
     copy, changed_at = _COPIES.get(path, (None, 0))
     if changed_at and not (Path(path).exists() and Path(path).stat().st_ctime_ns == changed_at):

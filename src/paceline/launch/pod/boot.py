@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def report_problem(problem: str) -> None:
-    """Through the pod's status, since the store may be out of reach."""
+    """Report through the pod's status, since the store may be out of reach."""
     print("paceline: " + problem, file=sys.stderr)
     with contextlib.suppress(OSError):
         Path("/dev/termination-log").write_text(problem, errors="replace")
@@ -35,7 +35,7 @@ def main() -> None:
     sys.path[0] = str(library)
     from paceline.launch.pod.supervisor import supervise
 
-    sys.exit(supervise(library))
+    sys.exit(supervise(library, report_problem))
 
 
 if __name__ == "__main__":

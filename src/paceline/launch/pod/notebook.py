@@ -23,7 +23,7 @@ def main() -> None:
         for each in (home, folder):
             each.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        boot.fail(f"{error.filename} cannot be made: {error.strerror}. Check the claim, and --user")
+        boot.fail(f"{error.filename} cannot be made: {error.strerror}. Check the PVC, and --user")
     os.umask(usual)
     os.chdir(folder)
     _set_environment(home, settings["profile"])
@@ -38,7 +38,7 @@ def main() -> None:
 
 
 def _set_environment(home: Path, profile: dict[str, Any]) -> None:
-    """With `paceline` as a command, and a profile that gives jobs the notebook's own image."""
+    """Provide the `paceline` command, and a profile that gives jobs the notebook's image."""
     work, packages = Path(WORK_FOLDER), home / ".local"
     for folder in (work / "bin", work / "config/paceline"):
         folder.mkdir(parents=True, exist_ok=True)
@@ -51,7 +51,7 @@ def _set_environment(home: Path, profile: dict[str, Any]) -> None:
         HOME=str(home),
         USER=os.environ.get("USER", "paceline"),
         XDG_CONFIG_HOME=str(work / "config"),
-        JUPYTER_RUNTIME_DIR=str(work / "jupyter"),  # it holds the token, which no claim should
+        JUPYTER_RUNTIME_DIR=str(work / "jupyter"),  # it holds the token, which no PVC should
         JUPYTER_PATH=str(packages / "share/jupyter"),
         PATH=os.pathsep.join([f"{work}/bin", path_with_this_python(os.environ), f"{packages}/bin"]),
         PYTHONPATH=python_path_with_alias({"PYTHONPATH": os.pathsep.join(paths)}),
@@ -61,7 +61,7 @@ def _set_environment(home: Path, profile: dict[str, Any]) -> None:
 
 
 def _is_missing(requirement: str) -> bool:
-    """Or older than its first bound."""
+    """Return True if the package is absent, or older than the requirement's lower bound."""
     parts = re.match(r"([-\w.]+)(?:[^;]*?>=\s*([0-9.]+))?", requirement)
     assert parts is not None
     if "python_version" in requirement and sys.version_info >= (3, 11):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from paceline.common.determined import path_with_this_python, python_path_with_alias
@@ -26,26 +26,24 @@ from paceline.job.plan import (
     CodeLayout,
     Plan,
 )
-from paceline.launch.pod import boot, packages
+from paceline.launch.pod import packages
 from paceline.store.attempts import PodTrouble
-from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
 from paceline.store.log_pump import LogPump
 from paceline.store.logs import LogWriter
-from paceline.store.runs import RunFolder
+from paceline.store.runs import RunFolder, copy_folder
 
 _TICK_SECONDS = 0.1
-
+_MIRROR_SECONDS = 5.0
 _WORK, _PAYLOAD = Path(names.WORK_FOLDER), Path(names.PAYLOAD_FOLDER)
 _PACKAGES = _WORK / "packages"
 
-_SEND_SECONDS = 5.0
 
-
-def supervise(library: Path) -> int:
-    """The pod's exit status."""
-    os.umask(0)  # the next launch, or the helper that reads the claim, may be another user
-    supervisor = Supervisor(RunFolder(Folder.at(os.environ[names.RUN_FOLDER_VARIABLE])))
+def supervise(library: Path, report_problem: Callable[[str], None]) -> int:
+    """Prepare the pod, run its launcher, and return the pod's exit status."""
+    os.umask(0)  # the next launch, or the helper that reads the PVC, may be another user
+    run = RunFolder(Folder.at(os.environ[names.RUN_FOLDER_VARIABLE]))
+    supervisor = Supervisor(run, report_problem)
     try:
         return supervisor.serve(library)
     except UsageError as error:
@@ -59,8 +57,9 @@ def supervise(library: Path) -> int:
 
 
 class Supervisor:
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, report_problem: Callable[[str], None]) -> None:
         self._run, self.pod = run, os.environ[names.POD_NAME_VARIABLE]
+        self._report_problem = report_problem
         self._output = os.dup(1)
         self._log = LogWriter(run.logs, self.pod, echo=self._output)
         self._child: int | None = None
@@ -93,7 +92,7 @@ class Supervisor:
             return self._run_launcher(plan)
 
     def record(self, problem: str) -> None:
-        boot.report_problem(mask(problem))
+        self._report_problem(mask(problem))
         with contextlib.suppress(OSError):
             self._run.trouble.write(PodTrouble(self._launch, mask(problem)))
 
@@ -116,7 +115,7 @@ class Supervisor:
         return any(each and each.is_final for each in (trouble, *(a.end for a in attempts)))
 
     def _call(self, command: list[str], folder: str) -> int:
-        """Its exit code, negative for a signal. Orphans are reaped meanwhile."""
+        """Run a command, reaping orphans meanwhile. Return its exit code, negative for a signal."""
         pump = LogPump()
         output = pump.open(self._log)
         child = subprocess.Popen(
@@ -143,7 +142,7 @@ class Supervisor:
 
 
 def _adopt_rendered_job(run: RunFolder) -> None:
-    """A job that was applied by hand brings its run's record along."""
+    """Create the run in the store, for a job that was rendered and applied by hand."""
     if (sent := _PAYLOAD / run.job.name).exists():
         run.folder.create(run.job.name, sent.read_bytes())
         own = run.job.format.parse(sent.read_bytes(), str(sent))
@@ -156,20 +155,21 @@ def _adopt_rendered_job(run: RunFolder) -> None:
 
 def _unpack_code(run: RunFolder, shipped: CodeLayout) -> None:
     """A small snapshot comes with the pod, and a large one from the store."""
-    snapshot, fetched = _PAYLOAD / "code.zip", _WORK / "code.zip"
-    if not snapshot.exists():
-        snapshot = fetched
-        run.code.fs.get_file(f"{run.code.path}/{run.code.names()[-1]}", str(fetched))
+    snapshot = _PAYLOAD / "code.zip"
+    if is_fetched := not snapshot.exists():
+        snapshot = _WORK / run.code.names()[-1]
+        run.code.copy_file(snapshot.name, Folder.at(_WORK))
     with zipfile.ZipFile(snapshot) as archive:
         for entry in archive.infolist():
             path = Path(archive.extract(entry, shipped.code))
             path.chmod(0o755 if entry.external_attr >> 16 & 0o100 else 0o644)
-    fetched.unlink(missing_ok=True)
+    if is_fetched:
+        snapshot.unlink()
     Path(shipped.workdir).mkdir(parents=True, exist_ok=True)
 
 
 def _set_environment(run: RunFolder, shipped: CodeLayout, library: Path) -> None:
-    """For the launcher, and in a script for `paceline shell`."""
+    """Set the launcher's environment variables, and write them out for `paceline shell`."""
     mirror = _WORK / "mirror"
     given = python_path(os.environ)
     paths = [str(library), *(str(Path(shipped.workdir, p)) for p in (*given, *shipped.python_path))]
@@ -208,6 +208,8 @@ def _check_packages() -> None:
 
 
 class Mirror:
+    """A local copy of the run's output, for a store that is not a file system."""
+
     def __init__(self, root: Path, run: RunFolder) -> None:
         self._root, self._home = root, run.folder
         copy_folder(run.output, Folder.at(root) / run.output.name)
@@ -218,7 +220,7 @@ class Mirror:
         for name, state in now.items():
             if self._sent.get(name) != state:
                 with contextlib.suppress(FileNotFoundError):
-                    self._home.fs.put_file(str(self._root / name), f"{self._home.path}/{name}")
+                    Folder.at(self._root).copy_file(name, self._home)
                 self._sent[name] = state
         for name in self._sent.keys() - now.keys():
             self._home.delete(name)
@@ -235,11 +237,11 @@ class Mirror:
 
 @contextlib.contextmanager
 def _mirrored(root: Path, run: RunFolder) -> Iterator[None]:
-    """The run's output is there inside the block, and whatever has changed is stored after it."""
+    """Download the run's output, and upload its changes during the block and after it."""
     mirror, done = Mirror(root, run), threading.Event()
 
     def keep_sending() -> None:
-        while not done.wait(_SEND_SECONDS):
+        while not done.wait(_MIRROR_SECONDS):
             with contextlib.suppress(OSError):  # the next round tries again
                 mirror.send_changes()
 

@@ -1,22 +1,89 @@
-"""Fetch files into a working folder, piece by piece, going on from what an earlier try left."""
+"""Transfer many files in parallel, with a progress line. A download resumes where it stopped."""
 
 import contextlib
 import json
 import os
+import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from paceline.artifacts.progress import Progress
-from paceline.artifacts.source import Entry, Source
-from paceline.artifacts.workers import for_each
+from paceline.artifacts.sources import Entry, FileSource
+from paceline.common.console import byte_size, tell
 from paceline.common.retry import delay_before_retry
 from paceline.errors import FormatError
 
+T = TypeVar("T")
+_THREADS = 8
+_SECONDS_ON_A_TERMINAL, _SECONDS_IN_A_LOG = 0.2, 10.0
 PIECE_BYTES = 8 * 2**20
-_FRUITLESS_TRIES = 4
+_TRIES_WITHOUT_PROGRESS = 4
+
+
+def for_each(items: Iterable[T], task: Callable[[T], None]) -> None:
+    """Run the task on a few threads. Unlike an executor, this holds no future for each item.
+
+    After the first failure it waits for the tasks under way and raises. Ctrl-C ends it at once.
+    """
+    pending, lock, failures = iter(items), threading.Lock(), list[BaseException]()
+
+    def work() -> None:
+        try:
+            while not failures:
+                with lock:
+                    taken = next(([item] for item in pending), None)
+                if taken is None:
+                    return
+                task(taken[0])
+        except BaseException as error:
+            failures.append(error)
+
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(_THREADS)]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    except BaseException as interruption:
+        failures.append(interruption)
+        raise
+    if failures:
+        raise failures[0]
+
+
+class TransferProgress:
+    """Shows how far a transfer has got: in place on a terminal, or by occasional log lines."""
+
+    def __init__(self, doing: str, total: int) -> None:
+        self._doing, self._total, self._done = doing, total, 0
+        self._is_terminal = sys.stderr.isatty()
+        self._shown_at, self._has_shown = time.monotonic(), False
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> "TransferProgress":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._is_terminal and self._has_shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        if kind is KeyboardInterrupt:
+            tell("stopped. The same command goes on from here.")
+
+    def add(self, count: int) -> None:
+        with self._lock:
+            self._done += count
+            pause = _SECONDS_ON_A_TERMINAL if self._is_terminal else _SECONDS_IN_A_LOG
+            if time.monotonic() - self._shown_at < pause:
+                return
+            self._shown_at, self._has_shown = time.monotonic(), True
+            text = f"paceline: {self._doing}: {byte_size(self._done)}"
+            if self._total:
+                text += f" of {byte_size(self._total)} ({min(self._done / self._total, 1):.0%})"
+            line = f"\r{text}\x1b[K" if self._is_terminal else f"{text}\n"
+            print(line, end="", file=sys.stderr, flush=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,15 +94,17 @@ class _Piece:
 
 
 class Fetch:
-    def __init__(self, source: Source, folder: Path) -> None:
-        """Nothing but this very version of the source may ever have been fetched into `folder`."""
+    """Downloads files piece by piece, with a journal from which a later try resumes."""
+
+    def __init__(self, source: FileSource, folder: Path) -> None:
+        """`folder` must never have been used for another source, or another version of it."""
         self._source, self.files, self._journal = source, folder / "files", folder / "journal"
         self._left: dict[str, int] = {}
         self._wrong: list[Entry] = []
         self._lock = threading.Lock()
 
     def run(self, entries: Sequence[Entry]) -> None:
-        """When it returns, each file is whole and has passed its check."""
+        """Download the files, and verify the size and checksum of each."""
         for folder in {(self.files / entry.path).parent for entry in entries}:
             folder.mkdir(parents=True, exist_ok=True)
         self._round(entries, self._read_journal())
@@ -51,7 +120,7 @@ class Fetch:
     def _round(self, entries: Sequence[Entry], done: set[tuple[str, int]]) -> None:
         total = sum(entry.size or 0 for entry in entries)
         with (
-            Progress(f"fetching {self._source.label}", total) as progress,
+            TransferProgress(f"fetching {self._source.label}", total) as progress,
             self._journal.open("ab", buffering=0) as journal,
         ):
 
@@ -74,9 +143,9 @@ class Fetch:
             for start in starts:
                 yield _Piece(entry, start, entry.size and min(start + step, size))
 
-    def _fetch(self, piece: _Piece, progress: Progress) -> None:
+    def _fetch(self, piece: _Piece, progress: TransferProgress) -> None:
         file = os.open(self.files / piece.entry.path, os.O_WRONLY | os.O_CREAT, 0o666)
-        at, furthest, fruitless = piece.start, piece.start, 0
+        at, furthest, stalled = piece.start, piece.start, 0
         try:
             while at != piece.end:
                 try:
@@ -85,10 +154,10 @@ class Fetch:
                         progress.add(len(block))
                     break
                 except ConnectionError:
-                    fruitless, furthest = 0 if at > furthest else fruitless + 1, max(at, furthest)
-                    if fruitless == _FRUITLESS_TRIES:
+                    stalled, furthest = 0 if at > furthest else stalled + 1, max(at, furthest)
+                    if stalled == _TRIES_WITHOUT_PROGRESS:
                         raise
-                    time.sleep(delay_before_retry(fruitless))
+                    time.sleep(delay_before_retry(stalled))
                     at = at if self._source.has_ranges else 0
             if piece.end == piece.entry.size:
                 os.ftruncate(file, at)
@@ -101,7 +170,7 @@ class Fetch:
             if self._left[entry.path]:
                 return
             del self._left[entry.path]
-        if not is_right_copy(self._source, entry, self.files / entry.path):
+        if not is_valid_copy(self._source, entry, self.files / entry.path):
             self._wrong.append(entry)
 
     def _read_journal(self) -> set[tuple[str, int]]:
@@ -113,12 +182,12 @@ class Fetch:
         return done
 
 
-def is_right_copy(source: Source, entry: Entry, copy: Path) -> bool:
+def is_valid_copy(source: FileSource, entry: Entry, copy: Path) -> bool:
     try:
         size = copy.stat().st_size
     except (FileNotFoundError, NotADirectoryError):
         return False
-    return entry.size in (None, size) and source.is_right(entry, copy)
+    return entry.size in (None, size) and source.matches_checksum(entry, copy)
 
 
 def _write_at(file: int, block: bytes, offset: int) -> int:
