@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,12 +8,27 @@ from support.runs import outcome, trainee
 
 
 @pytest.fixture(scope="session")
-def undisturbed(tmp_path_factory):
-    """The outcome of the trainee on three ranks."""
+def undisturbed_store(tmp_path_factory):
+    """A store with the run `t`: the trainee on three ranks."""
+    store = tmp_path_factory.mktemp("undisturbed")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PACELINE_HOME", str(tmp_path_factory.mktemp("undisturbed")))
+        patch.setenv("PACELINE_HOME", str(store))
         Cli()(*trainee("--nproc 3"))
+    return store
+
+
+@pytest.fixture(scope="session")
+def undisturbed(undisturbed_store):
+    """The outcome of that run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PACELINE_HOME", str(undisturbed_store))
         return outcome()
+
+
+@pytest.fixture
+def finished_run(undisturbed_store, own_folders):
+    """A copy of that run in the test's own store."""
+    shutil.copytree(undisturbed_store, os.environ["PACELINE_HOME"])
 
 
 @pytest.fixture

@@ -83,7 +83,11 @@ EDITS = """
 """
 
 
-@pytest.mark.parametrize("words", [["t.py"], ["t.py", "--spawn"], ["job.sh"]], ids=" ".join)
+@pytest.mark.parametrize(
+    "words",
+    [["t.py"], pytest.param(["t.py", "--spawn"], marks=pytest.mark.thorough), ["job.sh"]],
+    ids=" ".join,
+)
 def test_a_restart_runs_the_launched_code_and_resume_takes_the_edits(words, cli):
     write("t.py", EDITS), write("helper.py", "VALUE = 1"), write("settings.yaml", "1")
     write("job.sh", "echo shell 1\npython t.py")
@@ -176,7 +180,7 @@ WAITS = """
 
 
 def test_on_a_full_disk_a_run_can_be_stopped_and_removed(small_disk, cli):
-    command = cli.start("run", write("t.py", WAITS))
+    command = cli.start("run", "--name", "t", "--", "python", write("t.py", WAITS))
     wait_for(Path("ready").exists)
     fill(small_disk)
     assert "t is Suspended" in cli("stop", "t")
@@ -187,7 +191,8 @@ def test_on_a_full_disk_a_run_can_be_stopped_and_removed(small_disk, cli):
 
 
 def test_a_disk_that_fills_up_or_is_read_only_is_named(small_disk, cli):
-    command = cli.start("run", write("t.py", WAITS + "    raise SystemExit(1)"))
+    script = write("t.py", WAITS + "    raise SystemExit(1)")
+    command = cli.start("run", "--name", "t", "--", "python", script)
     wait_for(Path("ready").exists)
     fill(small_disk)
     Path("go").touch()

@@ -114,7 +114,7 @@ def test_a_process_that_left_its_session_does_not_outlive_the_run(cli):
 def test_a_job_succeeds_only_if_every_rank_does(cli):
     script = """
         import os, pathlib, sys, time, psutil
-        if os.environ["RANK"] == "0":
+        if os.environ["NODE_RANK"] == "0":
             pathlib.Path("pid.part").write_text(str(os.getpid()))
             os.rename("pid.part", "pid")
         else:
@@ -123,7 +123,8 @@ def test_a_job_succeeds_only_if_every_rank_does(cli):
             print("still writing")
             sys.exit(1)
     """
-    output = cli("run", write("late.py", script), "--nodes", 2, "--max-restarts", 0, status=1)
+    flags = ("--name", "late", "--nodes", 2, "--max-restarts", 0)
+    output = cli("run", *flags, "--", "python", write("late.py", script), status=1)
     assert "[rank 1] still writing" in output
     assert "cause: rank 1 (pod late-worker-1) exited with status 1" in output
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 from support.cli import write
-from support.runs import trainee
 
 import paceline
 
@@ -68,13 +67,13 @@ def test_two_runs_that_start_together_share_no_port_or_folder(cli):
 
 
 @pytest.mark.thorough
-def test_mended_code_resumes_with_a_notice(cli):
+def test_fixed_code_resumes_with_a_notice(cli):
     write("job.py", "import missing_module")
     assert "No module named 'missing_module'" in cli("run", "job.py", status=1)
-    write("job.py", "print('mended')")
+    write("job.py", "print('fixed')")
     output = cli("resume", "job")
     assert "the code has changed since the last launch: job.py" in output
-    assert "mended" in output
+    assert "fixed" in output
     assert "missing_module" not in output
 
 
@@ -93,9 +92,9 @@ def test_secrets_stay_out_of_the_run_folder(cli, monkeypatch):
     assert "export HF_TOKEN" in cli("resume", "leaky", status=2)
 
 
+@pytest.mark.usefixtures("finished_run")
 def test_the_reading_commands(cli):
-    cli(*trainee("--nproc 2"))
-    assert cli("ls").split()[8:15] == ["t", "1", "Succeeded", "30/30", "2", "ranks", "0"]
+    assert cli("ls").split()[8:15] == ["t", "1", "Succeeded", "30/30", "3", "ranks", "0"]
     assert "[rank 0] step 4/30: loss" in cli("logs", "t", "-f")
     assert cli("logs", "t", "--rank", 1) == ""
     assert cli("logs", "t", "--tail", 1).startswith("[rank 0] checkpoint of step 30")
@@ -115,6 +114,21 @@ def test_the_reading_commands(cli):
     assert cli.json("ls") == []
 
 
+def test_a_model_is_never_the_last_to_hold_its_process_group(cli):
+    """Freeing the group with the model can deadlock, as the next test shows by a race."""
+    program = """
+        import gc, weakref, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        group = weakref.ref(dist.group.WORLD)
+        torch.optim.SGD([torch.ones(1)]).step()
+        dist.destroy_process_group()
+        gc.collect()
+        print("is held:", group() is not None)
+    """
+    assert "is held: True" in cli("run", write("t.py", program))
+
+
+@pytest.mark.thorough
 def test_a_model_that_outlives_its_process_group_is_freed_without_a_deadlock(cli):
     program = """
         import os, torch, torch.distributed as dist
@@ -140,7 +154,7 @@ def test_a_paused_run_is_no_failure(cli):
 
 
 def test_a_paused_run_is_at_rest_when_submit_returns():
-    run = paceline.submit(write("t.py", ""), paused=True)
+    run = paceline.submit(["true"], paused=True)
     assert run.status().state == "Suspended"
     run.resume()
     assert run.wait().state == "Succeeded"
@@ -188,9 +202,9 @@ def test_bad_input_gets_one_message_and_leaves_nothing(words, message, cli):
 
 
 def test_a_name_in_use_is_refused_and_that_run_is_untouched(cli):
-    run = paceline.submit(write("train.py", "print('hello')"), name="My Run")
+    run = paceline.submit(["echo", "hello"], name="My Run")
     assert run.wait().state == "Succeeded"
-    assert "a run named my-run exists" in cli("run", "train.py", "--name", "my-run", status=2)
+    assert "a run named my-run exists" in cli("run", "--name", "my-run", "--", "true", status=2)
     assert [line.text for line in paceline.get_run("My Run").logs()] == ["hello"]
 
 

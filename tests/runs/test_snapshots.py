@@ -1,19 +1,37 @@
 """A restart goes on from memory, and from the store where memory cannot be trusted."""
 
+import runpy
 import sys
 
 import pytest
-from support.runs import bits_and_history, resumes, snapshot_trainee, train_with_snapshots
+from support.runs import TRAINEE, resumes, snapshot_trainee, train_with_snapshots
+
+from paceline.common.seeds import seed_all
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="snapshots need memfd")
 
 
-def test_a_killed_loop_loses_no_step_and_has_the_bits_of_plain_pytorch(cli):
-    _, (plain, _) = train_with_snapshots(cli, "plain", api="plain")
+@pytest.fixture
+def plain_bits(tmp_path):
+    """Train in this process, with plain PyTorch, and return the bits."""
+
+    def train(**options):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in {"PACELINE_OUTPUT": tmp_path, "RANK": 0, "WORLD_SIZE": 1}.items():
+                patch.setenv(name, str(value))
+            script = runpy.run_path(str(TRAINEE.with_name("snapshot_trainee.py")))
+            seed_all(1)
+            script["plainly"](script["Options"](**options)).write_bits()
+        return [(tmp_path / "bits-0").read_text()]
+
+    return train
+
+
+def test_a_killed_loop_loses_no_step_and_has_the_bits_of_plain_pytorch(cli, plain_bits):
     mishaps = [("kill", 0, 9), ("kill", 0, 24)]  # inside an epoch, and between two
     output, (bits, history) = train_with_snapshots(cli, "t", api="loop", mishaps=mishaps)
     assert resumes(output) == [(9, "snapshot"), (24, "snapshot")]
-    assert bits == plain
+    assert bits == plain_bits()
     assert sum(len(per_step["loss"]) for *_, per_step in history) == 30
 
 
@@ -37,13 +55,12 @@ def test_shards_come_back_from_memory_on_every_node_and_from_the_store_once_one_
     assert outcome == expected
 
 
-def test_a_failure_that_comes_back_after_a_snapshot_is_tried_from_the_checkpoint(cli):
+def test_a_failure_that_comes_back_after_a_snapshot_is_tried_from_the_checkpoint(cli, plain_bits):
     mishaps = [("poison", 0, 15)]
     output, outcome = train_with_snapshots(cli, "t", api="loop", save_every=11, mishaps=mishaps)
     assert resumes(output) == [(20, "snapshot"), (11, "checkpoint")]
     assert "without the snapshot that led to the same failure" in output
-    train_with_snapshots(cli, "plain", api="plain")
-    assert outcome[0] == bits_and_history("plain")[0]
+    assert outcome[0] == plain_bits()
 
 
 def in_cgroup(group, cli, **options):
@@ -66,11 +83,12 @@ def test_once_memory_has_run_out_snapshots_give_theirs_up(small_cgroup, cli):
     assert "takes no more snapshots" in output
 
 
-@pytest.mark.parametrize("binarizes", [False, True])
-def test_a_copy_beside_the_next_step_is_whole_or_dropped(cli, binarizes):
+@pytest.mark.parametrize(("binarizes", "flags"), [(False, ""), (True, "--spawn")])
+def test_a_copy_beside_the_next_step_is_whole_or_dropped(cli, plain_bits, binarizes, flags):
     options = {"width": 256, "binarizes": binarizes}
-    _, (plain, _) = train_with_snapshots(cli, "plain", api="plain", **options)
+    plain = plain_bits(**options)
     options |= {"api": "loop", "fakes_cuda": True, "mishaps": [("kill", 0, 20)]}
-    output, (bits, _) = train_with_snapshots(cli, "t", **options)
+    output, (bits, _) = train_with_snapshots(cli, "t", flags, **options)
     assert resumes(output) == [(20, "snapshot")]
+    assert f"forked {not flags}" in output
     assert bits == plain

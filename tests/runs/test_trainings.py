@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import torch
 from support.cli import write
 
 TOOLS = """
@@ -35,22 +36,36 @@ def results(output):
     return re.findall(r"result (\S+)", output)
 
 
+def plain_result(fold, lr):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr)
+    for x in torch.linspace(0, fold, 6).view(6, 1, 1):
+        optimizer.zero_grad()
+        model(x).square().sum().backward()
+        optimizer.step()
+    return model.bias.item()
+
+
 def test_two_stages_of_one_script_and_folds_that_are_skipped_keep_their_own_checkpoints(cli):
     write("tools.py", TOOLS)
     folds = """
-        from tools import *
+        import os, pathlib, sys
 
         for fold in range(3):
-            if not (done := OUTPUT / f"{sys.argv[1]}-{fold}").exists():
+            done = pathlib.Path(os.environ["PACELINE_OUTPUT"], f"{sys.argv[1]}-{fold}")
+            if not done.exists():
+                from tools import torch, train
                 dies = (fold, sys.argv[1:]) == (1, ["0.01", "dies"])
                 done.write_text(str(train(torch.linspace(0, fold, 6), float(sys.argv[1]), dies)))
             print("result", done.read_text())
     """
     write("folds.py", folds)
     Path(write("go.sh", "#!/bin/sh\npython folds.py 0.1 && python folds.py 0.01 $1")).chmod(0o755)
-    calm, killed = cli("run", "./go.sh"), cli("run", "./go.sh", "--", "dies")
-    assert len(set(results(calm))) == 6 and "resuming" not in calm
-    assert results(killed)[-6:] == results(calm) and killed.count("resuming") == 1
+    output = cli("run", "./go.sh", "--", "dies")
+    expected = [str(plain_result(fold, lr)) for lr in (0.1, 0.01) for fold in range(3)]
+    assert len(set(expected)) == 6
+    assert results(output)[-6:] == expected and output.count("resuming") == 1
 
 
 def test_a_restart_that_finds_other_data_suspends_the_run_and_resume_takes_it(cli):
