@@ -231,9 +231,9 @@ def expendable(
     checkpoints: Sequence[CheckpointManifest], keep_latest: int, keep_best: int
 ) -> list[CheckpointManifest]:
     """Return those of `checkpoints` (oldest first) that are neither latest nor best in a `fit`."""
-    kept: set[str] = set()
+    to_keep: set[str] = set()
     for fit in {checkpoint.fit for checkpoint in checkpoints}:
         own = [checkpoint for checkpoint in checkpoints if checkpoint.fit == fit]
         latest = own[-max(keep_latest, _FEWEST_LATEST) :]
-        kept.update(checkpoint.id for checkpoint in (*latest, *best_first(own)[:keep_best]))
-    return [checkpoint for checkpoint in checkpoints if checkpoint.id not in kept]
+        to_keep.update(checkpoint.id for checkpoint in (*latest, *best_first(own)[:keep_best]))
+    return [checkpoint for checkpoint in checkpoints if checkpoint.id not in to_keep]

@@ -12,6 +12,7 @@ class Assignment:
     """The worker that has taken a trial."""
 
     lane: int
+    """The worker's number."""
 
 
 @dataclass(frozen=True)
