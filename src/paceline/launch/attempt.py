@@ -102,13 +102,13 @@ class PodAttempt:
         pause = (_TICK_SECONDS if has_news else _QUIET_CHECK_SECONDS) * self._run.folder.poll_factor
         if now - self._checked_at >= pause:
             self._checked_at = now
-            vitals = watchdog.measure()
+            activity = watchdog.measure()
             pids = {str(rank.number): rank.process.pid for rank in ranks.all if rank.is_running}
-            self._membership.publish(PodState.RUNNING, self.start.number, vitals, pids)
+            self._membership.publish(PodState.RUNNING, self.start.number, activity, pids)
             if self._killing_since is None:
                 with contextlib.suppress(OSError):  # training may outlast an outage, or a full disk
                     self._save_if_needed(ranks, must_leave, now)
-                    self._kill_if_needed(ranks, vitals, now)
+                    self._kill_if_needed(ranks, activity, now)
         if self._killing_since is not None:
             for rank in ranks.all:
                 if now - self._killing_since >= _grace_seconds(rank):
@@ -136,9 +136,9 @@ class PodAttempt:
             return Outcome.STOPPED
         return Outcome.RESIZED if self._me.index >= plan.nodes else Outcome.PREEMPTED
 
-    def _kill_if_needed(self, ranks: Ranks, vitals: Vitals, now: float) -> None:
+    def _kill_if_needed(self, ranks: Ranks, activity: Vitals, now: float) -> None:
         request = self._files.kill_request.read()
-        if request is None and (request := self._own_kill_request(ranks, vitals, now)):
+        if request is None and (request := self._own_kill_request(ranks, activity, now)):
             with contextlib.suppress(OSError):
                 self._files.kill_request.create(request)
                 request = self._files.kill_request.read()  # another pod may have been first
@@ -147,9 +147,9 @@ class PodAttempt:
                 ranks.dump_stacks()
             self._killing_since = now
 
-    def _own_kill_request(self, ranks: Ranks, vitals: Vitals, now: float) -> KillRequest | None:
+    def _own_kill_request(self, ranks: Ranks, activity: Vitals, now: float) -> KillRequest | None:
         """Return a request if a pod is lost, the job hangs, a save is overdue or a rank failed."""
-        alive, pods = self._membership.alive(), [vitals]
+        alive, pods = self._membership.alive(), [activity]
         for member in self.start.members:
             if presence := alive.get(member):
                 if member != self._me:
@@ -166,13 +166,13 @@ class PodAttempt:
         if seconds := max(rank.output.waited_seconds for rank in ranks.all):
             return KillRequest(seconds)  # NCCL has timed out, and the stacks may show on whom
         if self._saving_since is not None:  # a rank may well exit while another is still saving
-            is_over = self._is_save_overdue(ranks, vitals, now - self._saving_since)
+            is_over = self._is_save_overdue(ranks, activity, now - self._saving_since)
         else:
             is_over = self._has_failed(ranks, now)
         return KillRequest() if is_over else None
 
-    def _is_save_overdue(self, ranks: Ranks, vitals: Vitals, seconds: float) -> bool:
-        idle = min((rank.idle_for for rank in vitals.ranks), default=0.0)
+    def _is_save_overdue(self, ranks: Ranks, activity: Vitals, seconds: float) -> bool:
+        idle = min((rank.idle_for for rank in activity.ranks), default=0.0)
         is_in_fit = any(Phase(rank.heartbeat.phase).in_fit for rank in ranks.all)
         # Ranks that a script has started may leave at different steps, and wait for ever.
         if not self.plan.rank_variables and not is_in_fit and min(idle, seconds) > CLEAN_UP_SECONDS:

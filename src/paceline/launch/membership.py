@@ -34,14 +34,14 @@ class Membership:
         self,
         state: PodState,
         attempt: int = 0,
-        vitals: Vitals | None = None,
+        activity: Vitals | None = None,
         rank_pids: dict[str, int] | None = None,
     ) -> None:
         """Renew this pod's lease. A new state is written at once, and the same one when due."""
         now = self.clock.monotonic()
         if self._published != (state, attempt) or now - self._published_at > self._publish_seconds:
             self._published, self._published_at = (state, attempt), now
-            details = (state, attempt, vitals, os.getpid(), rank_pids)
+            details = (state, attempt, activity, os.getpid(), rank_pids)
             with contextlib.suppress(OSError):  # a full disk must not take the launcher down
                 self._presences.publish(Presence(self.me, self.launch, self.clock.time(), *details))
 

@@ -90,8 +90,8 @@ class TrialWorker:
             if any(a.end and not _has_unused_values(a.end) for a in first.attempts.history()):
                 return
             pods = first.presences.read(self._plan.launch).values()
-            vitals = (pod.vitals for pod in pods if pod.vitals and pod.vitals.step)
-            if any(each.has_read_hparams or not is_in_doubt for each in vitals):
+            activity = (pod.vitals for pod in pods if pod.vitals and pod.vitals.step)
+            if any(each.has_read_hparams or not is_in_doubt for each in activity):
                 return
             time.sleep(_POLL_SECONDS)
 
