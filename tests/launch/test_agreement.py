@@ -111,7 +111,7 @@ def test_a_replacement_shows_at_once_that_the_pod_of_its_name_is_lost(job):
 
 def test_a_death_that_a_supervisor_reports_needs_no_lease_and_keeps_its_reason(job):
     job.pods[1].cut_power()
-    job.run.speak_for_pod(1, 1, "pod pod-1 was killed by SIGKILL")
+    job.run.report_dead_pod(1, 1, "pod pod-1 was killed by SIGKILL")
     job.run_for(5)
     cause = job.attempts[0].end.cause
     assert cause.message.startswith("pod pod-1 was killed by SIGKILL")

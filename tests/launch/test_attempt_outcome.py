@@ -9,13 +9,13 @@ from paceline.store.attempts import (
     End,
     KillRequest,
     Outcome,
+    PodActivity,
     PodReport,
     RankActivity,
     RankError,
     RankReport,
     SaveRequest,
     TimeoutKind,
-    Vitals,
 )
 
 
@@ -96,7 +96,7 @@ def test_of_two_hung_ranks_the_one_outside_a_collective_is_named():
 
 def still(seconds, pace=TimeoutKind.STEP, step_seconds=0, rank=0, **more):
     own = RankActivity(rank, **{"quiet_for": seconds, "idle_for": seconds, **more})
-    return Vitals(pace, [own], step_seconds)
+    return PodActivity(pace, [own], step_seconds)
 
 
 SPINS = {"idle_for": 0, "blocked_for": 101}
@@ -118,7 +118,7 @@ SPINS = {"idle_for": 0, "blocked_for": 101}
         ([still(101, **SPINS), still(101, rank=1, idle_for=0)], None),
         ([still(101, **SPINS), still(101, rank=1)], "waits for 1"),
         ([still(101, collectives=4), still(101, rank=1, idle_for=0, collectives=5)], "waits for 0"),
-        ([still(101), Vitals()], None),
+        ([still(101), PodActivity()], None),
     ],
 )
 def test_what_counts_as_a_hang(pods, expected):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from paceline import core, pytorch
-from paceline.common.heartbeat import own_pulse
+from paceline.common.heartbeat import own_heartbeat
 from support.cli import wait_for
 from support.toy import Points, Toy, train
 
@@ -202,7 +202,7 @@ class FillsTheDisk(Toy):
 
     def loss(self, batch):
         if self.context.current_train_batch() == 7 and self.context.distributed.rank == 0:
-            wait_for(lambda: not own_pulse().writing)  # the save of step 4
+            wait_for(lambda: not own_heartbeat().writing)  # the save of step 4
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (2000, resource.RLIM_INFINITY))
         return super().loss(batch)

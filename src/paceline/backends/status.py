@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from paceline.job.plan import Plan
 from paceline.job.status import Cause, Condition, PodStatus, RunStatus, State, holds
-from paceline.store.attempts import Attempt, End, Outcome, Presence, Vitals
+from paceline.store.attempts import Attempt, End, Outcome, PodActivity, Presence
 from paceline.store.runs import RunFolder
 
 
@@ -148,7 +148,7 @@ def _state(seen: Observation, current: Attempt | None) -> State:
 def _progress(
     before: RunStatus, seen: Observation, current: Attempt | None
 ) -> tuple[int | None, int | None, float]:
-    reached: Vitals | End | None = current.end if current else None
+    reached: PodActivity | End | None = current.end if current else None
     if current and reached is None:
         first = current.start.members[0]
         of_first = (
@@ -158,7 +158,9 @@ def _progress(
     if reached is None or reached.step is None:
         return before.step, before.total_steps, seen.saved_train_seconds
     is_kept = (
-        seen.has_live_pods if isinstance(reached, Vitals) else reached.outcome is Outcome.SUCCEEDED
+        seen.has_live_pods
+        if isinstance(reached, PodActivity)
+        else reached.outcome is Outcome.SUCCEEDED
     )
     seconds = reached.train_seconds if is_kept else 0.0
     return (

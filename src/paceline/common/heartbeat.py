@@ -10,7 +10,7 @@ import mmap
 import os
 from pathlib import Path
 
-PULSE_VARIABLE = "PACELINE_PULSE"
+HEARTBEAT_VARIABLE = "PACELINE_HEARTBEAT"
 PEER_HAS_GONE = "another rank has closed its pipe"
 """Marks an error that only follows from another rank's. It is a message and not a class, since
 torch rebuilds an exception that passes through a gradient hook as a plain RuntimeError.
@@ -67,7 +67,7 @@ class Heartbeat(ctypes.Structure):
 
 
 @functools.cache
-def own_pulse() -> Heartbeat:
+def own_heartbeat() -> Heartbeat:
     """Return this rank's heartbeat. Without a launcher, nobody reads it."""
-    path = os.environ.get(PULSE_VARIABLE)
+    path = os.environ.get(HEARTBEAT_VARIABLE)
     return Heartbeat.at(Path(path)) if path and Path(path).exists() else Heartbeat()

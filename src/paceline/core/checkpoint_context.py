@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.common.records import dump_json, jsonable, load_json
 from paceline.core.train_context import TrainContext
 from paceline.errors import CheckpointError, CheckpointNotFound, InvalidCall, InvalidValue
@@ -107,7 +107,7 @@ class CheckpointContext:
                     said = self._checkpoints.set_aside(stored, f"of step {manifest.step}", damage)
                     raise CheckpointError(f"{said}. A restart takes the one before it.")
                 if self._run and stored.path.startswith(self._checkpoints.folder.path):
-                    pulse = own_pulse()
+                    pulse = own_heartbeat()
                     pulse.step, pulse.train_seconds = manifest.step, manifest.train_seconds
                     self._train._step = manifest.step
             yield Path(folder.path)
@@ -134,7 +134,7 @@ class CheckpointContext:
         self._checkpoints.remove(storage_id)
 
     def _manifest(self, metadata: dict[str, Any]) -> CheckpointManifest:
-        step = metadata.get("steps_completed", own_pulse().step)
+        step = metadata.get("steps_completed", own_heartbeat().step)
         if not isinstance(step, int):
             raise InvalidValue(f"metadata['steps_completed'] is {step!r}. Give a whole number.")
         at, validation, score = self._train._validation or (None, None, None)
@@ -145,7 +145,7 @@ class CheckpointContext:
             reason=SCRIPT,
             validation=validation if at == step else None,
             score=score if at == step else None,
-            train_seconds=own_pulse().train_seconds,
+            train_seconds=own_heartbeat().train_seconds,
             state={"metadata": metadata},
         )
 
@@ -174,7 +174,7 @@ class CheckpointContext:
 
 @contextlib.contextmanager
 def _saving() -> Iterator[None]:
-    pulse = own_pulse()
+    pulse = own_heartbeat()
     before = Phase(pulse.phase)
     pulse.beat(Phase.SAVING)
     try:

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.common.heartbeat import own_pulse
+from paceline.common.heartbeat import own_heartbeat
 from paceline.common.redaction import with_data_secrets
 from paceline.job.plan import Plan
 from paceline.training.current_run import current_run
@@ -26,7 +26,7 @@ class TrialInfo:
 
     @property
     def hparams(self) -> dict[str, Any]:
-        self._hparams_were_read = own_pulse().has_read_hparams = True
+        self._hparams_were_read = own_heartbeat().has_read_hparams = True
         return self._hparams
 
 

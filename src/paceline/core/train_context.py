@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from paceline.common.heartbeat import own_pulse
+from paceline.common.heartbeat import own_heartbeat
 from paceline.common.records import jsonable
 from paceline.errors import InvalidType, InvalidValue
 from paceline.search.halving import Rungs
@@ -68,7 +68,7 @@ class TrainContext:
         if not 0 <= progress <= 1:
             raise InvalidValue(f"report_progress got {progress}. Give a share from 0 to 1.")
         if progress:
-            own_pulse().total_steps = round(own_pulse().step / progress)
+            own_heartbeat().total_steps = round(own_heartbeat().step / progress)
 
     def set_status(self, status: str) -> None:
         if self._rank == 0:
@@ -112,7 +112,7 @@ class TrainContext:
             raise InvalidType(
                 "a report takes steps_completed, a whole number, and a dict of metrics."
             )
-        self._step = own_pulse().step = int(step)
+        self._step = own_heartbeat().step = int(step)
         report = Report(group, self._step, jsonable(metrics), per_step, self._fit)
         if self._rank == 0:
             numbers = {k: v for k, v in report.metrics.items() if _number(v) is not None}

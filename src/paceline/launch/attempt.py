@@ -26,11 +26,11 @@ from paceline.search.space import unused_values
 from paceline.store.attempts import (
     KillRequest,
     Outcome,
+    PodActivity,
     PodReport,
     PodState,
     SaveRequest,
     Start,
-    Vitals,
 )
 from paceline.store.runs import RunFolder
 
@@ -136,7 +136,7 @@ class PodAttempt:
             return Outcome.STOPPED
         return Outcome.RESIZED if self._me.index >= plan.nodes else Outcome.PREEMPTED
 
-    def _kill_if_needed(self, ranks: Ranks, activity: Vitals, now: float) -> None:
+    def _kill_if_needed(self, ranks: Ranks, activity: PodActivity, now: float) -> None:
         request = self._files.kill_request.read()
         if request is None and (request := self._own_kill_request(ranks, activity, now)):
             with contextlib.suppress(OSError):
@@ -147,14 +147,16 @@ class PodAttempt:
                 ranks.dump_stacks()
             self._killing_since = now
 
-    def _own_kill_request(self, ranks: Ranks, activity: Vitals, now: float) -> KillRequest | None:
+    def _own_kill_request(
+        self, ranks: Ranks, activity: PodActivity, now: float
+    ) -> KillRequest | None:
         """Return a request if a pod is lost, the job hangs, a save is overdue or a rank failed."""
         alive, pods = self._membership.alive(), [activity]
         for member in self.start.members:
             if presence := alive.get(member):
                 if member != self._me:
                     is_current = presence.attempt == self.start.number
-                    pods.append((is_current and presence.vitals) or Vitals())
+                    pods.append((is_current and presence.vitals) or PodActivity())
             elif not (report := self._files.report(member).read()) or not report.ranks:
                 return KillRequest()
         stall = find_stall(pods, self.plan.hang_timeout)
@@ -171,7 +173,7 @@ class PodAttempt:
             is_over = self._has_failed(ranks, now)
         return KillRequest() if is_over else None
 
-    def _is_save_overdue(self, ranks: Ranks, activity: Vitals, seconds: float) -> bool:
+    def _is_save_overdue(self, ranks: Ranks, activity: PodActivity, seconds: float) -> bool:
         idle = min((rank.idle_for for rank in activity.ranks), default=0.0)
         is_in_fit = any(Phase(rank.heartbeat.phase).in_fit for rank in ranks.all)
         # Ranks that a script has started may leave at different steps, and wait for ever.

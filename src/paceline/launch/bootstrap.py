@@ -25,7 +25,7 @@ from typing import NoReturn
 from paceline.common import hardware
 from paceline.common.console import listed
 from paceline.common.determined import reject
-from paceline.common.heartbeat import PULSE_VARIABLE, own_pulse
+from paceline.common.heartbeat import HEARTBEAT_VARIABLE, own_heartbeat
 from paceline.common.process import as_status
 from paceline.common.records import dump_json
 from paceline.common.redaction import with_secrets
@@ -96,7 +96,7 @@ def set_rank_environment(
     for name, value in _job_variables(run_name, plan, start, rank).items():
         if name not in set_by_user:
             os.environ[name] = str(value)
-    os.environ[PULSE_VARIABLE] = str(files.heartbeat)
+    os.environ[HEARTBEAT_VARIABLE] = str(files.heartbeat)
     os.environ[SNAPSHOTS_VARIABLE] = snapshot_memory
     os.environ["TORCHELASTIC_ERROR_FILE"] = str(files.folder / "error.json")
     os.environ.setdefault("PYTHONBREAKPOINT", "paceline.launch.debugger.set_trace")
@@ -228,7 +228,7 @@ def _run(plan: Plan, rank: int, files: RankFiles) -> int:
     except BaseException as error:
         if os.getpid() != own_pid:  # the script forked
             raise
-        if isinstance(error, KeyboardInterrupt) and own_pulse().was_asked_to_stop:
+        if isinstance(error, KeyboardInterrupt) and own_heartbeat().was_asked_to_stop:
             return as_status(-signal.SIGINT)
         report_exception(error, files)
         return 1

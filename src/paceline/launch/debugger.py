@@ -7,7 +7,7 @@ import sys
 import time
 from typing import Any, TextIO
 
-from paceline.common.heartbeat import own_pulse
+from paceline.common.heartbeat import own_heartbeat
 from paceline.job.plan import TERMINAL_VARIABLE
 
 _SECONDS_FOR_OUTPUT_TO_ARRIVE = 0.4  # it goes through the store, and would land on the prompt
@@ -35,14 +35,14 @@ class _Debugger(pdb.Pdb):
 
     def interaction(self, *args: Any, **kwargs: Any) -> None:
         """Lock the terminal, to keep other ranks and the command's progress bar off it."""
-        own_pulse().is_in_debugger = True
+        own_heartbeat().is_in_debugger = True
         fcntl.flock(self._keyboard, fcntl.LOCK_EX)
         try:
             time.sleep(_SECONDS_FOR_OUTPUT_TO_ARRIVE)
             super().interaction(*args, **kwargs)
         finally:
             fcntl.flock(self._keyboard, fcntl.LOCK_UN)
-            own_pulse().is_in_debugger = False
+            own_heartbeat().is_in_debugger = False
 
     def _cmdloop(self) -> None:
         self.cmdloop()  # pdb would swallow the KeyboardInterrupt that stops the run

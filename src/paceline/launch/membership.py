@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from paceline.common.retry import Clock
-from paceline.store.attempts import PodId, PodState, Presence, Vitals
+from paceline.store.attempts import PodActivity, PodId, PodState, Presence
 from paceline.store.runs import RunFolder
 
 _PUBLISH_SECONDS = 0.25
@@ -34,7 +34,7 @@ class Membership:
         self,
         state: PodState,
         attempt: int = 0,
-        activity: Vitals | None = None,
+        activity: PodActivity | None = None,
         rank_pids: dict[str, int] | None = None,
     ) -> None:
         """Renew this pod's lease. A new state is written at once, and the same one when due."""

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from paceline.common.heartbeat import Heartbeat, Phase, own_pulse
+from paceline.common.heartbeat import Heartbeat, Phase, own_heartbeat
 from paceline.job.plan import Plan
 from paceline.launch import debugger
 from paceline.launch.rank_files import DUMP_SIGNAL, RankFiles
@@ -30,7 +30,7 @@ _held_group: list[object] = []
 
 def instrument(plan: Plan, files: RankFiles) -> None:
     """Let the launcher see this rank's stacks, steps and waits."""
-    heartbeat = own_pulse()
+    heartbeat = own_heartbeat()
     vars(pdb)["set_trace"] = debugger.set_trace  # pdb's own would find no keyboard
     faulthandler.enable()
     stack = os.open(files.stack, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paceline.common.hardware import oom_kills
-from paceline.common.heartbeat import PULSE_VARIABLE, Heartbeat, Phase
+from paceline.common.heartbeat import HEARTBEAT_VARIABLE, Heartbeat, Phase
 from paceline.common.process import describe_exit
 from paceline.common.records import Json
 from paceline.common.redaction import mask
@@ -229,7 +229,7 @@ class Ranks:
     def kill(self) -> None:
         for process in self._processes:
             process.kill()
-        kill_all_with(PULSE_VARIABLE, f"{self._scratch}/")
+        kill_all_with(HEARTBEAT_VARIABLE, f"{self._scratch}/")
 
     def wait(self) -> None:
         for process in self._processes:

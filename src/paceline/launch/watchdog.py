@@ -8,7 +8,7 @@ from paceline.common.retry import Clock
 from paceline.job.plan import patience_for
 from paceline.launch.processes import process_usage
 from paceline.launch.ranks import Rank
-from paceline.store.attempts import RankActivity, TimeoutKind, Vitals
+from paceline.store.attempts import PodActivity, RankActivity, TimeoutKind
 
 _SLOW_STEP_FACTOR = 3
 _SCAN_SECONDS = 0.5
@@ -25,7 +25,7 @@ class Stall:
     """The ranks that have not come to a collective in which others wait."""
 
 
-def find_stall(pods: Sequence[Vitals], timeout: float) -> Stall | None:
+def find_stall(pods: Sequence[PodActivity], timeout: float) -> Stall | None:
     """Return a stall if no rank of the job has made progress for too long."""
     pods = [pod for pod in pods if pod.pace is not TimeoutKind.NONE]
     if not timeout or not pods or not all(pod.ranks for pod in pods):
@@ -61,7 +61,7 @@ class Watchdog:
         self._clock, self._scanned_at = clock, clock.monotonic()
         self._activity = {rank: _LastSeen(self._scanned_at) for rank in ranks}
 
-    def measure(self) -> Vitals:
+    def measure(self) -> PodActivity:
         now, ranks = self._clock.monotonic(), list(self._activity)
         for rank, activity in self._activity.items():
             counts = (rank.heartbeat.beats, rank.heartbeat.collectives, rank.output.written_at)
@@ -77,7 +77,7 @@ class Watchdog:
             self._scan(now)
         running = {rank: activity for rank, activity in self._activity.items() if rank.is_running}
         first = ranks[0].heartbeat
-        return Vitals(
+        return PodActivity(
             pace=max(
                 map(_timeout_kind, running), key=_SHORTEST_FIRST.index, default=TimeoutKind.NONE
             ),

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.common.python_code import is_overridden
 from paceline.errors import InvalidType
 from paceline.training.hooks import Hooks
@@ -104,17 +104,17 @@ class Callbacks(Hooks):
 
     def call(self, hook: str, *args: Any, **kwargs: Any) -> None:
         for method in self._methods(hook):
-            own_pulse().beat(Phase.CALLBACKS)
+            own_heartbeat().beat(Phase.CALLBACKS)
             method(*args, **kwargs)
 
     def start_epoch(self, epoch: int) -> None:
         for method in self._methods("on_training_epoch_start"):
-            own_pulse().beat(Phase.CALLBACKS)
+            own_heartbeat().beat(Phase.CALLBACKS)
             method(*([epoch] if inspect.signature(method).parameters else []))
 
     def shut_down(self) -> None:
         for method in reversed(self._methods("on_trial_shutdown")):
-            own_pulse().beat(Phase.CALLBACKS)
+            own_heartbeat().beat(Phase.CALLBACKS)
             method()
 
     def use_any(self, *hooks: str) -> bool:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.errors import InvalidCall, InvalidHP
 from paceline.pytorch.callback import Callbacks
 from paceline.pytorch.context import PyTorchTrialContext
@@ -35,7 +35,7 @@ class Fit:
 
     def run(self) -> None:
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(own_pulse().beat, Phase.AFTER_FIT)
+            cleanup.callback(own_heartbeat().beat, Phase.AFTER_FIT)
             cleanup.callback(self._replica.gradients.release)
             cleanup.callback(self._callbacks.shut_down)
             self._prepare(cleanup)
@@ -66,7 +66,7 @@ class Fit:
         self._replica.reducers.shared = [trial, context, *context.models, *context.optimizers]
         self._callbacks.call("on_trial_startup", progress.step, session.start.checkpoint_id)
 
-        own_pulse().beat(Phase.PREPARING)
+        own_heartbeat().beat(Phase.PREPARING)
         training, validation = map(self._loader, ("training", "validation"))
         count_rows = trial.get_batch_length if defines(trial, "get_batch_length") else None
         feeds = Feeds(
@@ -109,7 +109,7 @@ class Fit:
 
         steps = self._feed.steps(progress.position, self._feed_states)
         with contextlib.closing(steps):
-            own_pulse().beat(Phase.PREPARING)
+            own_heartbeat().beat(Phase.PREPARING)
             while not session.is_over and not session.must_leave:
                 began = time.monotonic()
                 self._take(next(steps), began)
@@ -119,7 +119,7 @@ class Fit:
             self._validate()
 
     def _take(self, step: Step, began: float) -> None:
-        progress, pulse = self._progress, own_pulse()
+        progress, pulse = self._progress, own_heartbeat()
         patient = pulse.phase == Phase.PREPARING
         announce(self._context, step, progress.step)
         if step.opens_epoch:
@@ -147,7 +147,7 @@ class Fit:
         if progress.step % self._replica.aggregation_frequency == 0:
             session.save_on_timer()
         # Opening an epoch starts loader workers and may draw a long order.
-        own_pulse().beat(Phase.TRAINING if progress.position.steps else Phase.PREPARING)
+        own_heartbeat().beat(Phase.TRAINING if progress.position.steps else Phase.PREPARING)
 
     def _finish_boundary(self) -> None:
         progress, session = self._progress, self._session

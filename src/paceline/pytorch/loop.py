@@ -15,7 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.core.cluster_info import get_cluster_info
 from paceline.errors import InvalidCall, InvalidValue, UnusedValues, did_you_mean
 from paceline.pytorch import leaving
@@ -112,7 +112,7 @@ class Loop:
         if count is not None and steps is not None:
             raise InvalidValue("epochs takes a count or steps=, not both.")
         unused = (run := current_run()) and run.plan.trial and unused_values(run.plan)
-        if unused and not any(self.distributed.allgather(own_pulse().has_read_hparams)):
+        if unused and not any(self.distributed.allgather(own_heartbeat().has_read_hparams)):
             raise UnusedValues(unused)
         length = Epoch(count) if count is not None else None if steps is None else Batch(steps)
         schedule = make_schedule(
@@ -192,7 +192,7 @@ class Loop:
         feeds, recipe = self._feeds(loader)
         models = [*replica.models, *(self._kept.modules if self._session else ())]
         modes = {each: each.training for model in models for each in model.modules()}
-        phase = Phase(own_pulse().phase)
+        phase = Phase(own_heartbeat().phase)
 
         def on_batch(batch: Any, _: int) -> Metrics:
             return as_metrics(evaluate(to_device(batch, self.device)), "validate's function")
@@ -215,7 +215,7 @@ class Loop:
         finally:
             for module, was_training in modes.items():
                 module.training = was_training
-            own_pulse().beat(phase)
+            own_heartbeat().beat(phase)
         return {
             name: getattr(value, "item", lambda v=value: v)() for name, value in metrics.items()
         }
@@ -223,7 +223,7 @@ class Loop:
     def _epochs(self, session: Session) -> Generator[int, None, None]:
         progress, state = session.progress, session.state
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(own_pulse().beat, Phase.AFTER_FIT)
+            cleanup.callback(own_heartbeat().beat, Phase.AFTER_FIT)
             cleanup.callback(self._replica.gradients.release)
             cleanup.enter_context(state.spent.watching())
             self._draws_alike = self._ranks_draw_alike()
@@ -235,7 +235,7 @@ class Loop:
             while not (session.is_over or session.must_leave or session.was_stopped):
                 self._epoch = self._kept.epoch = progress.position.epoch
                 self._prepare_top_of_epoch(session)
-                own_pulse().beat(Phase.CALLBACKS)
+                own_heartbeat().beat(Phase.CALLBACKS)
                 try:
                     yield self._epoch
                 except GeneratorExit:
@@ -278,7 +278,7 @@ class Loop:
             self._is_closing = True
             batches.close()  # the script has left it, and still holds it
         self._is_closing = self._has_failed = False
-        own_pulse().step = session.progress.step
+        own_heartbeat().step = session.progress.step
         if session.window:
             session.report()
 
@@ -296,7 +296,7 @@ class Loop:
     def _batches(self, session: Session) -> Generator[Any, None, None]:
         progress, states, self._feed_states = session.progress, self._feed_states, []
         assert session.state.feed is not None
-        own_pulse().beat(Phase.PREPARING)
+        own_heartbeat().beat(Phase.PREPARING)
         with contextlib.closing(session.state.feed.steps(progress.position, states)) as steps:
             began = time.monotonic()
             while (step := next(steps)).before.epoch == self._epoch:
@@ -307,9 +307,9 @@ class Loop:
                 if is_last:  # no save before the rest of the epoch's code has run
                     break
                 self._between_steps(session, ends_epoch=False)
-                own_pulse().beat(Phase.TRAINING)
+                own_heartbeat().beat(Phase.TRAINING)
                 began = time.monotonic()
-        own_pulse().beat(Phase.CALLBACKS)
+        own_heartbeat().beat(Phase.CALLBACKS)
 
     def _take(self, session: Session, step: Step, began: float) -> Iterator[Any]:
         replica, progress = self._replica, session.progress

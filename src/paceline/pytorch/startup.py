@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from paceline.common.determined import reject
-from paceline.common.heartbeat import PULSE_VARIABLE, own_pulse
+from paceline.common.heartbeat import HEARTBEAT_VARIABLE, own_heartbeat
 from paceline.common.seeds import rank_seed, reseed_untouched, seed_all, use_deterministic_kernels
 from paceline.core.cluster_info import TrialInfo, get_cluster_info
 from paceline.errors import InvalidCall, InvalidHP, InvalidType, InvalidValue
@@ -46,7 +46,7 @@ def init(
     replica = join_ranks(distributed)
     if info := get_cluster_info():
         exp_conf, hparams = info.trial._config, _trial_hparams(hparams, info.trial)
-        own_pulse().has_read_hparams = True
+        own_heartbeat().has_read_hparams = True
         if aggregation_frequency == 1:
             aggregation_frequency = exp_conf["optimizations"]["aggregation_frequency"]
     replica.aggregation_frequency = aggregation_frequency
@@ -120,7 +120,7 @@ def draw_alike() -> None:
 
     Other scripts keep the launcher's seed for each rank, since they may sample rows by it.
     """
-    if PULSE_VARIABLE not in os.environ:  # no rank: a launcher, or no run at all
+    if HEARTBEAT_VARIABLE not in os.environ:  # no rank: a launcher, or no run at all
         return
     run, rank = current_run(), int(os.environ.get("RANK") or 0)
     if run and run.plan.program.kind == "command" and torch.initial_seed() >= _SMALLEST_DRAWN_SEED:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.pytorch.callback import Callbacks
 from paceline.pytorch.context import PyTorchTrialContext
 from paceline.pytorch.trial import PyTorchTrial, defines
@@ -68,7 +68,7 @@ class Validation:
         return as_metrics(self._trial.evaluate_batch(batch=moved, **named), "evaluate_batch")
 
     def _at_once(self) -> Metrics:
-        own_pulse().beat(Phase.VALIDATING)
+        own_heartbeat().beat(Phase.VALIDATING)
         replica = self._replica
         metrics: Metrics = {}
         if replica.distributed.rank == 0:

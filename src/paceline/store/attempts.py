@@ -239,7 +239,7 @@ class RankActivity:
 
 
 @dataclass(frozen=True)
-class Vitals:
+class PodActivity:
     """What a pod's watchdog has measured."""
 
     pace: TimeoutKind = TimeoutKind.LONG
@@ -262,7 +262,7 @@ class Presence:
     state: PodState
     attempt: int = 0
     """The attempt that the pod runs, or is ready for."""
-    vitals: Vitals | None = None
+    vitals: PodActivity | None = None
     pid: int = 0
     rank_pids: dict[str, int] | None = None
 

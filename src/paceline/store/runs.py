@@ -136,7 +136,7 @@ class RunFolder:
             (home / checkpoint_id for home in homes if (home / checkpoint_id).names()), None
         )
 
-    def speak_for_pod(self, launch: int, index: int, ending: str) -> None:
+    def report_dead_pod(self, launch: int, index: int, ending: str) -> None:
         """Record that a launcher has died, so that the others need not wait out its lease."""
         presence = self.presences.read(launch).get(index)
         if presence is None or presence.state is PodState.GONE:

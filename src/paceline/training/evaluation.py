@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.errors import InvalidCall
 from paceline.training import random_state
 from paceline.training.data.lockstep import in_lockstep
@@ -36,7 +36,7 @@ def evaluate_batches(
 ) -> list[Weighted] | None:
     """This rank's results. None if `must_leave`, which every rank asks after each batch."""
     own: list[Weighted] = []
-    own_pulse().beat(Phase.VALIDATING)
+    own_heartbeat().beat(Phase.VALIDATING)
     is_sharded = bool(replica.gradients.sharded)
     data = in_lockstep(data, replica.distributed) if is_sharded else data
     for batch, rows in itertools.islice(data, 1 if only_one else None):
@@ -46,7 +46,7 @@ def evaluate_batches(
         elif is_sharded:
             with replica.reducers.blind():
                 evaluate(batch, len(own))
-        own_pulse().beat(Phase.VALIDATING)
+        own_heartbeat().beat(Phase.VALIDATING)
         if must_leave():
             return None
     return own
@@ -56,7 +56,7 @@ def reduce_over_ranks(
     replica: Replica, own: list[Weighted], reducer: Reducer | dict[str, Reducer] = Reducer.AVG
 ) -> Metrics:
     """A collective."""
-    own_pulse().beat(Phase.VALIDATING)
+    own_heartbeat().beat(Phase.VALIDATING)
     batches = list(itertools.chain.from_iterable(replica.distributed.allgather(own)))
     if not batches:
         raise InvalidCall("the validation loader gave no batch. Check that it has rows.")

@@ -5,7 +5,7 @@ import threading
 from types import FrameType
 from typing import Any, NoReturn
 
-from paceline.common.heartbeat import own_pulse
+from paceline.common.heartbeat import own_heartbeat
 from paceline.job.plan import EXIT_REPLACE_ME
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -36,7 +36,7 @@ class Preemption:
         if agreed_signal == signal.SIGINT:
             self.signal = 0
             raise KeyboardInterrupt
-        self._is_leaving = own_pulse().preempted = True
+        self._is_leaving = own_heartbeat().preempted = True
         raise SystemExit(EXIT_REPLACE_ME)
 
     def _note(self, number: int, _: FrameType | None) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch.nn.parameter import is_lazy
 
-from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.errors import InvalidCall
 from paceline.training import allocator
 from paceline.training.checkpoint.resume import by_chief, find_start
@@ -40,7 +40,7 @@ class Session:
         told_checkpoint: str | None,
         build_hooks: Callable[[], Hooks],
     ) -> None:
-        own_pulse().beat(Phase.PREPARING)
+        own_heartbeat().beat(Phase.PREPARING)
         self.replica, self.schedule = replica, schedule
         shapes = [
             [list(p.shape) for p in model.parameters() if not is_lazy(p)]
@@ -75,7 +75,7 @@ class Session:
 
     def open(self, cleanup: contextlib.ExitStack, description: dict[str, bytes]) -> None:
         """Once the state is loaded. From here on, a signal is acted on at an agreed step."""
-        own_pulse().step = self.progress.step
+        own_heartbeat().step = self.progress.step
         # A model is sharded because memory is short.
         if self.replica.device.type == "cpu" and not self.replica.gradients.sharded:
             allocator.keep_freed_memory()
@@ -118,12 +118,12 @@ class Session:
         if not isinstance(length, Batch):
             left = feed.steps_until(progress.position, length.value)
             total = None if left is None else progress.step + left
-        own_pulse().total_steps = total or 0
+        own_heartbeat().total_steps = total or 0
         if self.reporter:
             self.reporter.display.total = total
 
     def count_step(self, began: float) -> None:
-        pulse, seconds = own_pulse(), time.monotonic() - began
+        pulse, seconds = own_heartbeat(), time.monotonic() - began
         pulse.step, pulse.step_seconds = self.progress.step, seconds
         pulse.train_seconds += seconds
         self._snapshots.note_step()

@@ -31,7 +31,7 @@ class LauncherKeeper:
                 self._pod_trouble = recorded.message
             self._pod_trouble = self._run.reserve.trouble() or self._pod_trouble
         with contextlib.suppress(OSError):
-            self._run.speak_for_pod(self._launch, pod.pod.index, ending)
+            self._run.report_dead_pod(self._launch, pod.pod.index, ending)
 
     def status(
         self, before: RunStatus, job: Job, job_status: JobStatus, pods: Sequence[LocalPod]

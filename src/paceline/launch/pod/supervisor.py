@@ -103,7 +103,7 @@ class Supervisor:
         if code in (EXIT_DONE, EXIT_REPLACE_ME) or (code == EXIT_FAILED and self._has_final_end()):
             return code
         ending = f"pod {self.pod} {describe_exit(code, oom_kills() > kills)}"
-        self._run.speak_for_pod(plan.launch, int(os.environ[names.POD_INDEX_VARIABLE]), ending)
+        self._run.report_dead_pod(plan.launch, int(os.environ[names.POD_INDEX_VARIABLE]), ending)
         if as_status(code) == EXIT_REPLACE_ME:
             return EXIT_REPLACE_ME
         self.record(f"{ending}. `paceline logs {self._run.name}` has its output")

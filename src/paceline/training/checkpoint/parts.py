@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paceline.common.heartbeat import own_pulse
+from paceline.common.heartbeat import own_heartbeat
 from paceline.store.checkpoints import Checkpoints, FileDigest
 
 
@@ -63,9 +63,9 @@ class PartWriter:
             except RuntimeError:  # a rank has gone, as the loop is about to learn
                 pass
             finally:
-                own_pulse().writing = False
+                own_heartbeat().writing = False
 
-        own_pulse().writing = True
+        own_heartbeat().writing = True
         self._thread = threading.Thread(target=write, name="checkpoint-writer")
         self._thread.start()
 

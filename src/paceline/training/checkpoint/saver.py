@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.common.records import jsonable, to_json
 from paceline.errors import CheckpointError, Diverged
 from paceline.store.checkpoints import CheckpointManifest, new_checkpoint_id
@@ -77,7 +77,7 @@ class Saver:
     @property
     def is_snapshot_due(self) -> bool:
         """Not while a checkpoint is written, since that reads one of the two slots."""
-        return not own_pulse().writing and self._snapshots.is_due
+        return not own_heartbeat().writing and self._snapshots.is_due
 
     def raise_failure(self) -> NoReturn:
         """A collective."""
@@ -103,7 +103,7 @@ class Saver:
             self._writer.add_validation(self._saved_id, jsonable(metrics), score)
 
     def take_snapshot(self) -> None:
-        own_pulse().beat(Phase.SAVING)
+        own_heartbeat().beat(Phase.SAVING)
         manifest = self._manifest("", "snapshot")
         label = Label(manifest, self._newest_id, self.is_up_to_date, self.seconds_since_save)
         self._snapshots.take(self._state.take, label, may_overlap=self._is_mid_epoch)
@@ -114,7 +114,7 @@ class Saver:
         if self.is_up_to_date:
             return
         self.wait()  # since it still reads its slot
-        own_pulse().beat(Phase.SAVING)
+        own_heartbeat().beat(Phase.SAVING)
         if state.window:
             state.window.settle()
         replicas.notice_drift(state.replica)
@@ -134,14 +134,14 @@ class Saver:
 
     def wait(self) -> None:
         if self._part_writer:
-            own_pulse().beat(Phase.SAVING)
+            own_heartbeat().beat(Phase.SAVING)
             self._part_writer.wait()
         if self._writer:
-            own_pulse().beat(Phase.SAVING)
+            own_heartbeat().beat(Phase.SAVING)
             self._writer.wait()
 
     def finish(self) -> None:
-        own_pulse().beat(Phase.SAVING)
+        own_heartbeat().beat(Phase.SAVING)
         self.wait()
         if self._writer and self._reporter and self._saved_id and not self.has_failed:
             folder = self._writer.checkpoints.folder / self._saved_id
@@ -165,7 +165,7 @@ class Saver:
             validation=validation if step == progress.step else None,
             score=score if step == progress.step else None,
             origin=self._origin,
-            train_seconds=own_pulse().train_seconds,
+            train_seconds=own_heartbeat().train_seconds,
             machine=self._machine,
             state=to_json(progress),
         )

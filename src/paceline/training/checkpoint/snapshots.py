@@ -23,7 +23,7 @@ import torch
 
 from paceline.common.console import byte_size, tell
 from paceline.common.hardware import available_bytes
-from paceline.common.heartbeat import own_pulse
+from paceline.common.heartbeat import own_heartbeat
 from paceline.common.shared_files import borrow_snapshot_memory, open_address
 from paceline.common.tensor_files import local_part
 from paceline.errors import InvalidType
@@ -151,7 +151,7 @@ class Snapshots:
         for key, is_chosen in zip(common, chosen, strict=True):
             number, snapshot = own[key]
             if is_chosen and (found := self._open(number, snapshot)):
-                own_pulse().from_snapshot = True
+                own_heartbeat().from_snapshot = True
                 self._turn, self._being_tried = 1 - number, self._slots[number]
                 return found
         return None

@@ -9,7 +9,7 @@ from zipfile import is_zipfile
 
 import torch
 
-from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.common.seeds import derive, reseed_untouched, seed_all
 from paceline.common.tensor_files import is_sharded, local_part
 from paceline.errors import Changed
@@ -152,7 +152,7 @@ class TrainingState:
         if replica.distributed.rank:
             return {}, parts
         self.hooks.before_save(state)
-        own_pulse().beat(Phase.SAVING)
+        own_heartbeat().beat(Phase.SAVING)
         return state, parts
 
     def begin(self, start: StartingPoint, *, in_train_mode: bool) -> list[Any]:
@@ -183,9 +183,9 @@ class TrainingState:
                 self.progress.position = self.feed.position_after(self.progress.step)
             del shared
         if start.train_seconds is not None:
-            own_pulse().train_seconds = start.train_seconds
+            own_heartbeat().train_seconds = start.train_seconds
         self.hooks.before_training()
-        own_pulse().beat(Phase.PREPARING)
+        own_heartbeat().beat(Phase.PREPARING)
         for model in replica.models if in_train_mode else ():
             model.train()
         replica.reducers.reset()
@@ -250,7 +250,7 @@ class TrainingState:
         replica, rank, ranks = self.replica, self.replica.distributed.rank, saved["ranks"]
         chiefs = ranks[0] if ranks else {}
         self.hooks.before_load(state)
-        own_pulse().beat(Phase.PREPARING)
+        own_heartbeat().beat(Phase.PREPARING)
         if rank < len(ranks) and ranks[rank].get("kept"):
             kept = state["callbacks"][KEY]
             kept["states"] = replicas.with_own(kept["states"], ranks[rank]["kept"])

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from paceline.common.heartbeat import own_pulse
+from paceline.common.heartbeat import own_heartbeat
 from paceline.errors import CheckpointError
 from paceline.store.checkpoints import CheckpointManifest, Checkpoints, expendable, manifest_of
 from paceline.training.current_run import CurrentRun
@@ -36,7 +36,7 @@ class CheckpointWriter:
     ) -> None:
         """`store` runs in another thread, so it may only use copies of the training state."""
         self.wait()
-        own_pulse().writing, self.has_skipped = True, False
+        own_heartbeat().writing, self.has_skipped = True, False
         self._thread = threading.Thread(
             target=self.write, args=(manifest, store), name="checkpoint-writer"
         )
@@ -46,7 +46,7 @@ class CheckpointWriter:
         self, manifest: CheckpointManifest, store: Callable[[CheckpointManifest], None]
     ) -> None:
         """`store` writes and publishes. A failure is kept in `error`, for the loop to share."""
-        own_pulse().writing = True
+        own_heartbeat().writing = True
         self._number += 1
         manifest = dataclasses.replace(manifest, number=self._number)
         try:
@@ -67,7 +67,7 @@ class CheckpointWriter:
                 "mend the storage, then resume."
             )
         finally:
-            own_pulse().writing = False
+            own_heartbeat().writing = False
 
     def wait(self) -> None:
         if self._thread:
