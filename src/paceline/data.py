@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline.artifacts import pulling, pushing
-from paceline.artifacts.from_folder import FolderSource
-from paceline.artifacts.locating import source_at
-from paceline.artifacts.reading import DataFile, files_of
-from paceline.artifacts.source import Source
+from paceline.artifacts.resolve import source_at
+from paceline.artifacts.sources import DataFile, FileSource, FolderSource, files_of
 from paceline.common.console import tell
 from paceline.errors import store_errors
 from paceline.job.plan import CLAIM_SCHEME, RUN_FOLDER_VARIABLE
@@ -95,7 +93,7 @@ def store_at(where: Mapping[str, Any], *, to_write: bool = False) -> Store:
     return chosen_store(where, to_write=to_write)
 
 
-def source_in(text: str | os.PathLike[str], where: Mapping[str, Any]) -> Source:
+def source_in(text: str | os.PathLike[str], where: Mapping[str, Any]) -> FileSource:
     """Return the files that a path, a URL or a dataset's name stands for."""
     if str(text).startswith(CLAIM_SCHEME):
         from paceline.client.stores import folder_at

@@ -9,7 +9,7 @@ from pathlib import Path
 from paceline.common.records import from_json
 from paceline.job.plan import Plan
 from paceline.job.status import Cause, Condition, PodStatus, Problem, RunStatus, State, holds
-from paceline.store.attempts import Attempt, End, Outcome, Presence, Vitals
+from paceline.store.attempts import Attempt, End, Outcome, PodActivity, Presence
 from paceline.store.folder import DamagedFile
 from paceline.store.runs import RunFolder
 
@@ -179,7 +179,7 @@ def _progress(
     before: RunStatus, seen: Observation, history: History, current: Attempt | None
 ) -> tuple[int | None, int | None, float]:
     """Return the step, the total of steps, and the seconds spent on steps that were kept."""
-    reached: Vitals | End | None = current.end if current else None
+    reached: PodActivity | End | None = current.end if current else None
     if current and reached is None:
         first = (current.start.members[0], current.start.number)
         reached = next(
@@ -188,7 +188,9 @@ def _progress(
     if reached is None or reached.step is None:
         return before.step, before.total_steps, history.saved_train_seconds
     is_kept = (
-        seen.has_live_nodes if isinstance(reached, Vitals) else reached.outcome is Outcome.SUCCEEDED
+        seen.has_live_nodes
+        if isinstance(reached, PodActivity)
+        else reached.outcome is Outcome.SUCCEEDED
     )
     seconds = max(reached.train_seconds if is_kept else 0.0, history.saved_train_seconds)
     return reached.step, reached.total_steps or before.total_steps, seconds
@@ -196,7 +198,7 @@ def _progress(
 
 def _explained(cause: Cause, endings: dict[str, str]) -> Cause:
     """The launchers know only that a node was lost. The scheduler may know why."""
-    for name, ending in endings.items():
-        message = cause.message.replace(f"pod {name} was lost", ending)
-        cause = dataclasses.replace(cause, message=message)
-    return cause
+    if not (ending := next(filter(None, map(endings.get, cause.lost_pods)), None)):
+        return cause
+    at = "" if cause.step is None else f" at step {cause.step}"
+    return dataclasses.replace(cause, message=f"{ending}{at}")

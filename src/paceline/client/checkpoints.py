@@ -18,9 +18,8 @@ from paceline.errors import (
 )
 from paceline.job.spec import Submission
 from paceline.store.checkpoints import MANIFEST, find_damage, manifest_of
-from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
-from paceline.store.runs import RunFolder, Store
+from paceline.store.runs import RunFolder, Store, copy_folder
 
 
 def find_checkpoint(wanted: str, store: str | None) -> Folder:

@@ -11,9 +11,8 @@ from paceline.common.records import to_json
 from paceline.errors import InvalidValue, PacelineError, store_errors
 from paceline.job.spec import Job
 from paceline.job.status import RunStatus
-from paceline.store.copying import copy_folder
 from paceline.store.events import make_events_from_metrics
-from paceline.store.runs import CONTROLLER_LOG, FormerHomes, Pointer, RunFolder, Store
+from paceline.store.runs import CONTROLLER_LOG, FormerHomes, Pointer, RunFolder, Store, copy_folder
 
 
 def move_run(

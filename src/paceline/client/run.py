@@ -29,12 +29,11 @@ from paceline.job.plan import CALL_MODULE
 from paceline.job.status import RunStatus, State
 from paceline.kubeflow.names import MAIN_CONTAINER
 from paceline.store.checkpoints import CheckpointManifest
-from paceline.store.copying import copy_folder
 from paceline.store.events import make_events_from_metrics
 from paceline.store.folder import Folder
 from paceline.store.logs import LogLine, LogReader
 from paceline.store.metrics import Report, describe, read_metrics
-from paceline.store.runs import RunFolder, Store
+from paceline.store.runs import RunFolder, Store, copy_folder
 
 
 class Run:

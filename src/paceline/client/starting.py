@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from paceline.artifacts.pinning import pin_datasets
+from paceline.artifacts.resolve import pin_datasets
 from paceline.backends import lock
 from paceline.backends.base import Backend, Handle
 from paceline.backends.status import first_status

@@ -17,8 +17,7 @@ from paceline.job.plan import Experiment
 from paceline.job.spec import Job
 from paceline.job.status import RunStatus, State, with_state
 from paceline.store.attempts import KillRequest, Outcome, SaveRequest
-from paceline.store.copying import copy_folder
-from paceline.store.runs import RunFolder
+from paceline.store.runs import RunFolder, copy_folder
 
 
 class SearchTrials:

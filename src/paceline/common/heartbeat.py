@@ -10,9 +10,11 @@ import mmap
 import os
 from pathlib import Path
 
-PULSE_VARIABLE = "PACELINE_PULSE"
+HEARTBEAT_VARIABLE = "PACELINE_HEARTBEAT"
 PEER_HAS_GONE = "another rank has closed its pipe"
-"""By these words the launcher knows that a rank's error only follows from another's."""
+"""Marks an error that only follows from another rank's. It is a message and not a class, since
+torch rebuilds an exception that passes through a gradient hook as a plain RuntimeError.
+"""
 
 
 class Phase(enum.IntEnum):
@@ -48,6 +50,7 @@ class Heartbeat(ctypes.Structure):
         ("gpu_is_busy", ctypes.c_bool),
         ("is_blocked", ctypes.c_bool),
         ("is_in_debugger", ctypes.c_bool),
+        ("is_exiting", ctypes.c_bool),
         ("has_read_hparams", ctypes.c_bool),
         ("was_asked_to_stop", ctypes.c_bool),  # the one field that the launcher sets
     )
@@ -64,7 +67,7 @@ class Heartbeat(ctypes.Structure):
 
 
 @functools.cache
-def own_pulse() -> Heartbeat:
-    """This rank's pulse. Without a launcher, nobody reads it."""
-    path = os.environ.get(PULSE_VARIABLE)
+def own_heartbeat() -> Heartbeat:
+    """Return this rank's heartbeat. Without a launcher, nobody reads it."""
+    path = os.environ.get(HEARTBEAT_VARIABLE)
     return Heartbeat.at(Path(path)) if path and Path(path).exists() else Heartbeat()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.common.records import dump_json, jsonable, load_json
 from paceline.core.train_context import TrainContext
 from paceline.errors import CheckpointError, CheckpointNotFound, InvalidCall, InvalidValue
@@ -17,9 +17,9 @@ from paceline.store.checkpoints import (
     manifest_of,
     new_checkpoint_id,
 )
-from paceline.store.copying import copy_folder
 from paceline.store.determined_layout import METADATA_FILE
 from paceline.store.folder import Folder
+from paceline.store.runs import copy_folder
 from paceline.training.checkpoint.writer import SCRIPT, CheckpointWriter
 from paceline.training.console import notice
 from paceline.training.current_run import current_run, find_checkpoint, note_resumable
@@ -57,7 +57,7 @@ class CheckpointContext:
         writers, writer = self._distributed if shard else single_rank(), self._writer
         known = writers.allgather(jsonable(metadata or {}))
         merged = {key: value for each in known for key, value in each.items()}
-        step = merged.get("steps_completed", own_pulse().step)
+        step = merged.get("steps_completed", own_heartbeat().step)
         if not isinstance(step, int):
             raise InvalidValue(f"metadata['steps_completed'] is {step!r}. Give a whole number.")
         checkpoint_id, writer.error = writers.broadcast(new_checkpoint_id()), None
@@ -99,7 +99,7 @@ class CheckpointContext:
                     said = self._checkpoints.set_aside(stored, f"of step {manifest.step}", damage)
                     raise CheckpointError(f"{said}. A restart takes the one before it.")
                 if self._run and stored.path.startswith(self._checkpoints.folder.path):
-                    heartbeat = own_pulse()
+                    heartbeat = own_heartbeat()
                     heartbeat.step, heartbeat.train_seconds = manifest.step, manifest.train_seconds
                     self._train._step = manifest.step
             yield Path(folder.path)
@@ -136,7 +136,7 @@ class CheckpointContext:
 
 @contextlib.contextmanager
 def _saving() -> Iterator[None]:
-    heartbeat = own_pulse()
+    heartbeat = own_heartbeat()
     before = Phase(heartbeat.phase)
     heartbeat.beat(Phase.SAVING)
     try:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.core.stubs import TrainerStubs
 from paceline.errors import InvalidCall, InvalidExperimentException, InvalidHP, InvalidType
 from paceline.pytorch.callback import Callbacks
@@ -101,7 +101,7 @@ class Fit:
 
     def run(self) -> None:
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(own_pulse().beat, Phase.AFTER_FIT)
+            cleanup.callback(own_heartbeat().beat, Phase.AFTER_FIT)
             cleanup.callback(self._replica.gradients.release)
             cleanup.callback(self._callbacks.shut_down)
             self._prepare(cleanup)
@@ -128,7 +128,7 @@ class Fit:
         self._replica.reducers.shared = [trial, context, *context.models, *context.optimizers]
         self._callbacks.call("on_trial_startup", progress.step, session.start.checkpoint_id)
 
-        own_pulse().beat(Phase.PREPARING)
+        own_heartbeat().beat(Phase.PREPARING)
         training, validation = map(self._loader, ("training", "validation"))
         count_rows = trial.get_batch_length if defines(trial, "get_batch_length") else None
         feeds = Feeds(
@@ -177,7 +177,7 @@ class Fit:
             self._finish_boundary()
 
         with session.steps() as steps:
-            own_pulse().beat(Phase.PREPARING)
+            own_heartbeat().beat(Phase.PREPARING)
             while not session.is_over and not session.must_leave:
                 began = time.monotonic()
                 self._take(next(steps), began)
@@ -187,7 +187,7 @@ class Fit:
             self._validate()
 
     def _take(self, step: Step, began: float) -> None:
-        progress, heartbeat = self._progress, own_pulse()
+        progress, heartbeat = self._progress, own_heartbeat()
         is_preparing = heartbeat.phase == Phase.PREPARING
         epoch = step.before.epoch
         self._context._batch = CurrentBatch(
@@ -257,7 +257,7 @@ class Fit:
         if progress.step % self._replica.aggregation_frequency == 0:
             session.save_on_timer()
         # Opening an epoch starts loader workers and may draw a long order.
-        own_pulse().beat(Phase.TRAINING if progress.position.steps else Phase.PREPARING)
+        own_heartbeat().beat(Phase.TRAINING if progress.position.steps else Phase.PREPARING)
 
     def _finish_boundary(self) -> None:
         progress, session = self._progress, self._session
@@ -349,7 +349,7 @@ class Validation:
         return as_metrics(self._trial.evaluate_batch(batch=moved, **named), "evaluate_batch")
 
     def _at_once(self) -> Metrics:
-        own_pulse().beat(Phase.VALIDATING)
+        own_heartbeat().beat(Phase.VALIDATING)
         replica = self._replica
         metrics: Metrics = {}
         if replica.distributed.rank == 0:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator
 import torch
 from torch.nn.parameter import is_lazy
 
-from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.errors import InvalidCall
 from paceline.training.checkpoint.registry import Scope
 from paceline.training.checkpoint.resume import find_start
@@ -50,7 +50,7 @@ class Session:
         requested_checkpoint: str | None,
         build_adapter: Callable[[], Adapter],
     ) -> None:
-        own_pulse().beat(Phase.PREPARING)
+        own_heartbeat().beat(Phase.PREPARING)
         self.replica, self.schedule = replica, schedule
         shapes = [
             [list(p.shape) for p in model.parameters() if not is_lazy(p)]
@@ -93,7 +93,7 @@ class Session:
 
     def open(self, cleanup: contextlib.ExitStack, extra_files: dict[str, bytes]) -> None:
         """Start reports and saves, after `load`. From now on, a signal waits for an agreed step."""
-        own_pulse().step = self.progress.step
+        own_heartbeat().step = self.progress.step
         # Not for a sharded model, where memory is short.
         if self.replica.device.type == "cpu" and not self.replica.gradients.sharded:
             keep_freed_memory()
@@ -156,12 +156,12 @@ class Session:
         if not isinstance(length, Batch):
             left = self.feed.steps_until(progress.position, length.value)
             total = None if left is None else progress.step + left
-        own_pulse().total_steps = total or 0
+        own_heartbeat().total_steps = total or 0
         if self.reporter:
             self.reporter.display.total = total
 
     def count_step(self, began: float) -> None:
-        heartbeat, seconds = own_pulse(), time.monotonic() - began
+        heartbeat, seconds = own_heartbeat(), time.monotonic() - began
         heartbeat.step, heartbeat.step_seconds = self.progress.step, seconds
         heartbeat.train_seconds += seconds
         self._snapshots.note_step()

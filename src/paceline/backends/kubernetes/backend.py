@@ -45,9 +45,8 @@ from paceline.kubeflow import api_objects
 from paceline.kubeflow.api_objects import name_of
 from paceline.kubeflow.convert import Rendered, converted
 from paceline.kubeflow.names import main_container
-from paceline.store.copying import copy_folder
 from paceline.store.folder import Folder
-from paceline.store.runs import Pointer, RunFolder, Store
+from paceline.store.runs import Pointer, RunFolder, Store, copy_folder
 from paceline.store.s3 import configured_endpoint, configured_region
 
 _UNPRIVILEGED_USER = 1000

@@ -80,7 +80,7 @@ class LocalController(HostController):
                 why = self.run.reserve.trouble() or (recorded.message if recorded else told)
                 self._last_failure = Cause("pod", why)
             with contextlib.suppress(OSError):
-                self.run.speak_for_pod(launch, index, ending)
+                self.run.report_dead_pod(launch, index, ending)
         return bool(ended)
 
     def reconcile(self) -> None:

@@ -10,15 +10,15 @@ import zipfile
 from pathlib import Path
 
 
-def tell(problem: str) -> None:
-    """Through the pod's status, since the store may be out of reach."""
+def report_problem(problem: str) -> None:
+    """Report through the pod's status, since the store may be out of reach."""
     print("paceline: " + problem, file=sys.stderr)
     with contextlib.suppress(OSError):
         Path("/dev/termination-log").write_text(problem, errors="replace")
 
 
 def fail(problem: str) -> None:
-    tell(problem)
+    report_problem(problem)
     sys.exit(1)
 
 
@@ -35,7 +35,7 @@ def main() -> None:
     sys.path[0] = str(library)
     from paceline.launch.pod.supervisor import supervise
 
-    sys.exit(supervise(library))
+    sys.exit(supervise(library, report_problem))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.common.records import to_json
 from paceline.errors import CheckpointError, Diverged
 from paceline.store.checkpoints import CheckpointManifest, new_checkpoint_id
@@ -66,7 +66,7 @@ class Saver:
     @property
     def is_snapshot_due(self) -> bool:
         """Never true while a checkpoint is written, since that reads one of the two slots."""
-        return not own_pulse().writing and self._snapshots.is_due
+        return not own_heartbeat().writing and self._snapshots.is_due
 
     def raise_failure(self) -> NoReturn:
         """A collective: raise, on every rank, what `has_failed` has found on any."""
@@ -82,7 +82,7 @@ class Saver:
         raise CheckpointError(self._distributed.broadcast(str(self.writer.error)))
 
     def take_snapshot(self) -> None:
-        own_pulse().beat(Phase.SAVING)
+        own_heartbeat().beat(Phase.SAVING)
         manifest = self._manifest("", "snapshot")
         info = SnapshotInfo(manifest, self._newest_id, self._is_up_to_date, self.seconds_since_save)
         self._snapshots.take(self._state.take, info, may_overlap=self._is_mid_epoch)
@@ -111,7 +111,7 @@ class Saver:
         self._saved_step, self._saved_at = state.progress.step, time.monotonic()
 
     def wait(self) -> None:
-        own_pulse().beat(Phase.SAVING)
+        own_heartbeat().beat(Phase.SAVING)
         self.writer.wait()
 
     def finish(self) -> None:

@@ -8,7 +8,7 @@ from zipfile import is_zipfile
 
 import torch
 
-from paceline.common.heartbeat import Phase, own_pulse
+from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.common.tensor_files import local_part
 from paceline.store.folder import Folder
 from paceline.training import random_state
@@ -46,7 +46,7 @@ class TrainingState:
                 shared, parts = sharded.split(shared)
             if is_chief:
                 self.adapter.before_save(shared)
-                own_pulse().beat(Phase.SAVING)
+                own_heartbeat().beat(Phase.SAVING)
             if self.adapter.runs_user_code:
                 random_state.restore(own["random"], replica.device)
         self.shard_specs = {key: part._spec for key, part in parts.items()}
@@ -77,9 +77,9 @@ class TrainingState:
             if start.is_foreign and (feed := self.registry.data.feed):
                 self.progress.position = feed.position_after(self.progress.step)
         if start.train_seconds is not None:
-            own_pulse().train_seconds = start.train_seconds
+            own_heartbeat().train_seconds = start.train_seconds
         self.adapter.before_training()
-        own_pulse().beat(Phase.PREPARING)
+        own_heartbeat().beat(Phase.PREPARING)
         for model in replica.models if in_train_mode else ():
             model.train()
         replica.reducers.reset()
@@ -105,7 +105,7 @@ class TrainingState:
     def _load_shared(self, shared: State, where: str, of_ranks: State) -> None:
         device, rank, ranks = self.replica.device, self.replica.distributed.rank, of_ranks["ranks"]
         self.adapter.before_load(shared)
-        own_pulse().beat(Phase.PREPARING)
+        own_heartbeat().beat(Phase.PREPARING)
         if rank < len(ranks):
             replicas.insert_own(shared, ranks[rank], self.adapter.rank_copies)
         if on_gpu := set(of_ranks.get("on_gpu", ())):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline.common.heartbeat import own_pulse
+from paceline.common.heartbeat import own_heartbeat
 from paceline.common.records import jsonable
 from paceline.errors import CheckpointError
 from paceline.store.checkpoints import (
@@ -71,7 +71,7 @@ class CheckpointWriter:
         validated_at, metrics, score = self._validation
         if validated_at == step:
             fields.update(validation=metrics, score=score)
-        seconds = own_pulse().train_seconds
+        seconds = own_heartbeat().train_seconds
         return CheckpointManifest(
             checkpoint_id, step, fit=self._fit, reason=reason, train_seconds=seconds, **fields
         )
@@ -157,10 +157,10 @@ class CheckpointWriter:
                 if not in_background and not isinstance(error, OSError):
                     raise  # from a hook of the user's, who needs its traceback
             finally:
-                own_pulse().writing = False
+                own_heartbeat().writing = False
 
         self.wait()
-        own_pulse().writing, self.has_skipped = True, False
+        own_heartbeat().writing, self.has_skipped = True, False
         if in_background:
             self._thread = threading.Thread(target=run, name="checkpoint-writer")
             self._thread.start()
