@@ -195,14 +195,17 @@ def test_the_pod_side_imports_without_anything_but_torch_numpy_and_fsspec():
     zipfile.ZipFile(io.BytesIO(base64.b64decode(sent["paceline.zip"]))).extractall("lib")
     program = """
         import pkgutil, sys
-        sys.modules.update(dict.fromkeys(["pydantic", "psutil", "rich", "tensorboard", "typer"]))
+        sys.modules.update(dict.fromkeys(sys.argv[1:]))
         import paceline
         assert paceline.__file__.endswith("lib/paceline/__init__.py")
         for module in pkgutil.walk_packages(paceline.__path__, "paceline."):
-            if not module.name.endswith(("__main__", "snapshot")):
+            if not module.name.endswith("__main__"):
                 __import__(module.name)
     """
-    subprocess.run([sys.executable, write("lib/check.py", program)], check=True)
+    absent = (
+        "kubernetes pathspec plotille psutil pydantic rich ruamel safetensors tensorboard typer"
+    )
+    subprocess.run([sys.executable, write("lib/check.py", program), *absent.split()], check=True)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from torch import nn
 
 from paceline import pytorch
 from paceline.core import DistributedContext
-from paceline.training.cpu import pipes as cpu_pipes
+from paceline.training import cpu_pipes
 
 TIMEOUT = datetime.timedelta(seconds=30)
 
@@ -94,7 +94,7 @@ def _open_files():
 
 def first_step_equals_later_ones(fixes_buckets, **options):
     """gloo's ring stands in for NCCL's."""
-    mock.patch("paceline.training.cpu.allreduce.hook_for", return_value=None).start()
+    mock.patch("paceline.training.cpu_allreduce.hook_for", return_value=None).start()
     mock.patch("paceline.training.parallel._uses_a_ring", return_value=fixes_buckets).start()
     with pytorch.init() as context:
         layers = nn.Sequential(*(nn.Linear(400, 400) for _ in range(6)))

@@ -10,6 +10,7 @@ from support.ranks import results_on_ranks
 from support.toy import Points, bits, network, weights_of
 from torch import nn, optim
 from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 from paceline import errors
 from paceline.pytorch import Batch, Loop
@@ -115,7 +116,7 @@ def test_what_counts_beside_the_batches_is_named(capsys, monkeypatch):
     assert "a second loader" in said
 
 
-def test_a_resume_names_a_zip_around_the_batches(capsys, monkeypatch):
+def test_a_resume_names_a_zip_around_the_batches_also_through_tqdm(capsys, monkeypatch):
     def warns(around):
         monkeypatch.setattr("paceline.training.console._shown", set())
         loop, _, loader = start(2)
@@ -129,6 +130,7 @@ def test_a_resume_names_a_zip_around_the_batches(capsys, monkeypatch):
         list(loop.batches(loader))
     assert not warns(iter)
     assert warns(lambda batches: zip(batches, range(99), strict=False))
+    assert warns(lambda batches: zip(tqdm(batches), range(99), strict=False))
 
 
 def seeded_and_past_ddp():

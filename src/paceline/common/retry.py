@@ -11,7 +11,7 @@ _LONGEST_OUTAGE = 600.0
 
 
 class Clock(Protocol):
-    """The part of the `time` module that the launchers use. Tests pass a fake."""
+    """The part of the `time` module that launchers and the operator use. Tests pass a fake."""
 
     def time(self) -> float: ...
 

@@ -42,7 +42,7 @@ DEFAULT_GRACE_SECONDS = 600
 DEFAULT_KEEP_LATEST = 3
 
 
-def patience_for(hang_timeout: float) -> float:
+def timeout_outside_steps(hang_timeout: float) -> float:
     """Return the watchdog's timeout outside training steps, as when a job loads or saves."""
     return max(5 * hang_timeout, 60.0)
 

@@ -24,7 +24,7 @@ from paceline.launch.rank_files import DUMP_SIGNAL, RankFiles
 
 _POLL_SECONDS = 0.25
 _COLLECTIVES = ("/distributed_c10d.py", "/distributed/rendezvous.py")
-_POLLS_FOR_OTHER_RANKS = "/paceline/training/cpu/pipes.py"
+_POLLS_FOR_OTHER_RANKS = "/paceline/training/cpu_pipes.py"
 _held_group: list[object] = []
 
 

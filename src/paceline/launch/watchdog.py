@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from paceline.common.heartbeat import Phase
 from paceline.common.retry import Clock
-from paceline.job.plan import patience_for
+from paceline.job.plan import timeout_outside_steps
 from paceline.launch.processes import process_usage
 from paceline.launch.ranks import Rank
 from paceline.store.attempts import PodActivity, RankActivity, TimeoutKind
@@ -36,7 +36,7 @@ def find_stall(pods: Sequence[PodActivity], timeout: float) -> Stall | None:
         return Stall(quiet, is_certain=True)
     limit = max(timeout, _SLOW_STEP_FACTOR * max(pod.step_seconds for pod in pods))
     if any(pod.pace is TimeoutKind.LONG for pod in pods):
-        limit = max(limit, patience_for(timeout))
+        limit = max(limit, timeout_outside_steps(timeout))
     fewest = min(rank.collectives for rank in ranks)
     # A rank that waits for others may spin, so its use of the CPU is no sign of life.
     waiting = [r for r in ranks if r.blocked_for > timeout / 2 or r.collectives > fewest]

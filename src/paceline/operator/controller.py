@@ -6,10 +6,10 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from paceline.common.records import Json
-from paceline.common.retry import delay_before_retry
+from paceline.common.retry import Clock, delay_before_retry
 from paceline.errors import PacelineError
 from paceline.kube.api import Cluster, Refused, selector
 from paceline.kubeflow.api_objects import name_of
@@ -26,14 +26,6 @@ _RESYNC_SECONDS = 600.0
 _SHORTEST_RETRY_SECONDS = 0.2
 
 log = logging.getLogger(__name__)
-
-
-class Clock(Protocol):
-    """The `time` module, or a test's replacement for it."""
-
-    def time(self) -> float: ...
-
-    def monotonic(self) -> float: ...
 
 
 class Controller:

@@ -14,9 +14,10 @@ import uuid
 from collections.abc import Callable
 
 from paceline.common.records import Json
+from paceline.common.retry import Clock
 from paceline.errors import ClusterError, Unreachable
 from paceline.kube.api import Cluster, Refused
-from paceline.operator.controller import Clock, Controller
+from paceline.operator.controller import Controller
 from paceline.operator.scheduling import POD_GROUP, Gang
 
 NAME = "paceline-operator"

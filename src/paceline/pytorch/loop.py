@@ -8,6 +8,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from types import FrameType, GeneratorType
 from typing import Any, TypeVar
 
 import torch
@@ -307,7 +308,7 @@ class Loop:
         self._batch_index = step.before.steps
         progress.step, progress.position, self._logged = progress.step + 1, step.after, {}
         try:
-            with replica.weighted(step, ends_window=True):
+            with replica.weighted(step.rows, step.step_rows, ends_window=True):
                 try:
                     yield batch_to_device(step.batch, self.device)
                 except GeneratorExit:
@@ -366,6 +367,8 @@ def _notice_restarted_iterators(batches: object) -> None:
 
 
 def _wraps(wrapper: object, iterator: object) -> bool:
+    """Look through zip's tuple, and through a generator in between, such as tqdm's."""
     held = gc.get_referents(wrapper)
-    held += [member for each in held if type(each) is tuple for member in each]  # zip's
+    for kind in (tuple, GeneratorType, FrameType):  # before Python 3.11, a frame has the locals
+        held += gc.get_referents(*(each for each in held if type(each) is kind))
     return any(each is iterator for each in held)

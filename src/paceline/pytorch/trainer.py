@@ -210,7 +210,7 @@ class Fit:
         moves_batches = context.experimental._moves_batches
         batch = batch_to_device(step.batch, context.device) if moves_batches else step.batch
         with (
-            replica.weighted(step, ends_window),
+            replica.weighted(step.rows, step.step_rows, ends_window),
             contextlib.nullcontext() if step.rows else replica.reducers.suspended(),
         ):
             result = self._trial.train_batch(batch=batch, epoch_idx=epoch, batch_idx=index)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from paceline.errors import InvalidValue, PacelineError
-from paceline.training.cpu.pipes import Pipes
+from paceline.training.cpu_pipes import Pipes
 
 if TYPE_CHECKING:
     import mmap

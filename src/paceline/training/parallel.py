@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline.errors import InvalidCall
-from paceline.training.cpu import allreduce
+from paceline.training import cpu_allreduce
 from paceline.training.distributed import DistributedContext
 
 _BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")
@@ -37,7 +37,7 @@ class ParallelModel(DistributedDataParallel):
             self.reducer._rebuild_buckets()
         self._shares_buffers = shares_buffers
         is_ours_to_average = device.type == "cpu" and self.process_group is dist.group.WORLD
-        self._own_hook = allreduce.hook_for(distributed) if is_ours_to_average else None
+        self._own_hook = cpu_allreduce.hook_for(distributed) if is_ours_to_average else None
         self._in_step = True
         self._synced = self._was_called = False
         # DDP never learns of a parameter that is unfrozen later.

@@ -13,7 +13,7 @@ from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import rendezvous
 
 from paceline.errors import InvalidCall
-from paceline.job.plan import patience_for
+from paceline.job.plan import timeout_outside_steps
 from paceline.training.console import notice_once
 from paceline.training.current_run import current_run
 
@@ -24,7 +24,7 @@ def collective_timeout() -> datetime.timedelta:
         return default_pg_timeout
     if not run.plan.hang_timeout:
         return datetime.timedelta(hours=24)
-    watchdog = datetime.timedelta(seconds=patience_for(run.plan.hang_timeout))
+    watchdog = datetime.timedelta(seconds=timeout_outside_steps(run.plan.hang_timeout))
     return max(default_pg_timeout, 2 * watchdog)
 
 

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_map_only
 
 from paceline.errors import InvalidExperimentException, InvalidType, InvalidValue
 from paceline.training import sharding
-from paceline.training.data.order import Step
 from paceline.training.distributed import DistributedContext
 from paceline.training.gradients import Gradients
 from paceline.training.parallel import ParallelModel, as_if_parallel, unwrapped
@@ -71,10 +70,12 @@ class Replica:
             for model in models:
                 _autocast_forward(unwrapped(model), self.device, torch.float16)
 
-    def weighted(self, step: Step, ends_window: bool) -> contextlib.AbstractContextManager[None]:
+    def weighted(
+        self, rows: int, step_rows: int, ends_window: bool
+    ) -> contextlib.AbstractContextManager[None]:
         """In the block, this rank's gradients count by its share of the step's rows."""
-        self.batch_weight, self.has_rows = step.rows, step.rows > 0
-        return self.gradients.step(step.rows / step.step_rows, ends_window)
+        self.batch_weight, self.has_rows = rows, rows > 0
+        return self.gradients.step(rows / step_rows, ends_window)
 
     def set_batch_weight(self, weight: float | torch.Tensor) -> None:
         """Weigh the batch by `weight`, not its rows. In a training step, this is a collective."""

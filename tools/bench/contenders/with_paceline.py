@@ -6,7 +6,7 @@ import workloads
 
 from paceline import pytorch
 from paceline.training import session
-from paceline.training.cpu.pipes import Pipes
+from paceline.training.cpu_pipes import Pipes
 from paceline.training.data import workers
 
 # To show what each fast path is worth.

@@ -12,6 +12,8 @@ _POD_SIDE = (
     *("__init__.py", "errors.py", "util.py", "data.py", "models.py", "common", "job", "store"),
     *("artifacts", "search", "calls", "launch", "training", "pytorch", "core", "compat"),
 )
+_CLIENT_ONLY = ("common/validation.py", "common/yaml_file.py", "store/project.py")
+"""These need libraries that an image may lack, and no pod uses them."""
 # All are pure Python. The readers of YAML, which Determined brings along for its scripts, are
 # unpacked only where the image lacks them.
 _COMPANIONS = ("cloudpickle", "yaml")
@@ -49,4 +51,6 @@ def zipped_modules(is_wanted: Callable[[str], bool], packages: Sequence[str] = (
 
 @functools.cache
 def _pod_side(companions: tuple[str, ...]) -> bytes:
-    return zipped_modules(lambda name: name.partition("/")[0] in _POD_SIDE, companions)
+    return zipped_modules(
+        lambda name: name.partition("/")[0] in _POD_SIDE and name not in _CLIENT_ONLY, companions
+    )

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
-from paceline.training.cpu.pipes import Pipes, out_of_step
+from paceline.training.cpu_pipes import Pipes, out_of_step
 from paceline.training.distributed import DistributedContext
 from paceline.training.process_group import collective_timeout
 
