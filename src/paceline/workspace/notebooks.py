@@ -86,7 +86,7 @@ def start(cluster: Cluster, name: str, settings: Settings) -> None:
 
 def ready_pod(cluster: Cluster, name: str) -> Json:
     """Wait for the notebook's pod to be ready. Raises ClusterError if it never will be."""
-    began, patience, is_told = time.monotonic(), PodWait(), False
+    began, wait, is_told = time.monotonic(), PodWait(), False
     while True:
         seen = _look(cluster, name)
         if ready := next(filter(_is_ready, seen.pods), None):
@@ -98,9 +98,9 @@ def ready_pod(cluster: Cluster, name: str) -> Json:
         )
         if ending := next(filter(None, map(how_it_ended, live)), None):
             raise ClusterError(f"the notebook {name} has failed: {ending}")
-        if hopeless := patience.first_hopeless(seen.problems, waited := time.monotonic() - began):
+        if hopeless := wait.first_hopeless(seen.problems, waited := time.monotonic() - began):
             raise ClusterError(str(hopeless))
-        tell(*(f"still waiting: {problem}" for problem in patience.news(seen.problems)))
+        tell(*(f"still waiting: {problem}" for problem in wait.news(seen.problems)))
         if waited > _NOTICE_AFTER_SECONDS and not is_told and not seen.problems:
             is_told = True
             tell(f"waiting for {name} to pull its image, and to install what that lacks.")
