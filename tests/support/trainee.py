@@ -58,7 +58,7 @@ def suffer(what, batch_idx):
     elif what == "fill_memory":
         hoard = []
         Path("/proc/self/oom_score_adj").write_text("1000")
-        while True:
+        while len(hoard) < 128:  # twice the test's limit: outside its cgroup, it must not take all
             hoard.append(b"x" * 2**24)
 
 

@@ -3,12 +3,12 @@
 import contextlib
 import copy
 import gc
+import inspect
 import itertools
 import os
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from types import FrameType, GeneratorType
 from typing import Any, TypeVar
 
 import torch
@@ -369,6 +369,7 @@ def _notice_restarted_iterators(batches: object) -> None:
 def _wraps(wrapper: object, iterator: object) -> bool:
     """Look through zip's tuple, and through a generator in between, such as tqdm's."""
     held = gc.get_referents(wrapper)
-    for kind in (tuple, GeneratorType, FrameType):  # before Python 3.11, a frame has the locals
-        held += gc.get_referents(*(each for each in held if type(each) is kind))
+    held += gc.get_referents(*(each for each in held if type(each) is tuple))
+    for generator in filter(inspect.isgenerator, tuple(held)):
+        held += inspect.getgeneratorlocals(generator).values()
     return any(each is iterator for each in held)
