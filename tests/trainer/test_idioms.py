@@ -128,7 +128,7 @@ def test_a_resume_names_a_zip_around_the_batches_also_through_tqdm(capsys, monke
     loop, _, loader = start(None)
     for _ in loop.epochs(1):
         list(loop.batches(loader))
-    assert not warns(iter)
+    assert not warns(iter) and not warns(tqdm)
     assert warns(lambda batches: zip(batches, range(99), strict=False))
     assert warns(lambda batches: zip(tqdm(batches), range(99), strict=False))
 

@@ -140,11 +140,13 @@ class Loop:
         session.estimate_total_steps()
 
         def generate() -> Generator[Any, None, None]:
-            self._open_batches = weakref.ref(batches := self._batches(session, is_resumed))
+            self._open_batches = weakref.ref(batches := self._batches(session, resumed))
             return batches
 
         steps = session.feed.steps_until(Position(self._epoch), self._epoch + 1)
-        return frames.ForLoop(generate, steps)
+        for_loop = frames.ForLoop(generate, steps)
+        resumed = weakref.ref(for_loop) if is_resumed else None
+        return for_loop
 
     def stop(self) -> None:
         """Make this epoch the last, with a save at its end. One rank asking is enough."""
@@ -285,10 +287,12 @@ class Loop:
         if self._logged is not None:
             self._script_state.note_step(optimizer)
 
-    def _batches(self, session: Session, is_resumed: bool) -> Generator[Any, None, None]:
+    def _batches(
+        self, session: Session, resumed: Callable[[], object] | None
+    ) -> Generator[Any, None, None]:
         own_heartbeat().beat(Phase.PREPARING)
-        if is_resumed:
-            _notice_restarted_iterators(self._open_batches and self._open_batches())
+        if resumed:
+            _notice_restarted_iterators(resumed(), self._open_batches and self._open_batches())
         with session.steps() as steps:
             began = time.monotonic()
             while (step := next(steps)).before.epoch == self._epoch:
@@ -345,7 +349,7 @@ class Loop:
         return self._session
 
 
-def _notice_restarted_iterators(batches: object) -> None:
+def _notice_restarted_iterators(*batches: object) -> None:
     """Warn of iterators beside `batches`, which cannot go on where they were before a resume."""
     everything = gc.get_objects()
     kinds = set(map(type, everything))
@@ -366,10 +370,10 @@ def _notice_restarted_iterators(batches: object) -> None:
         )
 
 
-def _wraps(wrapper: object, iterator: object) -> bool:
+def _wraps(wrapper: object, batches: Sequence[object]) -> bool:
     """Look through zip's tuple, and through a generator in between, such as tqdm's."""
     held = gc.get_referents(wrapper)
     held += gc.get_referents(*(each for each in held if type(each) is tuple))
     for generator in filter(inspect.isgenerator, tuple(held)):
         held += inspect.getgeneratorlocals(generator).values()
-    return any(each is iterator for each in held)
+    return any(each is ours for each in held for ours in batches if ours is not None)
