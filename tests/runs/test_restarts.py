@@ -130,6 +130,5 @@ def test_a_job_succeeds_only_if_every_rank_does(cli):
 
 
 def test_out_of_memory_is_said_when_the_kernel_says_so(small_cgroup, cli):
-    command = cli.start(*trainee("--max-restarts 0", mishaps=[("fill_memory", 0, 3)]))
-    (small_cgroup / "cgroup.procs").write_text(str(command.process.pid))
-    assert "was killed by SIGKILL (out of memory" in command.finish(status=1)
+    words = trainee("--max-restarts 0", mishaps=[("fill_memory", 0, 3)])
+    assert "was killed by SIGKILL (out of memory" in cli(*words, status=1, cgroup=small_cgroup)

@@ -64,9 +64,7 @@ def test_a_failure_that_comes_back_after_a_snapshot_is_tried_from_the_checkpoint
 
 
 def in_cgroup(group, cli, **options):
-    command = cli.start(*snapshot_trainee("t", save_every=10, steps=20, **options))
-    (group / "cgroup.procs").write_text(str(command.process.pid))
-    return command.finish()
+    return cli(*snapshot_trainee("t", save_every=10, steps=20, **options), cgroup=group)
 
 
 def test_under_a_tight_limit_a_run_says_so_and_restarts_from_checkpoints(small_cgroup, cli):

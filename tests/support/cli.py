@@ -42,10 +42,11 @@ def marked_processes():
 
 
 class Background:
-    def __init__(self, words):
+    def __init__(self, words, cgroup=None):
+        enter = ["sh", "-c", 'echo $$ >"$0/cgroup.procs" && exec "$@"', cgroup] if cgroup else []
         self._output = tempfile.NamedTemporaryFile()  # noqa: SIM115 - lives as long as the object
         self.process = subprocess.Popen(
-            [*PACELINE, *words],
+            [*enter, *PACELINE, *words],
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=self._output,
@@ -62,12 +63,12 @@ class Background:
 
 
 class Cli:
-    def __call__(self, *words, status=0):
+    def __call__(self, *words, status=0, cgroup=None):
         """Standard output and error together."""
-        return self.start(*words).finish(status)
+        return self.start(*words, cgroup=cgroup).finish(status)
 
-    def start(self, *words):
-        return Background([str(word) for word in words])
+    def start(self, *words, cgroup=None):
+        return Background([str(word) for word in words], cgroup)
 
     def json(self, *words, status=0):
         done = subprocess.run([*PACELINE, *words, "--json"], stdout=subprocess.PIPE)

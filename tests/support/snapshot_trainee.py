@@ -28,6 +28,7 @@ from paceline.pytorch import Batch
 from paceline.training import vote
 from paceline.training.checkpoint import slots, snapshots
 from support import fake_cuda
+from support.toy import fill_memory
 
 OUTPUT = Path(os.environ["PACELINE_OUTPUT"])
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -92,8 +93,7 @@ def suffer(what, model):
         os.pwrite(newest_slot(), os.urandom(64), 2 * os.sysconf("SC_PAGE_SIZE") + 65536)
         die()
     elif what == "fill_memory":
-        Path("/proc/self/oom_score_adj").write_text("1000")
-        list(iter(lambda: b"x" * SIZE * 2**24, None))
+        fill_memory()
     elif what == "nan":
         model.head.bias.data.fill_(math.nan)
     elif what == "poison":  # finite, so that it gets into the snapshots

@@ -187,3 +187,9 @@ def assert_close(weights, model):
 
 def bits(weights):
     return {name: value.tobytes() for name, value in weights.items()}
+
+
+def fill_memory():
+    """Take twice the limit of `small_cgroup` and no more, so that the machine is never at risk."""
+    Path("/proc/self/oom_score_adj").write_text("1000")
+    return [bytearray(b"x") * 2**24 for _ in range(128)]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from paceline import InvalidHP, pytorch
 from paceline.pytorch import Batch
-from support.toy import Toy, bits
+from support.toy import Toy, bits, fill_memory
 
 OUTPUT = Path(os.environ["PACELINE_OUTPUT"])
 
@@ -56,10 +56,7 @@ def suffer(what, batch_idx):
     elif what == "wait":
         wait_for_sigterm()
     elif what == "fill_memory":
-        hoard = []
-        Path("/proc/self/oom_score_adj").write_text("1000")
-        while len(hoard) < 128:  # twice the test's limit: outside its cgroup, it must not take all
-            hoard.append(b"x" * 2**24)
+        fill_memory()
 
 
 def wait_for_sigterm():
