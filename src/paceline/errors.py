@@ -83,8 +83,9 @@ class InvalidHP(Exception):
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence, with a leading space, that names the nearest choice, or nothing."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1)
-    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+    bare = {choice.lstrip("-"): choice for choice in choices}  # dashes make all flags look alike
+    nearest = difflib.get_close_matches(word.lstrip("-"), list(bare), n=1)
+    return f" Did you mean '{bare[nearest[0]]}'?" if nearest else ""
 
 
 def disk_trouble(error: OSError, place: object) -> str:

@@ -148,11 +148,8 @@ def test_each_scenario_gives_the_same_conditions_here_and_there(site):
     # A finished job's work is stopped, and its logs stay.
     until(lambda: pods_of(site, "never")["never-master-0"]["status"]["phase"] == "Failed")
     assert site.kubectl("logs", "never-master-0") == "up\n"
-    assert (
-        list(pods_of(site, "master"))
-        == site.names("services", "job-name=master")
-        == ["master-master-0"]
-    )
+    until(lambda: list(pods_of(site, "master")) == ["master-master-0"])
+    until(lambda: site.names("services", "job-name=master") == ["master-master-0"])
     assert {
         ("Normal", "SuccessfulCreatePod", "Created pod: retry-master-0"),
         ("Normal", "SuccessfulCreateService", "Created service: retry-master-0"),

@@ -96,7 +96,7 @@ def test_wrong_options_are_refused_before_any_cluster_is_asked():
     for options, words in (
         ({"imgae": "x"}, "Did you mean 'image'"),
         ({"on": "kubernetes"}, "local or k8s"),
-        ({"profile": "big"}, "needs a paceline.toml"),
+        ({"profile": "big"}, "there is no paceline.toml"),
         ({"pod_patch": patch}, "--secret HF_TOKEN"),
         ({"pod_patch": patch_with("DB", "postgres://u:hush@h")}, "--secret DB"),
         ({"store": "s3://bucket"}, "--on k8s"),

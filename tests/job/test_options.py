@@ -69,6 +69,8 @@ def test_a_config_keeps_its_own_size_and_takes_the_profiles_other_options(cli):
         ("nodes = '3:1'", "paceline.toml:2: --nodes is '3:1'"),
         ("spawn = 'yes'", "paceline.toml:2: --spawn is 'yes'"),
         ("hang_timeot = 1", "paceline.toml:2: unknown key 'hang_timeot'. Did you mean 'hang_t"),
+        ("nproc = '2'", "paceline.toml:2: --nproc is '2'. Give .* without quotes"),
+        ("env = {A = 'b'}", "paceline.toml:2: a profile cannot hold 'env'. Give it by --env"),
         ("on = 'slurp'", "paceline.toml:2: on is 'slurp'"),
     ],
 )

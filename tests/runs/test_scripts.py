@@ -181,7 +181,7 @@ def test_only_exec_and_run_know_determined(cli):
         (["run", "broken.py"], "broken.py:2: this is not valid Python"),
         (["run", "broken.yaml"], "broken.yaml:2: this is not valid YAML"),
         (["run", "train.py", "extra"], "arguments go after --"),
-        (["run", "train.py", "--epochs", "5"], "not take --epochs. A script's own arguments go"),
+        (["run", "train.py", "--epochs", "5"], "A script's own arguments go after --.\n"),
         (["run", "train.py", "--nprocs", "5"], "Did you mean '--nproc'?"),
         (["run", "train.py", "--nproc", "0"], "--nproc is 0"),
         (["run", "train.py", "--nodes", "3:1"], "--nodes is '3:1'"),

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from paceline.backends.table import DEFAULT_BACKEND
 from paceline.common.determined import path_with_this_python, python_path_with_alias
 from paceline.common.process import as_status
 from paceline.common.records import Json
@@ -74,12 +75,14 @@ class Backend(abc.ABC, Generic[R]):
         self.local = local
         """This machine's store."""
         self.pointer = pointer
-        """What a run's entry holds to find this backend again. None for this machine."""
+        """What a run's entry holds to find this backend again. None for the default backend."""
 
     @classmethod
     def chosen(cls, local: Store, choice: Choice) -> "Backend[Any]":
         """Make the backend for a command's settings."""
-        return cls(local)
+        name = choice.settings["on"]
+        pointer = Pointer(None, choice.settings, backend=name)
+        return cls(local, None if name == DEFAULT_BACKEND else pointer)
 
     # What every backend implements.
 

@@ -140,6 +140,11 @@ def _settings(name: str, values: dict[str, Value]) -> BackendSettings:
     chosen, models = settings_class(name), list(map(settings_class, BACKENDS))
     known = {*_PROFILE_OPTIONS, *(key for model in models for key in model.model_fields)}
     if unknown := next((key for key in values if key not in known), None):
+        if unknown in OPTIONS:
+            place = f"by {flag.name}" if (flag := OPTIONS[unknown].flag) else "after --"
+            raise UsageError(
+                f"{values[unknown].origin}: a profile cannot hold '{unknown}'. Give it {place}."
+            )
         fix = did_you_mean(unknown, known) or " Remove it."
         raise UsageError(f"{values[unknown].origin}: unknown key '{unknown}'.{fix}")
     own = chosen.model_fields.keys() - BackendSettings.model_fields.keys()

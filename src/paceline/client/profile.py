@@ -35,7 +35,9 @@ def read_profile(name: str | None) -> dict[str, Value]:
     name, path = name or os.getenv(PROFILE_VARIABLE), _find_file()
     if path is None:
         if name:
-            raise InvalidValue(f"the profile '{name}' needs a {_FILE}, here or above. Write one.")
+            raise InvalidValue(
+                f"there is no {_FILE} here or above. Write one with a table [profiles.{name}]."
+            )
         return {}
     text = read_bytes(path).decode("utf-8-sig", errors="replace")
     profiles = _profiles(path, text)
@@ -59,7 +61,9 @@ def _profiles(path: Path, text: str) -> dict[str, dict[str, Any]]:
     try:
         data = tomllib.loads(re.sub(r"\r\n?", "\n", text))
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}. Text needs quotes.") from None
+        raise UsageError(
+            f'{path} is not valid TOML: {error}. Write [profiles.NAME], and below it key = "text".'
+        ) from None
     except (RecursionError, ValueError):
         raise UsageError(f"{path} nests too deeply, or has too long a number. Fix it.") from None
     if str(data.pop("version", _VERSION)) != str(_VERSION):

@@ -108,6 +108,8 @@ def _launch(
 ) -> None:
     request, job = backend.prepare(submission, handle.files), submission.job
     tell(*request.notes)
+    if backend.pointer and handle.entry:
+        handle.entry.pointer.write(backend.pointer)
     locked = dataclasses.replace(handle, lock=held)
     backend.submit(locked, request, first_status(before, job.name, job.plan))
 

@@ -39,7 +39,9 @@ class Declaration:
     """The field of `Plan` that takes the value, and so carries it to the launcher and the ranks."""
     bounds: tuple[int, int] | None = None
     on_resume: bool = True
+    """`resume` may change it."""
     in_profile: bool = True
+    """It is a key of a profile. That does not suit what belongs to one job alone."""
     in_config: bool = False
     """An experiment config has a key for it, which outranks a profile."""
     for_manifests: bool = False
@@ -52,12 +54,15 @@ class Declaration:
     def check(self, value: object) -> None:
         if self.flag and self.flag.kind is bool and not isinstance(value, bool):
             raise InvalidValue(f"{self.flag.name} is {value!r}. Give true or false.")
+        if self.flag and self.flag.kind is str and not self.bounds and not isinstance(value, str):
+            raise InvalidValue(f"{self.flag.name} is {value!r}. Give text, in quotes.")
         if self.flag and self.bounds:
             (low, high), is_float = self.bounds, self.flag.kind is float
             if type(value) not in (int, float if is_float else int) or not low <= value <= high:  # type: ignore[operator]
                 number = "number" if is_float else "whole number"
+                bare = ", without quotes" if isinstance(value, str) else ""
                 raise InvalidValue(
-                    f"{self.flag.name} is {value!r}. Give a {number} from {low} to {high:,}."
+                    f"{self.flag.name} is {value!r}. Give a {number} from {low} to {high:,}{bare}."
                 )
 
 

@@ -32,8 +32,10 @@ _WRITTEN_LAST = (MANIFEST, JOB_FILE)
 
 @dataclass(frozen=True)
 class Pointer:
+    """Leads from a run's entry to its backend and its files."""
+
     store: str | None
-    """None for a manifest on a cluster, whose files stay in the folder that points."""
+    """None if the files stay in the folder that points, as for a manifest on a cluster."""
     settings: dict[str, Any] = field(default_factory=dict)
     """How to reach the cluster and its store. Empty in a home that a run has left."""
     kubeconfig: str | None = None

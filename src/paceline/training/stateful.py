@@ -40,7 +40,8 @@ class Saved:
 class Stateful:
     """One kind of training state. `checkpoint.registry.Registry` lists them all.
 
-    The keys that it returns are stored in checkpoints. Its tensors are copied for it.
+    The keys that it returns are stored beside those of all others, so they must be its own. Older
+    checkpoints and Determined's lack a new key, and must still load. Its tensors are copied for it.
     """
 
     def prepare(self) -> None:

@@ -151,7 +151,6 @@ class KubernetesBackend(Backend[ClusterRequest]):
         job, home, entry = request.submission.job, self.home, handle.entry
         placement = placement_of(job)
         assert entry is not None
-        entry.pointer.write(home.pointer)
         entry.status.write(to_json(dataclasses.replace(status, cluster=home.label)))
         for folder in (handle.files, entry):
             folder.job.write(job.to_json())
