@@ -208,8 +208,9 @@ def test_a_name_in_use_is_refused_and_that_run_is_untouched(cli):
     assert [line.text for line in paceline.get_run("My Run").logs()] == ["hello"]
 
 
-def test_the_command_line_starts_without_heavy_imports():
-    program = "import sys, paceline.cli.main as m, paceline.client; m._app_for('')"
-    program += "; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"torch", "pydantic", "numpy"} & set(modules)
+@pytest.mark.parametrize(("word", "unneeded"), [("--help", {"fsspec"}), ("ls", set())])
+def test_the_command_line_starts_without_heavy_imports(word, unneeded):
+    command = [sys.executable, "-X", "importtime", "-m", "paceline", word]
+    modules = set(subprocess.check_output(command, stderr=subprocess.STDOUT, text=True).split())
+    assert "paceline.cli.main" in modules
+    assert not {"torch", "pydantic", "numpy", *unneeded} & modules

@@ -8,7 +8,6 @@ import typer
 from typer import Argument, Option
 
 from paceline.cli import parameters as p
-from paceline.client.locations import is_remote
 from paceline.common.determined import path_with_this_python, python_path_with_alias
 from paceline.errors import InvalidValue, did_you_mean
 
@@ -32,6 +31,7 @@ def run(
     """Start a run and follow it. After -- come a script's arguments or, alone, a command."""
     from paceline.cli.follow import Follower
     from paceline.client import submit
+    from paceline.client.locations import is_remote
     from paceline.common.console import tell
 
     _refuse_strays(call, [target or "", context or "", *call.args])

@@ -105,7 +105,10 @@ def main() -> None:
         argv, script_args = argv[: argv.index("--")], argv[argv.index("--") + 1 :]
     try:
         with store_errors():
-            _app_for(argv[0] if argv else "")(argv, prog_name="paceline", obj=script_args)
+            if argv == ["ls"]:  # typer takes longer to parse that than 1,000 runs take to list
+                importlib.import_module("paceline.cli.reading").ls()
+            else:
+                _app_for(argv[0] if argv else "")(argv, prog_name="paceline", obj=script_args)
     except PacelineError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
