@@ -20,6 +20,9 @@ def test_the_example_ends_with_a_local_runs_bits_through_every_fault(
     assert faults.train_through_faults(cli, site, on_a_store) == undisturbed()
 
 
+@pytest.mark.parametrize(
+    "on_either_store", [pytest.param("claim", marks=pytest.mark.thorough), "s3"], indirect=True
+)
 def test_an_elastic_job_of_2_then_3_then_2_pods_trains_every_row_once_an_epoch(
     cli, on_either_store
 ):
