@@ -105,7 +105,7 @@ def test_a_live_run_shows_its_restart_and_its_end_without_a_reload(page, visit):
     expect(page.locator(".chart .dot")).to_have_count(6)
     expect(page.locator(".entry .text")).to_have_text(["before", "after"])
     expect(page.locator(".tile", has_text="Goodput")).to_contain_text("75%")
-    expect(page.locator(".card", has_text="Pod").locator("tbody tr")).to_have_count(2)
+    expect(page.locator(".card:has(h2:text-is('Ranks')) tbody tr")).to_have_count(2)
 
 
 def test_odd_values_are_drawn_on_either_scale(page, visit):
@@ -146,7 +146,7 @@ def test_a_model_leads_back_to_its_run(page, visit):
     expect(page.locator(".node strong")).to_have_text(stages)
     expect(page.locator(".tag")).to_have_text("production")
     page.get_by_role("link", name="line", exact=True).click()
-    expect(page.locator(".card", has_text="Checkpoints")).to_contain_text("latest")
+    expect(page.locator(".card:has(h2:text-is('Checkpoints'))")).to_contain_text("latest")
 
 
 def test_errors_say_what_to_do_in_light_and_dark(page, visit):
