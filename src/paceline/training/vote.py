@@ -1,5 +1,6 @@
 """Ranks learn of signals, timers and failed saves at different times, and act at one step."""
 
+import math
 import signal
 import threading
 import time
@@ -11,7 +12,7 @@ from paceline.common.heartbeat import own_heartbeat
 from paceline.job.plan import EXIT_REPLACE_ME
 from paceline.training.distributed import DistributedContext
 
-_SECONDS_BETWEEN_VOTES = 0.05
+_SECONDS_BETWEEN_VOTES = 0.2
 _MOST_STEPS_BETWEEN_VOTES = 16
 _SHARE_OF_TIME_FOR_VOTES, _MOST_SECONDS_BETWEEN_VOTES = 0.01, 2.0
 
@@ -55,8 +56,8 @@ class Vote:
         if self._steps:
             cost = min(ballot[0] for ballot in ballots)  # the others also waited for the last
             seconds = min(cost / _SHARE_OF_TIME_FOR_VOTES, _MOST_SECONDS_BETWEEN_VOTES)
-            affordable = int(max(seconds, _SECONDS_BETWEEN_VOTES) / max(slowest, 1e-9))
-            self._steps_between = max(1, min(affordable, _MOST_STEPS_BETWEEN_VOTES))
+            affordable = math.ceil(max(seconds, _SECONDS_BETWEEN_VOTES) / max(slowest, 1e-9))
+            self._steps_between = min(affordable, _MOST_STEPS_BETWEEN_VOTES)
         self._steps, self._held_at = 0, time.monotonic()
         return Ballot(*map(int, outcome))
 

@@ -36,7 +36,7 @@ from paceline.training.replica import Replica
 
 T = TypeVar("T")
 
-_SHARE_OF_TIME = 0.01
+_SHARE_OF_TIME = 0.005
 _SHORTEST_INTERVAL = 0.2
 _COSTS_REMEMBERED = 5
 _SPARE_SHARE, _SPARE_BYTES = 1 / 32, 2**20  # for small tensors that come and go
