@@ -8,7 +8,7 @@ CONTEXT =
 IMAGE =
 SELECT = not thorough
 
-.PHONY: setup demo test test-services test-cluster test-gpu test-all lint chaos bench bench-gpu bench-memory bench-nodes bench-operator bench-staging
+.PHONY: setup demo test test-services test-cluster test-gpu test-all lint chaos bench bench-gpu bench-memory bench-nodes bench-operator bench-serving bench-staging
 
 # Where Python may not write bytecode, every process would compile the package anew.
 setup: .venv/.ready
@@ -55,6 +55,9 @@ bench-memory: setup
 
 bench-nodes: setup
 	$(BIN)/python tools/bench/nodes.py $(ARGS)
+
+bench-serving: setup
+	$(BIN)/python tools/bench/serving.py $(ARGS)
 
 bench-staging: setup
 	tools/services --s3-only $(BIN)/python tools/bench/staging.py

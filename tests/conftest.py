@@ -7,7 +7,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
 
-from support.cli import Cli, marked_processes  # noqa: E402
+from support.cli import Cli, marked_processes, write  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -36,6 +36,12 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("PACELINE_HOME", str(tmp_path / "store"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+
+
+@pytest.fixture(autouse=True)
+def user_profile(tmp_path):
+    """Capture would add a second to every run. The tests of serving, and the campaign, keep it."""
+    write(tmp_path / "config/paceline/paceline.toml", "[profiles.default]\ncapture = false")
 
 
 @pytest.fixture

@@ -9,18 +9,40 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paceline.artifacts import pulling
 from paceline.artifacts.pushing import push_model
 from paceline.artifacts.sources import StoredSource
 from paceline.common.records import dump_json, jsonable
 from paceline.data import own_run, source_in, store_at
-from paceline.errors import InvalidValue, UsageError, store_errors
+from paceline.errors import ClusterError, InvalidValue, NotFound, UsageError, store_errors
+from paceline.serving.files import handler_files
+from paceline.serving.options import FLAGS, ServerOptions
 from paceline.store.catalog import Catalog, Version
 from paceline.store.runs import RunFolder, Store
 
-__all__ = ["Version", "alias", "describe", "export", "ls", "pull", "register", "rm"]
+if TYPE_CHECKING:
+    import torch
+
+    from paceline.serving.model import Model
+    from paceline.workspace.deployments import Deployment
+
+__all__ = [
+    "Version",
+    "alias",
+    "describe",
+    "export",
+    "load",
+    "ls",
+    "pull",
+    "register",
+    "rm",
+    "serve",
+]
+
+
+_WHERE = {"store", "on", "profile", "kube_context", "namespace", "image"}
 
 
 def register(
@@ -32,6 +54,8 @@ def register(
     files: Sequence[str | os.PathLike[str]] = (),
     alias: str | None = None,
     allow_nan: bool = False,
+    handler: str | os.PathLike[str] | None = None,
+    example: Any = None,
     **where: Any,
 ) -> Version | None:
     """Store the next version of `name`, unless one has the same files and lineage.
@@ -39,11 +63,13 @@ def register(
     `source` is a module, a state dict, a Run, or the name of a run, a checkpoint's id, a path or a
     URL. Inside a job it defaults to the job's own run, every rank makes the call, and only rank 0
     gets the version. `files`, such as a config.json, are stored beside the weights. Weights
-    with a NaN are refused, unless `allow_nan`.
+    with a NaN are refused, unless `allow_nan`. `handler` is stored for `serve`. `example` is a
+    batch to capture a module's graph with: a tensor, a tuple of arguments or a dict of keywords.
     """
     from paceline.artifacts import weights
     from paceline.artifacts.lineage import LINEAGE_FILE
     from paceline.artifacts.safetensors_file import first_with_nan
+    from paceline.serving import registration
 
     if isinstance(getattr(source, "files", None), RunFolder):  # a Run, whose class pods lack
         source = source.files
@@ -57,7 +83,9 @@ def register(
         models.checked(name)
         if alias is not None:
             Catalog.checked_alias(alias)
+        code = handler_files(handler)
         about = _from_named(source, folder, where) if is_named else _from_memory(source, folder)
+        registration.add_graph_of(source, example, own_run(), folder)
         for file in () if allow_nan else sorted(folder.glob("*.safetensors")):
             if tensor := first_with_nan(file):
                 raise InvalidValue(
@@ -68,6 +96,7 @@ def register(
             about[key] = {**about.get(key, {}), **jsonable(given or {})}
         (folder / LINEAGE_FILE).write_text(dump_json(about, indent=1) + "\n")
         _add_files(files, folder)
+        about |= registration.add_signature(folder, code)
         version = push_model(models, name, folder, about)
         if alias is not None:
             models.set_alias(version, alias)
@@ -102,6 +131,52 @@ def pull(reference: str, folder: str | os.PathLike[str], **where: Any) -> Versio
         return version
 
 
+def load(
+    reference: str,
+    *,
+    handler: str | os.PathLike[str] | None = None,
+    device: "str | torch.device | None" = None,
+    **where: Any,
+) -> "Model":
+    """Return the model that `serve` would serve, as a callable, on a GPU if there is one."""
+    from paceline.serving.model import Model, chosen_device
+
+    with store_errors():
+        version = (models := store_at(where).models).find(reference)
+        code, rows = handler_files(handler), ServerOptions.max_batch
+        return Model(models, version, chosen_device(device), code, rows)
+
+
+def serve(
+    reference: str,
+    *,
+    replicas: int | None = None,
+    name: str | None = None,
+    render: str | None = None,
+    env: Mapping[str, str] | None = None,
+    **options: Any,
+) -> "Deployment | list[dict[str, Any]] | None":
+    """Serve here until a signal. With on="k8s", return the deployment, or what `render` asks for.
+
+    The keywords are the flags of `paceline serve`. --no-token is `needs_token=False`.
+    """
+    from paceline.client.configure import settings_for
+
+    own = {key: options.pop(key) for key in options.keys() & FLAGS}
+    with store_errors():
+        if render or settings_for(options).on == "k8s":
+            return _deploy(reference, own, options, replicas, name, render, env or {})
+        if replicas or name or env or options.keys() - _WHERE:
+            unused = next(iter(options.keys() - _WHERE), "replicas, name or env")
+            raise InvalidValue(f"{unused} is for a server on a cluster. Add --on k8s.")
+        models, settings = store_at(options).models, ServerOptions(**own)
+        models.find(reference)  # before torch is imported
+        from paceline.serving import server
+
+        server.serve(models, reference, settings, handler_files(settings.handler))
+        return None
+
+
 def rm(reference: str, *, every: bool = False, **where: Any) -> list[Version]:
     """Remove NAME:VERSION and its aliases. With `every`, all of NAME."""
     with store_errors():
@@ -115,6 +190,37 @@ def export(reference: str, to: str | None = None, *, name: str | None = None, **
     with store_errors():
         version = (models := store_at(where).models).find(reference)
         return to_mlflow(models, version, to, name or version.name)
+
+
+def _deploy(
+    reference: str,
+    options: dict[str, Any],
+    where: dict[str, Any],
+    replicas: int | None,
+    name: str | None,
+    render: str | None,
+    env: Mapping[str, str],
+) -> "Deployment | list[dict[str, Any]]":
+    from paceline.client.configure import settings_for
+    from paceline.client.locations import is_remote
+    from paceline.workspace import deployments
+
+    settings = settings_for(where := {**where, "on": "k8s"})
+    if where.get("store") and not is_remote(where["store"]):
+        raise InvalidValue(f"pods cannot read {where['store']}. Give claim://NAME or s3://BUCKET.")
+    try:
+        version = store_at(where).models.find(reference)
+    except (NotFound, ClusterError) as error:
+        if isinstance(error, ClusterError) and "has no claim" not in str(error):
+            raise
+        raise NotFound(
+            f"{error} A cluster serves from its own store, which `paceline models register "
+            f"{reference.partition(':')[0]} --from RUN --on k8s` fills."
+        ) from None
+    served = deployments.described(
+        version, reference, settings, where, options, name=name, replicas=replicas, env=env
+    )
+    return deployments.rendered(served, render) if render else deployments.deploy(served)
 
 
 def _from_memory(source: Any, folder: Path) -> dict[str, Any]:

@@ -105,6 +105,12 @@ def test_a_member_goes_from_s3_to_a_registered_model(cli, site, project, s3, roo
         cli("models", "pull", "fashion:1", "model", "--on", "k8s")
         assert f"{accuracy_of('model', Path('../few')):.4f}" == said
 
+        write("network.py", (ROOT / "examples/fashion_mnist/network.py").read_text())
+        write("handler.py", "from network import build_network as load")
+        cli("serve", "fashion:1", "--on", "k8s", "--handler", "handler.py", "--user", 1000)
+        assert "serving fashion:1" in cli("deployment", "logs", "fashion-1")
+        cli("deployment", "stop", "fashion-1")
+
         (seen,) = cli.json("project", "ls")
         assert (seen["name"], seen["quota"]["cpu"]["allowed"]) == (project, "8")
         assert "cannot get" in cli("models", "ls", "--on", "k8s", "-n", f"p-{other}", status=1)

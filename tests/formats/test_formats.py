@@ -4,7 +4,8 @@
 `halving.yaml`, and by `submit(double, args=[21])`. `v1-loop/store` has three runs of `own.py` on
 two ranks, a dataset, a model, and a pointer that was written without a cluster.
 `v1-frameworks/store` has a stopped run of `tuned.py`, written with no least size for frozen
-weights. Never regenerate them: a new format gets a folder of its own.
+weights. `v1-serving/store` has a run of `net.py` with its graph, and two versions of its model, the
+second with `handler.py`. Never regenerate them: a new format gets a folder of its own.
 """
 
 import math
@@ -13,6 +14,7 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
@@ -110,3 +112,13 @@ def test_a_stopped_fine_tune_of_a_framework_is_resumed_and_registered(cli):
     assert [report.step for report in reports] == list(range(1, 9))
     assert reports[-1].metrics["loss"] == pytest.approx(0.0657598749, rel=1e-5)
     assert len(Path("logs/lightning_logs/version_0/metrics.csv").read_text().splitlines()) == 1 + 8
+
+
+def test_a_captured_graph_and_a_stored_handler_are_served():
+    shutil.copytree(V1.with_name("v1-serving") / "store", os.environ["PACELINE_HOME"])
+    paceline.models.register("again", "net")
+    paceline.models.pull("net:1", "pulled")
+    weights, rows = load_file("pulled/model.safetensors"), np.eye(2, 3, dtype="float32")
+    expected = np.tanh(rows @ weights["0.weight"].T + weights["0.bias"])
+    for reference, factor in (("again", 1), ("net:1", 1), ("net:2", 2)):
+        assert paceline.models.load(reference)(rows) == pytest.approx(factor * expected)

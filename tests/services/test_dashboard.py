@@ -5,10 +5,13 @@ import os
 import re
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from support.cli import wait_for
+from support.serving import served
 from ui import stores
 from ui.stores import add_attempt, add_model, made_run, set_status, training
 
@@ -147,6 +150,25 @@ def test_a_model_leads_back_to_its_run(page, visit):
     expect(page.locator(".tag")).to_have_text("production")
     page.get_by_role("link", name="line", exact=True).click()
     expect(page.locator(".card:has(h2:text-is('Checkpoints'))")).to_contain_text("latest")
+
+
+def test_a_models_request_can_be_copied_and_is_answered(page, visit, cli):
+    import torch
+
+    import paceline
+
+    network = torch.nn.Sequential(torch.nn.Conv1d(2, 3, 5), torch.nn.AdaptiveAvgPool1d(1))
+    paceline.models.register("net", network, example=torch.randn(4, 2, 20), alias="production")
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    visit("models")
+    for text in ("input FP32 [-1, 2, -1]", "output FP32 [-1, 3, 1]", "serve net:production"):
+        expect(page.locator(".version")).to_contain_text(text)
+    page.get_by_role("button", name="Copy").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    copied = page.evaluate("navigator.clipboard.readText()")
+    with served(cli, "net:production") as server:
+        program = copied.replace("http://127.0.0.1:8000", server.root)
+        assert b"'shape': [1, 3, 1]" in subprocess.check_output([sys.executable, "-c", program])
 
 
 def test_errors_say_what_to_do_in_light_and_dark(page, visit):

@@ -1,6 +1,7 @@
 """Where a model's weights came from, copied out of its run so that it outlives the run."""
 
 import hashlib
+import re
 from typing import Any
 
 from paceline.common.records import load_json, to_json
@@ -13,6 +14,9 @@ from paceline.store.metrics import COUNTERS, VALIDATION, merged, read_metrics
 from paceline.store.runs import RunFolder
 
 LINEAGE_FILE = "lineage.json"
+
+# A server has none of the job's files, and a URL may hold a password.
+_FROM_AN_INDEX = re.compile(r"\w[^/:\\]*(?<!\.whl)(?<!\.txt)")
 
 
 def of_run(run: RunFolder, checkpoint: CheckpointManifest | None = None) -> dict[str, Any]:
@@ -34,7 +38,21 @@ def of_run(run: RunFolder, checkpoint: CheckpointManifest | None = None) -> dict
         "seed": plan.seed,
         "code": _code_digest(top.code, launch),
         "data": [to_json(used) for used in top.data.up_to(launch)],
+        **_image_and_packages(top, launch),
     }
+
+
+def _image_and_packages(run: RunFolder, launch: int) -> dict[str, Any]:
+    """Return what a run on a cluster was given, which a server of its model then gets."""
+    settings = (run.read_job().get("cluster") or {}).get("settings", {})
+    lines = list(settings.get("pip", ()))
+    lists = tuple(f"/{entry.removeprefix('./')}" for entry in lines if entry.endswith(".txt"))
+    if lists and (archive := code_archive(run.code, launch)):
+        for name in (name for name in archive.namelist() if f"/{name}".endswith(lists)):
+            lines += archive.read(name).decode("utf-8-sig", "replace").splitlines()
+    named = (line.partition(" #")[0].strip() for line in lines)
+    found = {"image": settings.get("image"), "pip": [*filter(_FROM_AN_INDEX.fullmatch, named)]}
+    return {key: value for key, value in found.items() if value}
 
 
 def of_checkpoint(folder: Folder, manifest: CheckpointManifest | None) -> dict[str, Any]:

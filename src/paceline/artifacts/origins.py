@@ -19,6 +19,7 @@ from paceline.store.checkpoints import (
     manifest_of,
 )
 from paceline.store.folder import Folder
+from paceline.store.graphs import SERVING, copy_graph
 from paceline.store.runs import RunFolder, copy_checkpoint
 
 About = dict[str, Any]
@@ -94,7 +95,21 @@ def from_checkpoint(checkpoint: Folder, folder: Path) -> About:
             raise CheckpointNotFound(f"the frozen weights of {checkpoint} are not whole: {damage}.")
         frozen = Path(base.path, STATE_FILE) if base else None
         weights.convert_file(Path(here.path, name), folder, f"{checkpoint}/{name}", frozen)
+        if manifest and manifest.attributes:
+            run = RunFolder(Folder(checkpoint.fs, checkpoint.path.rsplit("/", 2)[0]))
+            add_graph(run, manifest.state.get("launch", 0), manifest.attributes, folder)
         return lineage.of_checkpoint(here, manifest)
+
+
+def add_graph(run: RunFolder, launch: int, attributes: dict[str, str], folder: Path) -> None:
+    """Add the graph that the run has captured of the model with these attributes."""
+    if found := run.graphs.find(launch, attributes):
+        copy_graph(found, Folder.at(folder) / SERVING)
+    elif run.exists():
+        tell(
+            f"{run.name} has no graph of the model as it is here, so serving it needs a handler. A "
+            "job captures one within seconds of a checkpoint, if it lasts that long."
+        )
 
 
 def from_source(source: FileSource, folder: Path) -> About:

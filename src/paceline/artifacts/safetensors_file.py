@@ -1,4 +1,4 @@
-"""Write and check a safetensors file one tensor at a time.
+"""Write, read and check a safetensors file one tensor at a time.
 
 The library wants all tensors in memory at once, which sharded weights may not fit, and a stock
 image lacks it. Tests read these files back with it.
@@ -7,7 +7,7 @@ image lacks it. Tests read these files back with it.
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,17 +81,21 @@ def read_header(path: Path) -> tuple[dict[str, Any], int]:
     return entries, 8 + length
 
 
-def first_with_nan(path: Path) -> str | None:
-    """Return the name of the first tensor that holds a NaN, if any."""
-    floats = {code: name for name, code in _CODES.items() if "float" in name}
+def read_safetensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each tensor with its name, but for those of a type that torch lacks."""
+    dtypes = {code: getattr(torch, name) for name, code in _CODES.items()}
     entries, data = read_header(path)
     with path.open("rb") as file:
         for name, entry in entries.items():
-            if entry["dtype"] in floats and math.prod(entry["shape"]):
-                start, end = entry["data_offsets"]
-                file.seek(data + start)
-                file.readinto(content := bytearray(end - start))
-                dtype = getattr(torch, floats[entry["dtype"]])
-                if torch.frombuffer(content, dtype=dtype).isnan().any():
-                    return str(name)
-    return None
+            if entry["dtype"] in dtypes:
+                tensor = torch.empty(entry["shape"], dtype=dtypes[entry["dtype"]], device="cpu")
+                if tensor.numel():
+                    file.seek(data + entry["data_offsets"][0])
+                    file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+                yield name, tensor
+
+
+def first_with_nan(path: Path) -> str | None:
+    """Return the name of the first tensor that holds a NaN, if any."""
+    tensors = read_safetensors(path)
+    return next((k for k, v in tensors if v.is_floating_point() and v.isnan().any()), None)

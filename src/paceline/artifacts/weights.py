@@ -60,8 +60,12 @@ def weights_of(holder: Any, where: str, shards_in: Folder | None = None) -> Weig
     return with_own_keys(lazy, _is_wrapped(holder, lazy))
 
 
+def without_wrappers(key: str) -> str:
+    return _WRAPPERS.sub("", key)
+
+
 def with_own_keys(weights: Weights, is_wrapped: bool = False) -> Weights:
-    bare = {_WRAPPERS.sub("", key): value for key, value in weights.items()}
+    bare = {without_wrappers(key): value for key, value in weights.items()}
     return {k.removeprefix("module."): v for k, v in bare.items()} if is_wrapped else bare
 
 
@@ -125,7 +129,7 @@ def _is_wrapped(holder: Any, weights: Weights) -> bool:
     if isinstance(holder, torch.nn.Module):
         wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
         return isinstance(getattr(holder, "_orig_mod", holder), wrappers)
-    return all(_WRAPPERS.sub("", key).startswith("module.") for key in weights)
+    return all(without_wrappers(key).startswith("module.") for key in weights)
 
 
 def _lazy(value: Any, shards_in: Folder | None) -> LazyTensor | None:

@@ -31,6 +31,8 @@ _COMMANDS = {
     "checkpoint": "determined.checkpoint",
     "data": "datasets.app",
     "models": "models.app",
+    "serve": "serving.serve",
+    "deployment": "serving.app",
     "notebook": "notebooks.app",
     "project": "projects.app",
     "operator": "operator.app",

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from paceline.cli import parameters as p
 from paceline.cli import text
 from paceline.common.console import byte_size
-from paceline.common.records import to_json
+from paceline.common.records import from_json, to_json
 from paceline.errors import InvalidValue
 
 if TYPE_CHECKING:
@@ -31,6 +31,9 @@ def register(
         list[str] | None, Option(metavar="PATH", help="Add a file, or those of a folder.")
     ] = None,
     allow_nan: Annotated[bool, Option("--allow-nan", help="Take weights with a NaN.")] = False,
+    handler: Annotated[
+        str | None, Option(metavar="FILE", help="Python that loads it or prepares its inputs.")
+    ] = None,
     **where: Any,
 ) -> None:
     """Store weights as the next version of NAME: of a run, its best checkpoint, else its latest."""
@@ -38,11 +41,20 @@ def register(
 
     metrics = dict(map(_metric, metric or ()))
     version = models.register(
-        name, source, metrics=metrics, files=file or (), alias=alias, allow_nan=allow_nan, **where
+        name,
+        source,
+        metrics=metrics,
+        files=file or (),
+        alias=alias,
+        allow_nan=allow_nan,
+        handler=handler,
+        **where,
     )
     if version is None:
         raise InvalidValue("RANK is set and is not 0, so nothing is registered. Unset it.")
     print(f"registered {version} from {_origin(version)}")
+    if (inputs := _tensors(version, "inputs")) and (outputs := _tensors(version, "outputs")):
+        print(f"it takes {inputs}, and gives {outputs}")
 
 
 @app.command()
@@ -88,6 +100,10 @@ def describe(reference: p.Reference, as_json: p.AsJson = False, **where: Any) ->
         "Hyperparameters": ", ".join(f"{k}={v}" for k, v in about.get("hparams", {}).items()),
         "Code": about.get("code"),
         "Data": "; ".join(f"{each['source']} ({each['digest']})" for each in about.get("data", ())),
+        "Image": about.get("image"),
+        "Inputs": _tensors(version, "inputs"),
+        "Outputs": _tensors(version, "outputs"),
+        "Serving": " ".join(about.get("signature", {}).get("notes", ())),
         "Registered": text.moment(version.time),
         "Files": ", ".join(f"{f['path']} ({byte_size(f['size'])})" for f in facts["contents"][:8]),
         "Folder": facts["path"],
@@ -152,6 +168,13 @@ def _facts(models: "Catalog", version: "Version") -> dict[str, Any]:
         "path": str(models.content(version.name, version.folder)),
         "contents": [to_json(file) for file in models.files(version)],
     }
+
+
+def _tensors(version: "Version", side: str) -> str:
+    from paceline.serving.signature import TensorSpec
+
+    specs = version.about.get("signature", {}).get(side, ())
+    return ", ".join(str(from_json(TensorSpec, spec)) for spec in specs)
 
 
 def _origin(version: "Version") -> str:

@@ -1,13 +1,15 @@
 """`paceline notebook`."""
 
 import contextlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
-from typer import Argument, Option
+from typer import Argument
 
 from paceline.cli import parameters as p
 from paceline.cli import text
+from paceline.common.records import Json
 from paceline.errors import InvalidValue
 
 if TYPE_CHECKING:
@@ -36,27 +38,19 @@ def start(name: _Name = None, store: p.StoreUrl = None, **cluster: Any) -> None:
 
 @app.command()
 @p.with_flags(p.namespace_flags)
-def connect(
-    name: _Name = None,
-    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="[default: any]")] = 0,
-    **cluster: Any,
-) -> None:
+def connect(name: _Name = None, port: p.LocalPort = 0, **cluster: Any) -> None:
     """Print a notebook's address on this machine, and forward to it until Ctrl-C."""
     from paceline.job.plan import NOTEBOOK_PORT
-    from paceline.kube.streams import Forwarder
-    from paceline.kubeflow.api_objects import name_of
     from paceline.workspace import notebooks
 
     place, own = cluster_and_settings(cluster)[0], _checked(name)
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        Forwarder(
-            place, lambda: name_of(notebooks.ready_pod(place, own)), NOTEBOOK_PORT, port
-        ) as way,
-    ):
-        token = notebooks.token_of(place, own)
-        print(f"http://127.0.0.1:{way.server_address[1]}/lab?token={token}", flush=True)
-        way.serve_forever()
+    forward(
+        place,
+        lambda: notebooks.ready_pod(place, own),
+        NOTEBOOK_PORT,
+        port,
+        lambda: f"/lab?token={notebooks.token_of(place, own)}",
+    )
 
 
 @app.command()
@@ -100,6 +94,21 @@ def cluster_and_settings(given: dict[str, Any]) -> "tuple[Cluster, Settings]":
 
     settings = cast("Settings", settings_for({**given, "on": "k8s"}))
     return Cluster(settings.context, settings.namespace), settings
+
+
+def forward(
+    cluster: "Cluster", pod: Callable[[], Json], remote: int, port: int, path: Callable[[], str]
+) -> None:
+    """Print the address of a pod's port on this machine, and forward to it until Ctrl-C."""
+    from paceline.kube.streams import Forwarder
+    from paceline.kubeflow.api_objects import name_of
+
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        Forwarder(cluster, lambda: name_of(pod()), remote, port) as way,
+    ):
+        print(f"http://127.0.0.1:{way.server_address[1]}{path()}", flush=True)
+        way.serve_forever()
 
 
 def _checked(name: str | None) -> str:

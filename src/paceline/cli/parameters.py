@@ -38,6 +38,7 @@ CatalogName = Annotated[str | None, Argument(metavar="[NAME]", help="Only this o
 Reference = Annotated[
     str, Argument(metavar="NAME[:VERSION]", help="A number or an alias. [default: the latest]")
 ]
+LocalPort = Annotated[int, Option(metavar="N", min=0, max=65535, help="[default: any]")]
 Every = Annotated[bool, Option("--all", help="Every version of NAME.")]
 KubeContext = Annotated[
     str | None, Option("--context", metavar="C", help="The kubeconfig's context.")

@@ -187,6 +187,10 @@ class Options:
         Flag(bool, "--no-adapters", None, "Leave Lightning, Transformers and trackers alone."),
         plan_field="adapters",
     )
+    capture: bool | None = _option(
+        Flag(bool, "--no-capture", None, "Do not capture the model's graph for serving."),
+        plan_field="capture",
+    )
     deterministic: bool | None = _option(
         Flag(bool, "--deterministic", None, "Use GPU kernels that give the same bits each time."),
         plan_field="deterministic",

@@ -25,6 +25,7 @@ ENTER_SCRIPT = f"{WORK_FOLDER}/enter.sh"
 HOOK_FILE, NO_HOOK_VARIABLE = "startup-hook.sh", "PACELINE_NO_HOOK"
 STORAGE_KEY_VARIABLES = ("PACELINE_STORAGE_ACCESS_KEY", "PACELINE_STORAGE_SECRET_KEY")
 NOTEBOOK_FILE, NOTEBOOK_PORT = "notebook.json", 8888
+SERVER_FILE = "server.json"
 CALL_MODULE = "paceline.calls"
 SHELL_SUFFIXES = (".sh", ".bash")
 
@@ -173,6 +174,8 @@ class Plan:
     checkpoint_minutes: float = DEFAULT_CHECKPOINT_MINUTES
     adapters: bool = True
     """False runs a script of Lightning or Transformers as a plain one."""
+    capture: bool = True
+    """Whether the chief captures the model's graph, for serving."""
     deterministic: bool = False
     test: bool = False
     experiment: Experiment | None = None

@@ -5,7 +5,6 @@ import contextlib
 import copy
 import email.utils
 import functools
-import ipaddress
 import os
 import re
 import time
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
+from paceline.common.addresses import is_loopback
 from paceline.common.records import Json
 from paceline.common.redaction import mask
 from paceline.errors import ClusterError, InvalidValue, Unreachable, UsageError, did_you_mean
@@ -322,13 +322,6 @@ class Cluster:
                 listed = self.json("GET", _root(version), "say what it serves")["resources"]
             self._resources[version] = {r["kind"]: r for r in listed if "/" not in r["name"]}
         return self._resources[version]
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def selector(labels: Mapping[str, str]) -> str:

@@ -10,7 +10,7 @@ from paceline.job.status import Condition, State
 from paceline.kubeflow.names import DISRUPTION_TARGET, main_container
 
 REPLICA_FAILURE = "ReplicaFailure"
-"""A condition that only our operator sets, for a refused pod or an invalid spec."""
+"""Our operator's condition for a refused pod or an invalid spec, as a Deployment has it."""
 
 # The timestamps in a pod's log have nine decimals, and are in the node's time zone.
 _STAMP = re.compile(r"([-\d]+T[:\d]+)(\.\d+)?([-+][:\d]+)?")
@@ -80,6 +80,10 @@ def is_disrupted(pod: Json) -> bool:
 def is_running(pod: Json) -> bool:
     """Return True if the main container is running, so that exec can reach it."""
     return is_live(pod) and "running" in main_status(pod).get("state", {})
+
+
+def is_ready(pod: Json) -> bool:
+    return bool(main_status(pod).get("ready")) and not is_leaving(pod)
 
 
 def container_statuses(pod: Json) -> Iterator[Json]:

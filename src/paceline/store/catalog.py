@@ -92,6 +92,15 @@ class Catalog:
             raise NotFound(f"{name} has no version '{wanted}'. Give one of {known_labels}.")
         return versions[number or 0]
 
+    def number_of(self, reference: str) -> int | None:
+        """Return the number that `find` is likely to give, for one request to the store."""
+        name, _, wanted = reference.partition(":")
+        if given := _NUMBER.fullmatch(wanted):
+            return int(given[1])
+        if wanted in ("", LATEST):
+            return self.next_number(name) - 1
+        return stored.number if (stored := self._alias(name, wanted).read()) else None
+
     def with_digest(self, name: str, digest: str) -> Version | None:
         return next((each for each in self.versions(name)[::-1] if each.digest == digest), None)
 

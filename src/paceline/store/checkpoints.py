@@ -53,6 +53,8 @@ class CheckpointManifest:
     """What must stay the same for a resume to give the same bits."""
     state: dict[str, Any] = field(default_factory=dict)
     """The training loop's own counters."""
+    attributes: dict[str, str] = field(default_factory=dict)
+    """Digests of the model's attributes, by which its captured graph is found."""
     files: list[FileDigest] = field(default_factory=list)
 
     @property

@@ -23,17 +23,18 @@ from paceline.store.attempts import (
 from paceline.store.catalog import Catalog, UsedDatasets
 from paceline.store.checkpoints import FROZEN, MANIFEST, Checkpoints, base_of, manifest_of
 from paceline.store.folder import DamagedFile, Folder, Format, JsonFile
+from paceline.store.graphs import Graphs
 from paceline.store.searches import SearchFiles
 from paceline.store.trainings import Trainings
 
 HOME_VARIABLE = "PACELINE_HOME"
-CONTROLLER_LOG = "controller.log"
+CONTROLLER_LOG, GRAPHS = "controller.log", "graphs"
 JOB_FILE, _POINTER_FILE = "job.json", "pointer.json"
 _RESERVE_FILES = (".reserve-1", ".reserve-2")
 _RESERVE_BYTES = 32 * 2**10
 _PROBE_FILE = ".room"
 _PARALLEL_FILES = 4
-_IMMUTABLE = ("checkpoints/", f"{FROZEN}/", "code/")
+_IMMUTABLE = ("checkpoints/", f"{FROZEN}/", "code/", f"{GRAPHS}/")
 _WRITTEN_LAST = (MANIFEST, JOB_FILE)
 
 
@@ -79,6 +80,7 @@ class RunFolder:
         self.presences = Presences(folder / "pods")
         self.checkpoints = Checkpoints(folder / "checkpoints")
         self.frozen = Checkpoints(folder / FROZEN)
+        self.graphs = Graphs(folder / GRAPHS)
         self.trainings = Trainings(folder / "trainings")
         self.integrations = folder / "integrations"
         self.code = folder / "code"

@@ -139,6 +139,13 @@ def _autocast_forward(model: torch.nn.Module, device: torch.device, dtype: torch
     )
 
 
+def drop_autocast(model: torch.nn.Module) -> None:
+    """Undo `_autocast_forward`, and Accelerate's like of it."""
+    forward = vars(model).get("forward")
+    if "_original_forward" in vars(model) or getattr(forward, "func", None) is _forward_in:
+        del model.forward
+
+
 def _forward_in(
     device: str, dtype: torch.dtype, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:

@@ -31,6 +31,7 @@ from paceline.training.current_run import (
 )
 from paceline.training.data.order import Feed, Position, Step
 from paceline.training.distributed import by_chief
+from paceline.training.graphs import GraphKeeper
 from paceline.training.metrics import Metrics, TrainingWindow, to_numpy
 from paceline.training.parallel import unwrapped
 from paceline.training.replica import Replica
@@ -88,6 +89,7 @@ class Session:
         self.preemption = Preemption()
         self.early_stopping = EarlyStopping(replica, schedule, self.progress)
         self.reporter: Reporter | None = None
+        self._graphs: GraphKeeper | None = None
 
     def read(self) -> Saved | None:
         """Return what `load` is going to apply, for an adapter that needs a part of it sooner."""
@@ -120,11 +122,21 @@ class Session:
             )
             self.reporter.display.is_quiet = self._adapter.is_framework
             cleanup.callback(self.reporter.close)
-            extra_files = {**self._describe_model(tokenizer), **extra_files}
+            described, run = self._describe_model(tokenizer), current_run()
+            extra_files = {**described, **extra_files}
+            if run and run.plan.capture and self.replica.models and not described:
+                self._graphs = GraphKeeper(self.replica.models[0], run)
+                cleanup.callback(self._graphs.close)
         self._snapshots.note_start()
         cleanup.callback(self._snapshots.close)
         self.saver = Saver(
-            extra_files, self._state, self._snapshots, self.start, self.fit, self.reporter
+            extra_files,
+            self._state,
+            self._snapshots,
+            self.start,
+            self.fit,
+            self.reporter,
+            self._graphs,
         )
         self.start = dataclasses.replace(self.start, snapshot=None)  # to free its memory
         cleanup.callback(self.saver.wait)
@@ -185,6 +197,8 @@ class Session:
         self._train_seconds += seconds  # ranks that a script starts itself share one heartbeat
         heartbeat.train_seconds = self._train_seconds
         self._snapshots.note_step()
+        if self._graphs:
+            self._graphs.watcher.stop()
         if self.reporter:
             self.reporter.display.advance(self.progress.step)
 
@@ -261,6 +275,8 @@ class Session:
         if self.progress.step:
             self.saver.save("signal" if self.agreed.signal else "end", is_last=True)
         self.saver.finish()
+        if self._graphs and not self.early_stopping.is_stopped:
+            self._graphs.finish(is_in_a_hurry=bool(self.agreed.signal))
         self.hold_vote()
         if self.agreed.signal:
             self.preemption.leave(self.agreed.signal)

@@ -2,7 +2,6 @@
 
 import contextlib
 import hmac
-import re
 import secrets
 import socketserver
 import sys
@@ -13,6 +12,7 @@ from importlib import resources
 from typing import Any
 from urllib.parse import parse_qsl
 
+from paceline.common.addresses import is_own_host
 from paceline.common.records import strict_json
 from paceline.errors import ClusterError, InvalidValue, PacelineError, UsageError
 from paceline.ui.api import Api
@@ -21,7 +21,6 @@ from paceline.ui.background import Pending, explain
 DEFAULT_PORT = 8642
 
 # With any port, so that `ssh -L` works. A page that rebinds its own name to 127.0.0.1 fails here.
-_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
 _TYPES = {
     "html": "text/html; charset=utf-8",
     "js": "text/javascript; charset=utf-8",
@@ -99,7 +98,7 @@ class _Handler(BaseHTTPRequestHandler):
         path, _, rest = self.path.partition("?")
         query = dict(parse_qsl(rest))
         hosts = self.headers.get_all("Host", [])
-        if len(hosts) != 1 or not _OWN_HOST.fullmatch(hosts[0]):
+        if len(hosts) != 1 or not is_own_host(hosts[0]):
             self._refuse(HTTPStatus.FORBIDDEN, "Open the dashboard as 127.0.0.1 or localhost.")
         elif path in self.server.files:  # the package's own code, with nothing of the user's
             self._send(HTTPStatus.OK, *self.server.files[path])

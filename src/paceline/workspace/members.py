@@ -23,6 +23,7 @@ _RBAC = "rbac.authorization.k8s.io"
 _READ, _CHANGE = ["get", "list", "watch"], ["create", "update", "patch", "delete"]
 _WORKLOADS = {
     "": ["pods", "services", "configmaps", "persistentvolumeclaims"],
+    "apps": ["deployments"],
     "batch": ["jobs"],
     "kubeflow.org": ["pytorchjobs", "pytorchjobs/scale"],
 }

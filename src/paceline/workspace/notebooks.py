@@ -14,9 +14,11 @@ from paceline.backends.kubernetes import pvc
 from paceline.backends.kubernetes.access import with_mounted_keys
 from paceline.backends.kubernetes.jobs import JobView, look, own_by, refusal_of_pods
 from paceline.backends.kubernetes.payload import (
+    config_map,
     libraries_name,
     libraries_payload,
     payload_volume,
+    unpacking_command,
     zipped_modules,
 )
 from paceline.backends.kubernetes.problems import PodWait, how_it_ended
@@ -43,13 +45,7 @@ _PASSED_TO_JOBS = (
     *("image", "helper_image", "registry", "pull_secret", "pip", "user", "store", "form"),
     *("claims", "cluster_secrets", "tolerations", "queue", "gpu_resource", "storage_class"),
 )
-_BOOT = (
-    "import glob, sys, zipfile; "
-    f"archives = glob.glob('{places.PAYLOAD_FOLDER}/*.zip'); "
-    "[zipfile.ZipFile(each).extractall(sys.argv[1]) for each in archives]; "
-    "sys.path[0] = sys.argv[1]; "
-    "from paceline.launch.pod.notebook import main; main()"
-)
+_FOR_SPEED = ("httptools", "orjson", "uvloop")
 _PROBE = f"import socket; socket.create_connection(('127.0.0.1', {NOTEBOOK_PORT}))"
 
 
@@ -97,7 +93,7 @@ def ready_pod(cluster: Cluster, name: str) -> Json:
     began, wait, is_told = time.monotonic(), PodWait(), False
     while True:
         seen = _look(cluster, name)
-        if ready := next(filter(_is_ready, seen.pods), None):
+        if ready := next(filter(api_objects.is_ready, seen.pods), None):
             return ready
         if seen.job and seen.job.get("status", {}).get("completionTime"):
             raise ClusterError(f"the notebook {name} has been shut down. Start it again.")
@@ -158,10 +154,6 @@ def _delete(cluster: Cluster, name: str) -> None:
     for kind in ("Job", "Secret", "ConfigMap"):
         cluster.delete(kind, _object_name(name))
     cluster.delete("ConfigMap", libraries_name(_object_name(name)))
-
-
-def _is_ready(pod: Json) -> bool:
-    return bool(api_objects.main_status(pod).get("ready")) and not api_objects.is_leaving(pod)
 
 
 def _check_pvcs(cluster: Cluster, settings: Settings) -> None:
@@ -232,16 +224,11 @@ def _objects(
         },
     }
     return [
-        _config_map(metadata, files),
-        _config_map({**metadata, "name": libraries_name(_object_name(name))}, libraries_payload()),
+        config_map(metadata, files),
+        config_map({**metadata, "name": libraries_name(_object_name(name))}, libraries_payload()),
         {"kind": "Secret", "metadata": metadata, "stringData": environment},
         {"kind": "Job", **job},
     ]
-
-
-def _config_map(metadata: Json, files: dict[str, bytes]) -> Json:
-    encoded = {key: base64.b64encode(data).decode() for key, data in files.items()}
-    return {"kind": "ConfigMap", "metadata": metadata, "binaryData": encoded}
 
 
 def _template(name: str, home_pvc: str | None) -> Json:
@@ -256,7 +243,7 @@ def _template(name: str, home_pvc: str | None) -> Json:
     container = {
         "name": MAIN_CONTAINER,
         "image": DEFAULT_IMAGE,
-        "command": ["python3", "-c", _BOOT, f"{places.WORK_FOLDER}/lib"],
+        "command": unpacking_command("paceline.launch.pod.notebook"),
         "envFrom": [{"secretRef": {"name": _object_name(name)}}],
         "volumeMounts": [{"name": volume, "mountPath": path} for volume, path in named.items()],
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -279,7 +266,7 @@ def _template(name: str, home_pvc: str | None) -> Json:
 
 
 def _requirements() -> list[str]:
-    """Return paceline's requirements, without those of its extras and those that travel."""
+    """Return paceline's requirements, but for extras, those that travel and those for speed."""
     declared = importlib.metadata.requires("paceline") or []
-    declared = [each for each in declared if not each.startswith(LIBRARIES)]
+    declared = [each for each in declared if not each.startswith((*LIBRARIES, *_FOR_SPEED))]
     return [re.sub(r"\s+", " ", each) for each in declared if "extra ==" not in each]

@@ -2,14 +2,14 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from urllib.parse import urlsplit
 
 from paceline.backends.kubernetes.settings import Settings
+from paceline.common.addresses import is_loopback
 from paceline.common.records import Json
 from paceline.errors import InvalidValue, UsageError
 from paceline.job.spec import Submission
-from paceline.kube.api import is_loopback
 from paceline.kubeflow.names import MAIN_CONTAINER
 from paceline.kubeflow.patch import patched
 from paceline.store import s3_config
@@ -25,27 +25,39 @@ def access_for(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Return the plain and the secret variables by which pods reach the store and the data."""
     variables, secrets = {}, dict(submission.secret_variables)
-    plan, is_bucket = submission.job.plan, (settings.store or "").startswith("s3://")
-    may_forward = settings.forward_credentials is not False
+    plan, may_forward = submission.job.plan, settings.forward_credentials is not False
     if plan.reads_from("hf"):
         variables = {name: os.environ[name] for name in os.environ.keys() & {"HF_ENDPOINT"}}
         if may_forward and os.environ.get("HF_TOKEN"):
             secrets.setdefault("HF_TOKEN", os.environ["HF_TOKEN"])
-    if is_bucket or plan.reads_from("s3"):
-        endpoint = pointer.endpoint if is_bucket else s3_config.configured_endpoint()
-        in_pods = submission.job.source.env.get(ENDPOINT_VARIABLE, endpoint)
-        _check_endpoint(in_pods)
-        region = pointer.region if is_bucket else s3_config.configured_region()
-        named = {
-            ENDPOINT_VARIABLE: endpoint,
-            s3_config.REGION_VARIABLE: region,
-            # Another address, such as a Service's, may not have a name for each bucket.
-            s3_config.STYLE_VARIABLE: s3_config.configured_style() if in_pods == endpoint else None,
-        }
-        variables |= {name: value for name, value in named.items() if value}
-        if may_forward and KEY_VARIABLES[0] not in secrets:
-            secrets |= _keys_to_forward(S3FileSystem(endpoint, region), settings, is_bucket)
+    if _is_bucket(settings) or plan.reads_from("s3"):
+        for_s3, secrets = bucket_access(settings, pointer, submission.job.source.env, secrets)
+        variables |= for_s3
     return variables, secrets
+
+
+def bucket_access(
+    settings: Settings, pointer: Pointer, env: Mapping[str, str], secrets: dict[str, str]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the variables for S3, and `secrets` with its keys. `env` is what the user has set."""
+    is_bucket = _is_bucket(settings)
+    endpoint = pointer.endpoint if is_bucket else s3_config.configured_endpoint()
+    in_pods = env.get(ENDPOINT_VARIABLE, endpoint)
+    _check_endpoint(in_pods)
+    region = pointer.region if is_bucket else s3_config.configured_region()
+    named = {
+        ENDPOINT_VARIABLE: endpoint,
+        s3_config.REGION_VARIABLE: region,
+        # Another address, such as a Service's, may not have a name for each bucket.
+        s3_config.STYLE_VARIABLE: s3_config.configured_style() if in_pods == endpoint else None,
+    }
+    if settings.forward_credentials is not False and KEY_VARIABLES[0] not in secrets:
+        secrets = secrets | _keys_to_forward(S3FileSystem(endpoint, region), settings, is_bucket)
+    return {name: value for name, value in named.items() if value}, secrets
+
+
+def _is_bucket(settings: Settings) -> bool:
+    return (settings.store or "").startswith("s3://")
 
 
 def _keys_to_forward(bucket: S3FileSystem, settings: Settings, are_needed: bool) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What travels through the API into a stock image: paceline's pod side, and the code if small."""
 
+import base64
 import functools
 import gzip
 import importlib.util
@@ -13,15 +14,17 @@ from typing import Any
 
 from paceline.common import libraries
 from paceline.common.records import Json
-from paceline.job.plan import CALL_MODULE
+from paceline.job.plan import CALL_MODULE, PAYLOAD_FOLDER, WORK_FOLDER
 from paceline.job.spec import Job
 
 _PACKAGE = Path(__file__).parents[2]
 _POD_SIDE = (
     *("__init__.py", "errors.py", "util.py", "data.py", "models.py", "common", "job", "store"),
     *("artifacts", "search", "calls", "launch", "training", "pytorch", "core", "compat"),
-    "integrations",
+    *("integrations", "capture", "serving"),
 )
+_FOR_TRAINING = ("training", "pytorch", "core", "compat", "integrations", "search", "calls")
+_FOR_SERVING = ("uvicorn", "h11", "click", "prometheus_client")
 _CLIENT_ONLY = ("common/validation.py", "common/yaml_file.py", "store/project.py")
 """These need libraries that an image may lack, and no pod uses them."""
 # All are pure Python. The readers of YAML, which Determined brings along for its scripts, are
@@ -73,6 +76,31 @@ def _pod_side(companions: tuple[str, ...]) -> bytes:
     return zipped_modules(
         lambda name: name.partition("/")[0] in _POD_SIDE and name not in _CLIENT_ONLY, companions
     )
+
+
+@functools.cache
+def server_payload() -> bytes:
+    def is_wanted(name: str) -> bool:
+        top = name.partition("/")[0]
+        return top in _POD_SIDE and top not in _FOR_TRAINING and name not in _CLIENT_ONLY
+
+    return zipped_modules(is_wanted, _FOR_SERVING)
+
+
+def unpacking_command(module: str) -> list[str]:
+    """Return the command of a pod that unpacks its payload, and calls that module's `main`."""
+    program = (
+        "import glob, sys, zipfile; "
+        f"archives = glob.glob('{PAYLOAD_FOLDER}/*.zip'); "
+        "[zipfile.ZipFile(each).extractall(sys.argv[1]) for each in archives]; "
+        f"sys.path[0] = sys.argv[1]; from {module} import main; main()"
+    )
+    return ["python3", "-c", program, f"{WORK_FOLDER}/lib"]
+
+
+def config_map(metadata: Json, files: dict[str, bytes]) -> Json:
+    encoded = {key: base64.b64encode(data).decode() for key, data in files.items()}
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "binaryData": encoded}
 
 
 def needs_libraries(job: Job, code: bytes | None) -> bool:

@@ -64,7 +64,7 @@ def _is_missing(requirement: str) -> bool:
     """Return True if the package is absent, or older than the requirement's lower bound."""
     parts = re.match(r"([-\w.]+)(?:[^;]*?>=\s*([0-9.]+))?", requirement)
     assert parts is not None
-    if "python_version" in requirement and sys.version_info >= (3, 11):
+    if f"python_version {'<' if sys.version_info >= (3, 11) else '>='}" in requirement:
         return False
     version = installed_version(parts[1])
     return version is None or is_older(version, parts[2] or "")

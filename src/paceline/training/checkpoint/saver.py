@@ -20,6 +20,7 @@ from paceline.training.checkpoint.snapshots import SnapshotInfo, Snapshots, Stag
 from paceline.training.checkpoint.state import TrainingState, paths_on_gpu
 from paceline.training.checkpoint.writer import CheckpointWriter
 from paceline.training.current_run import current_run
+from paceline.training.graphs import GraphKeeper
 from paceline.training.reporting import Reporter
 
 T = TypeVar("T")
@@ -38,9 +39,10 @@ class Saver:
         start: StartingPoint,
         fit: int,
         reporter: Reporter | None,
+        graphs: GraphKeeper | None,
     ) -> None:
         self._extra_files, self._state, self._snapshots = extra_files, state, snapshots
-        self._origin, self._reporter = start.origin, reporter
+        self._origin, self._reporter, self._graphs = start.origin, reporter, graphs
         distributed = self._distributed = state.replica.distributed
         self._machine = machine(state.replica)
         sync_metrics = reporter.recorder.sync if reporter else lambda: None
@@ -111,6 +113,8 @@ class Saver:
         manifest = self._manifest(self._distributed.broadcast(new_checkpoint_id()), reason)
         if frozen := state.registry.models.frozen:
             manifest = dataclasses.replace(manifest, base=frozen.stored_base())
+        if self._graphs:
+            manifest = dataclasses.replace(manifest, attributes=self._graphs.note_checkpoint())
         may_overlap = self._is_mid_epoch and not is_last and manifest.validation is None
         info = SnapshotInfo(manifest, manifest.id, is_saved=True, seconds_since_save=0.0)
         staged = self._snapshots.take(state.take, info, is_checkpoint=True, may_overlap=may_overlap)

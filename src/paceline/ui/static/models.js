@@ -61,8 +61,35 @@ function version(each, i) {
       ["Arguments", about.args?.join(" ")],
       ["Seed", about.seed],
       ["Get it", h("code", `paceline models pull ${reference} DIR${store}`)],
+      ...serving(each, `${each.name}:${each.aliases[0] ?? each.number}${store}`),
     ]),
   );
+}
+
+function serving({ name, about: { signature } }, reference) {
+  if (!signature) return [["Serve it", h("span", "It has no checked signature. ", h("code", `paceline serve ${reference}`), " says what it needs.")]];
+  const specs = (list) => (list.length ? list.map((spec) => h("div", h("code", `${spec.name} ${spec.datatype} [${spec.shape.join(", ")}]`), spec.optional && " (optional)")) : "unknown");
+  const text = request(name, signature.inputs);
+  const copy = h("button", { onclick: () => navigator.clipboard.writeText(text).then(() => (copy.textContent = "Copied")) }, "Copy");
+  return [
+    ["Inputs", specs(signature.inputs)],
+    ["Outputs", specs(signature.outputs)],
+    ["Notes", signature.notes.length ? signature.notes.map((note) => h("div", note)) : null],
+    ["Serve it", h("code", `paceline serve ${reference}`)],
+    ["Call it", signature.inputs.length ? h("div.request", h("pre", text), copy) : null],
+  ];
+}
+
+/** In Python, since an image's numbers would not fit a command line. */
+function request(name, inputs) {
+  const tensors = inputs.filter((spec) => !spec.optional).map((spec) => {
+    const shape = spec.shape.map((size, axis) => (size >= 0 ? size : (spec.example?.[axis] ?? 1)));
+    const item = { BYTES: '"some text"', BOOL: "True" }[spec.datatype] ?? 1;
+    const data = `[${item}] * ${shape.reduce((a, b) => a * b, 1)}`;
+    return `    {"name": ${JSON.stringify(spec.name)}, "datatype": ${JSON.stringify(spec.datatype)}, "shape": ${JSON.stringify(shape)}, "data": ${data}},`;
+  });
+  const url = JSON.stringify(`http://127.0.0.1:8000/v2/models/${name}/infer`);
+  return ["import requests", "", "inputs = [", ...tensors, "]", `print(requests.post(${url}, json={"inputs": inputs}).json())`].join("\n");
 }
 
 function lineage({ about, digest, has_run, files }, reference) {

@@ -1,0 +1,1 @@
+"""The model server, and a registered model as a callable."""

@@ -1,0 +1,2 @@
+def postprocess(outputs):
+    return 2 * outputs
