@@ -1,4 +1,5 @@
 import torch
+
 from paceline.pytorch import Loop
 
 loop = Loop()
