@@ -19,7 +19,8 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 for name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name]:
     del os.environ[name]
 os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
-os.environ.pop("PACELINE_PROFILE", None)
+for name in ("PACELINE_PROFILE", "PACELINE_NOTIFY_URL", "PACELINE_SERVE_TOKEN"):
+    os.environ.pop(name, None)
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)
 
 # Under nohup or in the background these are ignored, which children inherit. A handler they do not.

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import json
 import os
 import re
 import socket
@@ -116,3 +117,18 @@ def relay(url):
 def faulty_s3(url):
     """A FaultyProxy on loopback, in front of one of our S3 servers."""
     return serving(FaultyProxy(url))
+
+
+class _Webhook(_Files):
+    def do_POST(self):
+        self.server.messages.append(
+            json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        )
+        self._answer(next(self.server.statuses, 200), {"Location": "/elsewhere"}, b"")
+
+
+def webhook(*statuses):
+    """It keeps its `messages`, and answers with these statuses first."""
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Webhook)
+    server.messages, server.statuses, server.tamper = [], iter(statuses), bytes
+    return serving(server)

@@ -25,7 +25,10 @@ def of_run(run: RunFolder, checkpoint: CheckpointManifest | None = None) -> dict
     step = None
     if checkpoint:
         starts = [attempt.start for attempt in run.attempts.history()]
-        launch = max((s.launch for s in starts if s.time <= checkpoint.time), default=launch)
+        launch = max(
+            (s.launch for s in starts if s.time <= checkpoint.time),
+            default=checkpoint.state.get("launch") or launch,
+        )
     elif reports := read_metrics(run.metrics):  # only a validation of the final weights is theirs
         last = merged(r for r in reports if (r.group, r.step) == (VALIDATION, reports[-1].step))
         metrics, step = last[-1].metrics if last else None, reports[-1].step
@@ -38,6 +41,7 @@ def of_run(run: RunFolder, checkpoint: CheckpointManifest | None = None) -> dict
         "seed": plan.seed,
         "code": _code_digest(top.code, launch),
         "data": [to_json(used) for used in top.data.up_to(launch)],
+        **({"parent": to_json(plan.parent)} if plan.parent else {}),
         **_image_and_packages(top, launch),
     }
 

@@ -80,7 +80,10 @@ def derive_status(
     has_recovered = status.state is State.RUNNING and not status.is_manifest
     problems = [each for each in seen.problems if not (has_recovered and each.kind == "crash")]
     return dataclasses.replace(
-        status, pods=seen.pods, problems=problems if status.state.is_active else []
+        status,
+        pods=seen.pods,
+        problems=problems if status.state.is_active else [],
+        parent=plan.parent,
     )
 
 
@@ -97,6 +100,7 @@ def first_status(before: RunStatus, name: str, plan: Plan) -> RunStatus:
         nodes=plan.nodes,
         nproc=plan.nproc,
         number=plan.number,
+        parent=plan.parent,
         trials=plan.search.trials if plan.search else None,
     )
 
@@ -166,10 +170,8 @@ def _state(seen: Observation, current: Attempt | None) -> State:
     """A run comes to rest only when its nodes are gone."""
     end = current.end if current else None
     if not seen.has_live_nodes:
-        if end and end.is_final and end.cause and end.cause.kind == "change":
-            return State.SUSPENDED
         if end and end.is_final:
-            return State.SUCCEEDED if end.outcome is Outcome.SUCCEEDED else State.FAILED
+            return end.state
         for state in (State.FAILED, State.SUSPENDED):
             if holds(seen.conditions, state):
                 return state

@@ -52,6 +52,8 @@ def closing_lines(status: RunStatus) -> list[str]:
     is_mistake = not status.trials and status.cause and status.cause.kind == "mistake"
     again = f"`paceline resume {name}` tries again" if status.can_resume else again
     why = f": {status.gave_up}" if status.gave_up and not is_mistake else ""
+    if status.cause and status.cause.kind == "divergence" and not status.trials:
+        again += f", and `paceline fork {name} --step N` goes further back"
     first, *details = cause_lines(status.cause) if status.cause else ["unknown"]
     return [
         f"{name} Failed{after}{why}.",
@@ -109,6 +111,7 @@ def as_text(run: Run, status: RunStatus) -> str:
         "ID": status.number,
         "State": f"{status.state} ({status.gave_up})" if status.gave_up else status.state,
         "Step": describe_step(status),
+        "Forked from": status.parent and f"{status.parent.run} at step {status.parent.step}",
         "Size": describe_size(status),
         "Restarts": str(status.restarts),
         "Preemptions": status.preemptions,

@@ -89,6 +89,33 @@ def resume(
         raise typer.Exit(follower.follow(found))
 
 
+@p.with_flags(lambda: p.start_flags(p.job_flags(on_resume=True)))
+def fork(
+    call: typer.Context,
+    parent: p.RunName,
+    step: Annotated[
+        int | None, Option(metavar="N", min=0, help="The newest checkpoint up to this step.")
+    ] = None,
+    checkpoint: Annotated[str | None, Option(metavar="ID", help="Or this one.")] = None,
+    name: p.Name = None,
+    detach: p.Detach = False,
+    store: p.StoreUrl = None,
+    **options: Any,
+) -> None:
+    """Start a new run from a run's checkpoint, by default its newest.
+
+    It takes what resume takes, and leaves the run as it is.
+    """
+    from paceline.cli.follow import Follower
+    from paceline.client.lookup import get_run_to_move
+
+    found, destination = get_run_to_move(parent, store)
+    options |= {"args": call.obj, "store": destination}
+    with Follower(detach) as follower:
+        new = found.fork(step=step, checkpoint=checkpoint, name=name, detach=detach, **options)
+        raise typer.Exit(follower.follow(new))
+
+
 def stop(
     name: p.RunName,
     kill: Annotated[bool, Option("--kill", help="Do not save first.")] = False,

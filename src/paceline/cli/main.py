@@ -19,7 +19,7 @@ _COMMANDS = {
         name: f"reading.{name}"
         for name in ("ls", "describe", "logs", "metrics", "checkpoints", "wait", "download")
     },
-    **{name: f"lifecycle.{name}" for name in ("stop", "resume", "scale", "rm", "shell")},
+    **{name: f"lifecycle.{name}" for name in ("stop", "resume", "fork", "scale", "rm", "shell")},
     "torchrun": "torchrun.torchrun",
     "check": "files.check",
     "render": "files.render",
@@ -100,7 +100,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     argv, script_args = sys.argv[1:], None
-    takes_argv = argv[:1] in (["run"], ["resume"], ["render"], ["shell"])
+    takes_argv = argv[:1] in (["run"], ["resume"], ["fork"], ["render"], ["shell"])
     if argv[:1] == ["torchrun"]:  # it has torchrun's own parser
         argv, script_args = argv[:1], argv[1:]
     elif takes_argv and "--" in argv:  # the parser would forget where it was

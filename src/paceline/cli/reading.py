@@ -80,7 +80,7 @@ def logs(
 
 
 def metrics(
-    name: p.RunName,
+    names: Annotated[list[str], Argument(metavar="RUN...", help="Several are compared.")],
     metric: Annotated[
         list[str] | None, Option("--metric", "-m", metavar="NAME", help="Show and plot only these.")
     ] = None,
@@ -88,19 +88,24 @@ def metrics(
     as_json: p.AsJson = False,
     store: p.StoreUrl = None,
 ) -> None:
-    """Show a run's metrics as a table and a plot."""
+    """Show a run's metrics as a table and a plot, or several runs' on one plot."""
     from paceline.cli import charts
     from paceline.client import get_run
 
-    run = get_run(name, store=store)
-    if not (reports := charts.select(run.metrics(), metric)) and (trials := run.trials()):
-        raise InvalidValue(
-            f"{run.name} is a search. Name one of its trials, such as {trials[0].name}."
-        )
+    runs = [get_run(name, store=store) for name in names]
+    reports = charts.select({run.name: run.metrics() for run in runs}, metric)
+    for run in runs:
+        if not reports[run.name] and (trials := run.trials()):
+            raise InvalidValue(
+                f"{run.name} is a search. Name one of its trials, such as {trials[0].name}."
+            )
     if as_json:
-        text.print_json([to_json(report) for report in reports])
+        listed = {name: [*map(to_json, own)] for name, own in reports.items()}
+        text.print_json(listed if names[1:] else listed[runs[0].name])
+    elif names[1:]:
+        print(charts.compare(reports, plot_all=bool(metric)))
     else:
-        print(charts.render(reports, every_row, plot_all=bool(metric)))
+        print(charts.render(reports[runs[0].name], every_row, plot_all=bool(metric)))
 
 
 def checkpoints(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:

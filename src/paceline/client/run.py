@@ -237,6 +237,26 @@ class Run:
             tell("the script starts again from its top, since paceline keeps no state of it.")
         return self
 
+    def fork(
+        self,
+        *,
+        step: int | None = None,
+        checkpoint: str | None = None,
+        name: str | None = None,
+        detach: bool = True,
+        **options: Any,
+    ) -> "Run":
+        """Start a new run from the newest checkpoint up to `step`, or from the one with that id.
+
+        `options` are those of `resume`. This run stays as it is, and may be active.
+        """
+        from paceline.client.forking import fork  # needs pydantic
+
+        self.check_exact_name()
+        own = self._backend.backend if isinstance(self._backend, SearchTrials) else self._backend
+        with store_errors():
+            return Run(*fork(own, self._handle, step, checkpoint, name, detach, options))
+
     def scale(self, nodes: int) -> None:
         """Change the number of nodes, within the MIN:MAX of a run that has one."""
         self.check_exact_name()

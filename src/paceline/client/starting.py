@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +30,29 @@ from paceline.job.status import RunStatus
 from paceline.store.runs import RunFolder
 
 
+@dataclasses.dataclass(frozen=True)
+class Inheritance:
+    """What a fork has of its parent."""
+
+    job: Job
+    backend: Backend[Any]
+    copy_to: Callable[[RunFolder], None]
+
+
 def start(
-    backend: Backend[Any], submission: Submission, options: Options, given_name: str | None
+    backend: Backend[Any],
+    submission: Submission,
+    options: Options,
+    given_name: str | None,
+    inherited: Inheritance | None = None,
 ) -> Handle:
     """Create a run and start it. If that fails, nothing of the run is left anywhere."""
     local, status = backend.local, RunStatus(submission.job.name, time.time())
     submission, files = _fitted(backend, submission, options)
-    code = pack_code(submission.job, files)
+    code = None if inherited else pack_code(submission.job, files)
     with backend.interruptible(), backend.admit(submission, status, None) as submission:
         store = backend.store
-        submission = pin_datasets(submission, store or local, local if store else None)
+        submission = _with_datasets(submission, inherited.backend if inherited else None, backend)
 
         def is_free(name: str) -> bool:
             is_stored = store and store.run(name).exists()
@@ -51,7 +64,11 @@ def start(
                 submission = submission.with_job(name=entry.name).with_plan(number=number)
                 handle = backend.handle(entry)
                 with _claimed(handle.files, submission.job) if store else contextlib.nullcontext():
-                    save_code(handle.files, submission, code)
+                    if inherited:
+                        inherited.copy_to(handle.files)
+                        submission = _with_changes(handle.files, inherited.job, submission, files)
+                    else:
+                        save_code(handle.files, submission, code)
                     _launch(backend, handle, held, submission, status)
         except OSError as error:
             if store:
@@ -85,9 +102,8 @@ def resume(
             submission, files = _fitted(backend, submission, options)
             with backend.admit(submission, status, old.pointer) as submission:
                 submission = _moved(old, backend, entry, stored, submission, status)
-                handle, job = backend.handle(entry), submission.job
-                notes = save_code_if_changed(handle.files, job, files)
-                submission = submission.with_notes(*notes, *changed_variables(stored, job))
+                handle = backend.handle(entry)
+                submission = _with_changes(handle.files, stored, submission, files)
                 _launch(backend, handle, held, submission, status)
     return backend, handle
 
@@ -101,6 +117,22 @@ def _fitted(
     if backend.inherits_environment:
         submission = submission.with_job(source=with_inherited(submission.job, files))
     return submission, files
+
+
+def _with_datasets(
+    submission: Submission, old: Backend[Any] | None, new: Backend[Any]
+) -> Submission:
+    """Pin them in the new backend's store, which gets them from the old one or from here."""
+    before = old.store if old and old.store_id != new.store_id else None
+    return pin_datasets(submission, new.store or new.local, before or (new.store and new.local))
+
+
+def _with_changes(
+    run: RunFolder, before: Job, submission: Submission, files: dict[str, Path]
+) -> Submission:
+    """Store the code if it has changed, and name what differs from the last launch."""
+    notes = save_code_if_changed(run, submission.job, files)
+    return submission.with_notes(*notes, *changed_variables(before, submission.job))
 
 
 def _launch(
@@ -154,8 +186,7 @@ def _moved(
 ) -> Submission:
     """Release the last launch, and bring the run's datasets and files to the new backend."""
     has_new_store = new.store_id != old.store_id
-    others = (old.store if has_new_store else None) or (new.local if new.store else None)
-    submission = pin_datasets(submission, new.store or new.local, others)
+    submission = _with_datasets(submission, old, new)
     old.release(stored)
     if not new.is_name_free(entry.name, job := submission.job):
         raise InvalidValue(f"another job there is named {entry.name}. Delete it, or change -n.")

@@ -64,7 +64,7 @@ class SearchTrials:
             copy_folder(handle.files.folder, run.folder, leave_alone=(".", run.job.name))
             for part in (search.code, search.warm_start, search.data.folder):
                 copy_folder(part, run.folder / part.name)
-            own = _as_single(job).with_plan(number=local.claim_run_number(job.plan))
+            own = as_single(job).with_plan(number=local.claim_run_number(job.plan))
             run.status.write(to_json(dataclasses.replace(status, name=run.name, cluster=None)))
             run.job.write(dataclasses.replace(own, name=run.name).to_json())
         try:
@@ -99,7 +99,7 @@ def trial_status(run: RunFolder, search: RunStatus) -> RunStatus:
     )
 
 
-def _as_single(trial: Job) -> Job:
+def as_single(trial: Job) -> Job:
     """Return the job of a single experiment that has the trial's hyperparameters."""
     experiment = trial.plan.experiment
     assert experiment is not None

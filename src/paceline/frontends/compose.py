@@ -18,6 +18,7 @@ from paceline.frontends.script import (
     compose_script,
     revise_script,
 )
+from paceline.job.notification import URL_VARIABLE, checked_url
 from paceline.job.options import Options
 from paceline.job.plan import DataMount
 from paceline.job.spec import Job, Submission, TargetKind
@@ -143,6 +144,8 @@ def _finished(submission: Submission, options: Options) -> Submission:
         **{name: str(value) for name, value in (options.env or {}).items()},
         **in_arguments,
     }
+    submission, job, url = _with_notification(submission, job, options)
+    given |= url
     for name in (*given, *options.secrets):
         if not name or set(name) & set("=,\0"):
             shown = name.partition("=")[0]
@@ -173,6 +176,20 @@ def _finished(submission: Submission, options: Options) -> Submission:
     job = dataclasses.replace(job.suspended() if options.paused else job, source=source)
     secret_variables = {name: value or "" for name, value in values.items()}
     return dataclasses.replace(submission, job=job, secret_variables=secret_variables)
+
+
+def _with_notification(
+    submission: Submission, job: Job, options: Options
+) -> tuple[Submission, Job, dict[str, str]]:
+    """Return the variable of the URL too. Unlike another secret, a resume can do without it."""
+    url, others = options.notify, [name for name in job.source.secrets if name != URL_VARIABLE]
+    if url is None and not job.manifest:
+        url = os.environ.get(URL_VARIABLE) or None
+    if url is None and URL_VARIABLE in job.source.secrets:
+        submission = submission.with_notes("the URL of --notify is never stored. Give it again.")
+    variable = {} if url is None else {URL_VARIABLE: checked_url(url)}
+    source = dataclasses.replace(job.source, secrets=[*others, *variable])
+    return submission, dataclasses.replace(job, source=source), variable
 
 
 def _without_secret_arguments(job: Job) -> tuple[Job, dict[str, str]]:

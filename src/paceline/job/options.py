@@ -207,6 +207,10 @@ class Options:
         in_profile=False,
         for_manifests=True,  # it is refused with advice of its own
     )
+    notify: str | None = _option(
+        Flag(str, "--notify", "URL", "Post to this webhook when the run ends, fails or stops."),
+        in_profile=False,  # it is a secret
+    )
     paused: bool | None = _option(
         Flag(bool, "--paused", None, "Make the run, but leave it Suspended."),
         on_resume=False,

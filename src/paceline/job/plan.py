@@ -146,6 +146,16 @@ class DataMount:
 
 
 @dataclass(frozen=True)
+class Parent:
+    """The run that a fork has started from. It may have been removed since."""
+
+    run: str
+    number: int
+    step: int
+    checkpoint: str
+
+
+@dataclass(frozen=True)
 class Plan:
     program: Program
     workdir: str
@@ -193,6 +203,7 @@ class Plan:
     has_hook: bool = False
     warm_start: str | None = None
     """The id of the checkpoint that the first step starts from."""
+    parent: Parent | None = None
     data: list[DataMount] = field(default_factory=list)
 
     def reads_from(self, scheme: str) -> bool:

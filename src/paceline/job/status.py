@@ -5,6 +5,7 @@ import enum
 from dataclasses import dataclass, field
 
 from paceline.common.console import counted
+from paceline.job.plan import Parent
 
 
 class State(str, enum.Enum):
@@ -136,6 +137,7 @@ class RunStatus:
     """False if its script would start again from the top, since paceline keeps no state of it."""
     trials: int | None = None
     """A search's number of trials. Its `step` counts ended trials, and its size is a trial's."""
+    parent: Parent | None = None
 
     @property
     def is_waiting_for_pods(self) -> bool:

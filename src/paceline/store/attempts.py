@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from paceline.job.status import Cause
+from paceline.job.status import Cause, State
 from paceline.store.folder import DamagedFile, Folder, Format, JsonFile
 
 T = TypeVar("T")
@@ -176,6 +176,13 @@ class End:
     @property
     def is_final(self) -> bool:
         return self.outcome is Outcome.SUCCEEDED or self.gave_up is not None
+
+    @property
+    def state(self) -> State:
+        """The state in which a final end leaves its run."""
+        if self.cause and self.cause.kind == "change":
+            return State.SUSPENDED
+        return State.SUCCEEDED if self.outcome is Outcome.SUCCEEDED else State.FAILED
 
 
 @dataclass(frozen=True)

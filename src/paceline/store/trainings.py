@@ -177,6 +177,13 @@ class Trainings:
         if training := self._document(number).read():
             self._document(number).write(dataclasses.replace(training, is_finished=True))
 
+    def copy_up_to(self, last: int, target: "Trainings") -> None:
+        """Copy the records as they were while the training `last` was under way."""
+        for number, each in self._read().items():
+            if number <= last:
+                is_finished = each.is_finished and number < last
+                target._document(number).write(dataclasses.replace(each, is_finished=is_finished))
+
     def _read(self) -> dict[int, Training]:
         known = {}
         for number in (int(name[:6]) for name in self._folder.names() if name[:6].isdigit()):

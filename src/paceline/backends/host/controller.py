@@ -20,10 +20,12 @@ from paceline.common.process import when_parent_dies
 from paceline.common.records import from_json, to_json
 from paceline.common.redaction import keep_secret
 from paceline.errors import UsageError
+from paceline.job.notification import URL_VARIABLE, notify
 from paceline.job.spec import Job, Submission
 from paceline.job.status import Cause, State
 from paceline.store.folder import DamagedFile, Folder
 from paceline.store.log_pump import LogPump
+from paceline.store.logs import LogWriter
 from paceline.store.runs import RunFolder
 
 _TICK_SECONDS = 0.04
@@ -86,6 +88,7 @@ class HostController(abc.ABC):
                 lost = Observation(is_lost=True)
                 self.status = derive_status(self.status, self.job.plan, lost, None)
             if self.run.exists():
+                self._notify()
                 self._write_last_status()
 
     def _look(self) -> None:
@@ -113,6 +116,14 @@ class HostController(abc.ABC):
             self._published_at = now
             with contextlib.suppress(OSError):
                 self.run.status.write(to_json(self.status), durable=False)
+
+    def _notify(self) -> None:
+        status, first = self.status, self.submission.job
+        if URL_VARIABLE in first.source.secrets and not first.plan.suspended:
+            cause = status.cause if status.state is State.FAILED or status.gave_up else None
+            step = None if status.trials else status.step
+            if trouble := notify(status.name, status.state, step, cause):
+                LogWriter(self.run.logs, "controller").write([trouble])
 
     def _write_last_status(self) -> None:
         status, trouble = self.status, self.run.reserve.trouble()

@@ -132,7 +132,7 @@ class KubernetesBackend(Backend[ClusterRequest]):
                 self.home.store.folder.check_create_once()
             yield admitted
         except BaseException:
-            if job.plan.launch == 1:
+            if job.cluster is None:  # so the claim, if it is of one run, is new
                 with contextlib.suppress(PacelineError):
                     pvc.delete_if_single(self.home, None)
             raise

@@ -17,6 +17,7 @@ from paceline.common.process import as_status, describe_exit, python_path
 from paceline.common.redaction import mask
 from paceline.errors import UsageError
 from paceline.job import plan as names
+from paceline.job.notification import URL_VARIABLE, notify
 from paceline.job.plan import (
     EXIT_CRASHED,
     EXIT_DONE,
@@ -25,6 +26,7 @@ from paceline.job.plan import (
     CodeLayout,
     Plan,
 )
+from paceline.job.status import Cause, State
 from paceline.launch.pod import packages
 from paceline.launch.pod.sender import sending
 from paceline.store.attempts import PodTrouble
@@ -48,14 +50,18 @@ def supervise(library: Path, report_problem: Callable[[str], None]) -> int:
     run = RunFolder(Folder.at(os.environ[names.RUN_FOLDER_VARIABLE]))
     supervisor = Supervisor(run, report_problem)
     try:
-        return supervisor.serve(library)
+        code = supervisor.serve(library)
     except UsageError as error:
         supervisor.record(str(error))
-        return EXIT_FAILED
+        code = EXIT_FAILED
     except OSError as error:
         hint = _OTHER_ADDRESS if isinstance(error, ConnectionError) else ""
         supervisor.record(f"pod {supervisor.pod} cannot use its files or the store: {error}{hint}")
         return EXIT_CRASHED
+    if os.environ.get(URL_VARIABLE):
+        with contextlib.suppress(OSError, UsageError):  # the run may have been removed
+            supervisor.notify_if_at_rest(code)
+    return code
 
 
 class Supervisor:
@@ -119,6 +125,25 @@ class Supervisor:
         self._report_problem(mask(problem))
         with contextlib.suppress(OSError):
             impatient(self._run).trouble.write(PodTrouble(self._launch, mask(problem)))
+
+    def notify_if_at_rest(self, code: int) -> None:
+        """Nothing of ours outlives the pods, so the first of them to see the end tells of it."""
+        run = impatient(self._run)
+        plan = run.plan()
+        own = [each for each in run.attempts.history() if each.start.launch == self._launch]
+        end, cause = own[-1].end if own else None, None
+        if end and end.is_final:
+            state, cause = end.state, end.cause if end.gave_up else None
+        elif code == EXIT_FAILED and (trouble := run.trouble_in(self._launch)):
+            state, cause = State.FAILED, Cause("pod", trouble.message)
+        elif plan.suspended and (end or not own or plan.search):
+            state = State.SUSPENDED
+        else:
+            return
+        if plan.launch == self._launch and run.folder.create(f".notified-{plan.launch}", b""):
+            self._log.write(
+                list(filter(None, [notify(run.name, state, end.step if end else None, cause)]))
+            )
 
     def _run_launcher(self, plan: Plan) -> int:
         os.environ[names.ECHO_VARIABLE], kills = str(self._output), oom_kills()

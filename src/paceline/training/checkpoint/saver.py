@@ -89,7 +89,8 @@ class Saver:
             since = window.first_not_finite(self._state.progress.step)
             raise Diverged(
                 f"{divergence}{since}. The checkpoints from before it are kept. Lower the learning "
-                "rate or look at that step's data, then resume."
+                "rate or look at that step's data, then resume, or go further back with `paceline "
+                "fork`."
             )
         self.writer.uploads.abandon()
         errors = self._distributed.allgather(self.writer.error and str(self.writer.error))
