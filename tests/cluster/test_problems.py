@@ -91,7 +91,7 @@ def test_the_cause_and_the_logs_of_a_failure_outlive_its_pods(cli, site):
 def test_out_of_memory_is_said_only_with_evidence(cli):
     flags = "--on k8s --memory 1Gi --max-restarts 0"
     killed = cli(*trainee(flags, name="killed", mishaps=[["kill", 0, 3]]), status=1)
-    assert "killed by SIGKILL at step 3" in killed
+    assert "killed by SIGKILL in step 4" in killed
     assert "memory" not in killed
     assert "out of memory" in cli(*trainee(flags, mishaps=[["fill_memory", 0, 3]]), status=1)
 

@@ -13,7 +13,7 @@ import paceline
 def test_a_sleeping_and_a_frozen_rank_are_named_and_the_job_restarts(cli, undisturbed):
     mishaps = [("freeze", 1, 6), ("sleep", 2, 13)]
     output = cli(*trainee("--nproc 3 --hang-timeout 2", mishaps=mishaps))
-    assert "rank 1 (pod t-worker-0) is stopped by a signal at step 6" in output
+    assert "rank 1 (pod t-worker-0) is stopped by a signal in step 7" in output
     cause = cli.json("describe", "t")["cause"]
     assert (cause["kind"], cause["rank"], cause["step"]) == ("hang", 2, 13)
     assert cause["traceback"].endswith("in sleep_for_ever")

@@ -16,7 +16,7 @@ def test_a_killed_rank_costs_no_bit_and_no_step_is_logged_twice(cli, undisturbed
     mishaps = [("kill", 2, 9), ("raise", 0, 14), ("kill", 1, 29)]
     output = cli(*trainee("--nproc 3", mishaps=mishaps))
     assert outcome() == undisturbed
-    assert "rank 2 (pod t-worker-0) was killed by SIGKILL at step 9" in output
+    assert "rank 2 (pod t-worker-0) was killed by SIGKILL in step 10" in output
     assert "out of memory" not in output
     described = cli.json("describe", "t")
     assert (described["state"], described["restarts"], described["step"]) == ("Succeeded", 3, 30)
@@ -43,7 +43,7 @@ def test_the_same_exception_twice_ends_the_run_and_names_the_first_cause(cli):
     )
     closing = output[output.index("t Failed") :]
     assert "the same step twice" in closing
-    assert "rank 3 (pod t-worker-1) raised at step 7: ZeroDivisionError" in closing
+    assert "rank 3 (pod t-worker-1) raised in step 8: ZeroDivisionError" in closing
     assert "in suffer" in closing
     described = cli.json("describe", "t")
     assert (described["state"], described["restarts"]) == ("Failed", 1)

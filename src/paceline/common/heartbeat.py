@@ -40,6 +40,7 @@ class Heartbeat(ctypes.Structure):
         ("beats", ctypes.c_int64),
         ("phase", ctypes.c_int64),
         ("step", ctypes.c_int64),
+        ("begun_step", ctypes.c_int64),  # one more than `step` while that step is under way
         ("total_steps", ctypes.c_int64),
         ("collectives", ctypes.c_int64),
         ("step_seconds", ctypes.c_double),

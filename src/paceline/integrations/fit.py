@@ -300,6 +300,7 @@ class Fit(Adapter):
             if passes.can_save:
                 self._between_steps()
             self._batch, self._began = None, time.monotonic() - fetching
+            heartbeat.begun_step = session.progress.step + 1
         heartbeat.beat(Phase.TRAINING)
         return batch
 

@@ -87,13 +87,18 @@ def _at(step: int | None) -> str:
     return "" if step is None else f" at step {step}"
 
 
+def _step_of(rank: RankReport) -> str:
+    """Name the step under way, as `loop.step` and the metrics number it, or else the last one."""
+    return f" in step {(rank.step or 0) + 1}" if rank.is_in_step else _at(rank.step)
+
+
 def _of_rank(rank: RankReport) -> Cause:
     base = Cause("exit", "", rank.rank, rank.pod, rank.step, exit_code=rank.exit_code)
     if error := rank.error:
         if error.is_rejection:
             return dataclasses.replace(base, kind="rejection", message=error.summary)
         verb = "raised" if error.traceback else "failed"
-        message = f"{_who(rank)} {verb}{_at(rank.step)}: {error.summary}"
+        message = f"{_who(rank)} {verb}{_step_of(rank)}: {error.summary}"
         advice = (text for sign, text in _ADVICE.items() if re.search(sign, error.summary))
         message = "\n".join([message.rstrip(), *itertools.islice(advice, 1)])
         return dataclasses.replace(
@@ -104,7 +109,7 @@ def _of_rank(rank: RankReport) -> Cause:
             place=error.place,
         )
     code = rank.exit_code or 0
-    message = f"{_who(rank)} {describe_exit(code, rank.out_of_memory)}{_at(rank.step)}"
+    message = f"{_who(rank)} {describe_exit(code, rank.out_of_memory)}{_step_of(rank)}"
     if code < 0:
         return dataclasses.replace(
             base, kind="signal", message=message, signal=signal_name(-code), exit_code=None
@@ -116,7 +121,7 @@ def _of_rank(rank: RankReport) -> Cause:
 def _of_assertion(rank: RankReport) -> Cause:
     """Blame a device-side assert. Whatever the rank raised afterwards only follows from it."""
     message = (
-        f"{_who(rank)} hit a device-side assert{_at(rank.step)}: {rank.gpu_assertion}\n"
+        f"{_who(rank)} hit a device-side assert{_step_of(rank)}: {rank.gpu_assertion}\n"
         "Most often an index is out of range, such as a label or a token id. CUDA reports it at "
         f"some later call. To see the line, {_BLOCKING}."
     )
@@ -149,7 +154,7 @@ def _of_lost_contact(ranks: Sequence[RankReport], first: RankReport) -> Cause:
     if gone and not any(rank.signalled for rank in ranks):
         early = min(gone, key=_when)
         message = (
-            f"{_who(early)} exited with status 0{_at(early.step)}, while others still needed it"
+            f"{_who(early)} exited with status 0{_step_of(early)}, while others still needed it"
         )
         return Cause(
             "exit", message, early.rank, early.pod, early.step, exit_code=0, place="exit 0"
@@ -182,7 +187,7 @@ def _hang(ranks: Sequence[RankReport], what: str) -> Cause:
         message = f"{what}{_at(step)}, and no rank stands out{advice}"
         return Cause("hang", message, step=step, stacks=shown)
     how = "is stopped by a signal" if odd.frozen else "is the odd one out"
-    message = f"{what}: {_who(odd)} {how}{_at(odd.step)}{advice}"
+    message = f"{what}: {_who(odd)} {how}{_step_of(odd)}{advice}"
     return Cause(
         "hang", message, odd.rank, odd.pod, odd.step, traceback=stacks.get(odd.rank), stacks=shown
     )

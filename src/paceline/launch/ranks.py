@@ -135,6 +135,7 @@ class Rank:
             has_own_loop=heartbeat.phase == Phase.OWN_LOOP,
             has_read_hparams=heartbeat.has_read_hparams,
             was_alone=heartbeat.is_alone,
+            is_in_step=heartbeat.begun_step == heartbeat.step + 1,
         )
 
 

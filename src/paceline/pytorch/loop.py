@@ -311,6 +311,7 @@ class Loop:
         replica, progress = self._replica, session.progress
         self._batch_index = step.before.steps
         progress.step, progress.position, self._logged = progress.step + 1, step.after, {}
+        own_heartbeat().begun_step = progress.step
         try:
             with replica.weighted(step.rows, step.step_rows, ends_window=True):
                 try:

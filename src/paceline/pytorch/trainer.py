@@ -198,6 +198,7 @@ class Fit:
             self._session.fingerprint_data(checks=False)
             self._callbacks.start_epoch(epoch)
         heartbeat.beat(Phase.PREPARING if is_preparing else Phase.TRAINING)
+        heartbeat.begun_step = progress.step + 1
         self._train_batch(step)
         self._session.count_step(began)
         if step.closes_epoch:

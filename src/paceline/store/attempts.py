@@ -132,6 +132,8 @@ class RankReport:
     has_read_hparams: bool = False
     was_alone: bool = False
     """It never joined a process group. That is not known of a command."""
+    is_in_step: bool = False
+    """It had begun the step after `step`."""
 
 
 @dataclass(frozen=True)
