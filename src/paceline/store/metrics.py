@@ -39,11 +39,14 @@ class Report:
 
 
 class MetricsWriter:
-    def __init__(self, folder: Folder, fit: int, keep: int) -> None:
-        """`keep` is the `count` that the checkpoint recorded, or 0 on a fresh start."""
+    def __init__(self, folder: Folder, fit: int, keep: int, objective: Line | None = None) -> None:
+        """`keep` is the `count` that the checkpoint recorded, or 0 on a fresh start.
+
+        `objective` names the validation metric that ranks this training, as a `searcher` does.
+        """
         self.count = keep
         self.stream = (folder / "claims").claim_number()
-        header = {"stream": self.stream, "fit": fit, "keep": keep}
+        header = {"stream": self.stream, "fit": fit, "keep": keep, "objective": objective}
         self._writer = StreamWriter(folder, f"{self.stream:06d}", _FORMAT, header)
         self._lock = threading.Lock()  # a script may log from several threads
         self._writer.append([])
@@ -63,6 +66,8 @@ class MetricsReplay:
     def __init__(self, folder: Folder) -> None:
         self._reader = StreamReader(folder, _FORMAT)
         self._streams: set[int] = set()
+        self.objectives: dict[int, Line | None] = {}
+        """What ranks each fit that has been read, as of its latest start."""
 
     def read(self) -> Iterator[tuple[int, int | None, Iterator[Line]]]:
         """Yield what is new since the last call, as (fit, keep, lines).
@@ -72,6 +77,7 @@ class MetricsReplay:
         for header, lines in self._reader.read():
             is_restart = header["stream"] not in self._streams
             self._streams.add(header["stream"])
+            self.objectives[header["fit"]] = header.get("objective")
             yield header["fit"], header["keep"] if is_restart else None, lines
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from paceline.search.objective import Objective
 from paceline.store.events import EventMark, EventWriter, events_folder
 from paceline.store.metrics import MetricsWriter, Report, read_metrics
 from paceline.training.console import notice_once
@@ -26,9 +27,19 @@ class Recorder:
     latest: ClassVar["Recorder | None"] = None
     """The last one that this process has opened, which also takes TensorBoard's scalars."""
 
-    def __init__(self, run: CurrentRun | None, fit: int, keep: RecordMark, events: bool) -> None:
+    def __init__(
+        self,
+        run: CurrentRun | None,
+        fit: int,
+        keep: RecordMark,
+        events: bool,
+        objective: Objective | None = None,
+    ) -> None:
         Recorder.latest, self.fit = self, fit
-        self._metrics = MetricsWriter(run.files.metrics, fit, keep.reports) if run else None
+        ranked_by = vars(objective) if objective and objective.metric else None
+        self._metrics = (
+            MetricsWriter(run.files.metrics, fit, keep.reports, ranked_by) if run else None
+        )
         self._events: EventWriter | None = None
         if events and not (run and run.plan.shipped):  # those of pods are made from the metrics
             with self._events_are_optional():

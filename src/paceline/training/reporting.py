@@ -5,6 +5,7 @@ import sys
 import time
 from typing import Any
 
+from paceline.search.objective import Objective
 from paceline.store.metrics import (
     TRAINING,
     VALIDATION,
@@ -81,10 +82,12 @@ def _numbers(metrics: dict[str, Any]) -> dict[str, Any]:
 
 
 class Reporter:
-    def __init__(self, replica: Replica, fit: int, step: int, keep: RecordMark) -> None:
+    def __init__(
+        self, replica: Replica, fit: int, step: int, keep: RecordMark, objective: Objective
+    ) -> None:
         self._replica, self._fit = replica, fit
         events = replica.logs_to_tensorboard
-        self.recorder = Recorder(current_run(), fit, keep, events)
+        self.recorder = Recorder(current_run(), fit, keep, events, objective)
         self.display = Display(step)
 
     def training(self, step: int, means: Metrics, steps: list[Metrics]) -> None:

@@ -118,7 +118,11 @@ class Session:
             keep_freed_memory()
         if self.replica.distributed.rank == 0:
             self.reporter = Reporter(
-                self.replica, self.fit, self.progress.step, self.progress.record
+                self.replica,
+                self.fit,
+                self.progress.step,
+                self.progress.record,
+                self.schedule.objective,
             )
             self.reporter.display.is_quiet = self._adapter.is_framework
             cleanup.callback(self.reporter.close)
