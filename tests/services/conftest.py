@@ -2,8 +2,10 @@ import os
 import uuid
 
 import pytest
+from support.browser import checked_page, chromium
 from support.servers import free_port, program
 from support.site import KEY_ID, SECRET_KEY, s3_client
+from ui.stores import dashboard
 
 
 def installed(variable):
@@ -37,3 +39,22 @@ def mlflow_server(tmp_path, monkeypatch):
     words += ["--artifacts-destination", tmp_path / "artifacts"]
     with program(words, port, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false") as url:
         yield url
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    with checked_page(browser) as page:
+        yield page
+
+
+@pytest.fixture
+def visit(page):
+    """Call it with a view, such as `runs`, to open that in a dashboard of the test's store."""
+    with dashboard() as server:
+        yield lambda view: page.goto(f"{server.address}#/{view}")

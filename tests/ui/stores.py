@@ -38,14 +38,22 @@ def set_status(run, **status):
     run.status.write(to_json(RunStatus(run.name, **known)), durable=False)
 
 
-def add_attempt(run, number, outcome, step, message=None):
+def add_attempt(run, number, outcome, step, message=None, launch=1):
     files, time = run.attempts.files(number), 1.7e9 + 10 * number
-    files.start.create(Start(number, 1, time, [PodId(0, "worker-0", "a")], 2, "127.0.0.1", 1))
+    files.start.create(Start(number, launch, time, [PodId(0, "worker-0", "a")], 2, "127.0.0.1", 1))
     files.end.create(End(time + 9, Outcome(outcome), step, message and Cause("signal", message)))
 
 
 def training(step, values, name="loss"):
-    return Report("training", step, {name: values[-1], "batches": step}, {name: values})
+    mean = sum(values) / len(values) if None not in values else values[-1]
+    return Report("training", step, {name: mean, "batches": step}, {name: values})
+
+
+def configured(name, hparams, **status):
+    """A run from a config, whose searcher's metric is `val_loss`."""
+    config = {"searcher": {"name": "single", "metric": "val_loss"}, "hyperparameters": hparams}
+    plan = {**JOB["plan"], "experiment": {"config": config, "hparams": hparams}}
+    return made_run(name, {"plan": plan}, **status)
 
 
 def many_runs(count):

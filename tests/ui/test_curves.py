@@ -45,7 +45,7 @@ def test_what_is_no_finite_number_leaves_a_gap_or_is_left_out(ui):
     writer.write(Report("validation", 6, {"text": "\ud800", "list": [1], "huge": 10**400, "n": 2}))
     loss, other = ui.get("curves", name="train")["curves"]
     assert (loss["steps"], loss["mean"]) == ([1, 2, 4, 5, 6], [1, None, None, 1.7e308, None])
-    assert (loss["not_finite"], loss["last"]) == ([2, 4, 6], "-Infinity")
+    assert (loss["not_finite"], loss["report"]["value"]) == ([2, 4, 6], "-Infinity")
     assert (other["name"], other["mean"]) == ("n", [2])
 
 

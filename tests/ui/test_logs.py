@@ -53,3 +53,17 @@ def test_a_giant_line_is_shortened_or_skipped_and_the_next_is_shown():
     assert texts(tail.read()) == ["x" * 4000 + "…"]
     writer.write(["y" * 10**6, "next"])
     assert (texts(answer := tail.read()), answer["is_cut"]) == (["next"], True)
+
+
+def test_a_search_reads_each_part_once_and_a_bounded_part_at_a_time(monkeypatch):
+    monkeypatch.setattr("paceline.store.logs._BYTES_SEARCHED_AT_ONCE", 5000)
+    logs, wanted = made_run("train").logs, []
+    for rank in (0, 1):
+        lines = [f'{"Été" if n % 7 else "no"} "{n}" of {rank}' for n in range(300)]
+        LogWriter(logs, "worker-0", rank, 1).write([*lines[:99], "x" * 12_000, *lines[99:]])
+        wanted += [line for line in lines if "Été" in line]
+    tail, left = LogTail(logs, 'éTÉ "'), [sum(logs.sizes().values())]
+    while left[-1]:
+        left.append((answer := tail.read())["bytes_left"])
+        assert 0 < left[-2] - left[-1] <= 10_000
+    assert texts(answer) == texts(tail.read()) == wanted

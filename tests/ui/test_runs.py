@@ -72,7 +72,7 @@ def test_a_model_points_only_to_the_run_that_it_came_from(ui):
     add_model("net", run="removed")
     add_model("net", run="later")
     models = ui.get("models")["models"]
-    assert [model["has_run"] for model in models] == [True, False, False]
+    assert [bool(model["run_ref"]) for model in models] == [True, False, False]
     assert models[0]["aliases"] == ["production"]
     assert models[0]["about"]["metrics"] == {"loss": "NaN"}
 
@@ -104,7 +104,7 @@ def far_run():
         run.pointer.write(Pointer("claim://runs", settings, str(kubeconfig)))
         yield kubeconfig
         server.is_over.set()
-        wait_for(lambda: all(thread.name != "errand" for thread in threading.enumerate()))
+        wait_for(lambda: all(thread.name != "task" for thread in threading.enumerate()))
 
 
 def test_a_silent_cluster_holds_up_nothing(far_run, ui, monkeypatch):

@@ -144,6 +144,8 @@ def _from_attempts(before: RunStatus, plan: Plan, seen: Observation, history: Hi
     if plan.search:
         step, total_steps = history.ended_trials, plan.search.trials
     cause = next((each.cause for each in reversed(ends) if each.cause), None)
+    if cause and cause.kind == "rejection" and not (end and end.cause):
+        cause = None  # it has been resumed since
     if state is State.FAILED and not (end and end.gave_up):
         cause = seen.failure or Cause("pod", seen.conditions[-1].message)
     return dataclasses.replace(

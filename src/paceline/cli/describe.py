@@ -8,8 +8,15 @@ from paceline.cli import text
 from paceline.cli.text import duration
 from paceline.client import Run
 from paceline.client.views import run_json
-from paceline.common.console import counted
-from paceline.job.status import Cause, RunStatus, State, describe_size, describe_step
+from paceline.common.console import counted, in_full
+from paceline.job.status import (
+    Cause,
+    RunStatus,
+    State,
+    describe_size,
+    describe_state,
+    describe_step,
+)
 from paceline.store.metrics import describe, format_value
 
 _ATTEMPTS_SHOWN = 10
@@ -47,6 +54,8 @@ def closing_lines(status: RunStatus) -> list[str]:
     if status.state is State.SUCCEEDED:
         if status.cause and status.cause.kind == "rejection":
             return [f"{name} Succeeded without finishing{at}: {status.cause.message}"]
+        if status.stopped_at_rung:
+            return [f"{name} was stopped by its search at rung {status.stopped_at_rung},{at}."]
         said = [status.conditions[-1].message] if status.is_manifest else []
         return [" ".join([*said, f"{name} Succeeded{at}{after}, in {took}."])]
     is_mistake = not status.trials and status.cause and status.cause.kind == "mistake"
@@ -67,18 +76,14 @@ def table_of(trials: list[dict[str, Any]]) -> str:
     if not trials:
         return "No trial has started yet."
 
-    def state(trial: dict[str, Any]) -> str:
-        early = trial["stopped_at_rung"] and f"Stopped at rung {trial['stopped_at_rung']}"
-        return "Rejected" if trial["is_rejected"] else early or str(trial["state"])
-
     rows = [
         (
             t["name"],
             t["number"],
-            state(t),
+            t["state_text"],
             t["step"],
             format_value(t["value"]) or None,
-            describe(t["hparams"]),
+            in_full(t["hparams"]),
         )
         for t in trials
     ]
@@ -109,7 +114,7 @@ def as_text(run: Run, status: RunStatus) -> str:
     rows = {
         "Name": run.name,
         "ID": status.number,
-        "State": f"{status.state} ({status.gave_up})" if status.gave_up else status.state,
+        "State": f"{status.state} ({status.gave_up})" if status.gave_up else describe_state(status),
         "Step": describe_step(status),
         "Forked from": status.parent and f"{status.parent.run} at step {status.parent.step}",
         "Size": describe_size(status),
@@ -159,7 +164,7 @@ def as_text(run: Run, status: RunStatus) -> str:
                 a["ranks"],
                 a["outcome"],
                 a["step"],
-                (a["cause"] or "-").splitlines()[0][:100],
+                (a["cause"] or "-").splitlines()[0],
             )
             for a in facts["attempts"][-_ATTEMPTS_SHOWN:]
         ]

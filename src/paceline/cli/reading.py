@@ -18,7 +18,7 @@ def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
     """List the runs, oldest first."""
     from paceline.client import list_runs
     from paceline.client.views import status_json
-    from paceline.job.status import describe_size, describe_step
+    from paceline.job.status import describe_size, describe_state, describe_step
 
     statuses = list_runs(store, on_error=lambda error: print(f"paceline: {error}", file=sys.stderr))
     if as_json:
@@ -26,8 +26,8 @@ def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
         return
     rows = [
         (
-            *(s.name, s.number or None, s.state, describe_step(s), describe_size(s), s.restarts),
-            *(text.age(s.created), s.cluster or "local"),
+            *(s.name, s.number or None, describe_state(s), describe_step(s), describe_size(s)),
+            *(s.restarts, text.age(s.created), s.cluster or "local"),
         )
         for s in statuses
     ]

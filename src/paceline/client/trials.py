@@ -16,6 +16,7 @@ from paceline.job.names import dns_safe
 from paceline.job.plan import Experiment
 from paceline.job.spec import Job
 from paceline.job.status import RunStatus, State, with_state
+from paceline.search.halving import Rungs
 from paceline.store.attempts import KillRequest, Outcome, SaveRequest
 from paceline.store.runs import RunFolder, copy_folder
 
@@ -65,7 +66,8 @@ class SearchTrials:
             for part in (search.code, search.warm_start, search.data.folder):
                 copy_folder(part, run.folder / part.name)
             own = as_single(job).with_plan(number=local.claim_run_number(job.plan))
-            run.status.write(to_json(dataclasses.replace(status, name=run.name, cluster=None)))
+            status = dataclasses.replace(status, name=run.name, cluster=None, stopped_at_rung=None)
+            run.status.write(to_json(status))
             run.job.write(dataclasses.replace(own, name=run.name).to_json())
         try:
             yield run
@@ -94,6 +96,7 @@ def trial_status(run: RunFolder, search: RunStatus) -> RunStatus:
         status,
         wall_seconds=sum(spans),
         conditions=[],
+        stopped_at_rung=Rungs(run, plan).stopped_early_at if plan.trial else None,
         cluster=search.cluster,
         pods=search.pods if status.state.is_active else [],
     )

@@ -1,17 +1,21 @@
 """Runs and models as JSON. The command line and the dashboard show these."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paceline.client.run import Run
 from paceline.client.trials import trial_status
 from paceline.common.records import to_json
 from paceline.errors import InvalidCall
-from paceline.job.status import RunStatus
-from paceline.search.halving import Rungs
+from paceline.job.status import RunStatus, describe_state
+from paceline.search.objective import Objective
 from paceline.search.ranking import Standing, ranking, standing_of
 from paceline.store.attempts import Attempt, PodState
 from paceline.store.checkpoints import best_first
+from paceline.store.metrics import VALIDATION
 from paceline.store.runs import Store
+
+if TYPE_CHECKING:
+    from paceline.store.curves import Curves  # needs NumPy
 
 
 def status_json(status: RunStatus) -> dict[str, Any]:
@@ -36,6 +40,7 @@ def run_json(run: Run, status: RunStatus) -> dict[str, Any]:
         "hparams": plan.experiment.hparams if plan.experiment and not plan.search else None,
         "ranking": trials_json(run, status) if plan.search else None,
         "data": [to_json(used) for used in files.search_run().data.of(plan)],
+        "launch": plan.launch,
         "max_restarts": plan.max_restarts,
         "hang_timeout": plan.hang_timeout,
         "checkpoint": _chosen(checkpoints, "best" if plan.search else "latest"),
@@ -70,6 +75,16 @@ def checkpoints_json(run: Run) -> list[dict[str, Any]]:
     ]
 
 
+def best_json(run: Run, curves: "Curves") -> dict[str, Any]:
+    """Give the metric that ranks a run, and its best validation, with or without a checkpoint."""
+    experiment = run.files.plan().experiment
+    objective = Objective.of(experiment.config if experiment else None)
+    if not objective.metric:
+        objective = Objective.of({"searcher": curves.objective})
+    best = objective.best(curves.values(VALIDATION, objective.metric or ""))
+    return {"metric": objective.metric, "best": best}
+
+
 def standings(run: Run) -> list[Standing]:
     """Rank the trials, best first. A single experiment is its own one trial."""
     plan = run.files.plan()
@@ -89,11 +104,12 @@ def trials_json(run: Run, status: RunStatus | None = None) -> list[dict[str, Any
                 "name": each.run.name,
                 "number": each.number,
                 "state": own.state,
+                "state_text": describe_state(own),
                 "step": each.steps,
                 "hparams": each.hparams,
                 "value": each.value,
                 "metric": experiment and experiment.config["searcher"].get("metric"),
-                "stopped_at_rung": Rungs(each.run, plan).stopped_early_at if plan.trial else None,
+                "stopped_at_rung": own.stopped_at_rung,
                 "cause": own.cause and own.cause.message,
                 "is_rejected": bool(own.cause and own.cause.kind == "rejection"),
                 "checkpoint": saved and str(each.run.checkpoints.folder / saved.id),
@@ -143,12 +159,15 @@ def _chosen(checkpoints: list[dict[str, Any]], mark: str) -> dict[str, Any] | No
 
 def _attempt_json(attempt: Attempt) -> dict[str, Any]:
     end = to_json(attempt.end) if attempt.end else {}
+    cause = end.get("cause") or {}
     return {
         "number": attempt.start.number,
+        "launch": attempt.start.launch,
         "ranks": attempt.start.world_size,
         "started": attempt.start.time,
         "ended": end.get("time"),
         "outcome": end["outcome"].value if end else None,
         "step": end.get("step"),
-        "cause": (end.get("cause") or {}).get("message"),
+        "cause": cause.get("message"),
+        "traceback": cause.get("traceback"),
     }

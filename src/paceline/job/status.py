@@ -138,6 +138,8 @@ class RunStatus:
     trials: int | None = None
     """A search's number of trials. Its `step` counts ended trials, and its size is a trial's."""
     parent: Parent | None = None
+    stopped_at_rung: int | None = None
+    """The rung, counted from 1, at which its search has stopped this trial early."""
 
     @property
     def is_waiting_for_pods(self) -> bool:
@@ -153,6 +155,16 @@ class RunStatus:
         if not self.wall_seconds or not self.train_seconds:
             return None
         return min(self.train_seconds / self.wall_seconds, 1.0)
+
+
+def describe_state(status: RunStatus) -> str:
+    """A trial that was stopped early or rejected has not failed, and has not finished either."""
+    if status.state is State.SUCCEEDED and not status.trials:
+        if status.cause and status.cause.kind == "rejection":
+            return "Rejected"
+        if status.stopped_at_rung:
+            return f"Stopped at rung {status.stopped_at_rung}"
+    return str(status.state)
 
 
 def describe_size(status: RunStatus) -> str:

@@ -8,6 +8,7 @@ import os
 import time
 from pathlib import Path
 
+from paceline.common.console import in_full
 from paceline.common.records import to_json
 from paceline.job import plan as variables
 from paceline.job.plan import EXIT_DONE, EXIT_FAILED, EXIT_REPLACE_ME, Plan
@@ -17,7 +18,7 @@ from paceline.search.halving import Rungs
 from paceline.search.ranking import finalize_checkpoints, ranking, standing_of
 from paceline.search.space import MOST_DRAWS, trial_name, trial_plan, unused_values
 from paceline.store.attempts import End, Outcome, PodId, Start
-from paceline.store.metrics import describe, format_value
+from paceline.store.metrics import format_value
 from paceline.store.runs import RunFolder
 from paceline.store.searches import Assignment, TrialResult
 from paceline.store.spool import Spool
@@ -134,9 +135,7 @@ class TrialWorker:
         job = {**self._run.read_job(), "name": run.name, "plan": to_json(plan)}
         if not run.job.create(job) and run.plan().launch != plan.launch:
             run.job.write(job)
-        self._say(
-            f"{run.name} starts: {describe(standing_of(run).hparams) or 'as the config says'}"
-        )
+        self._say(f"{run.name} starts: {in_full(standing_of(run).hparams) or 'as the config says'}")
         output = spool.files.local(run.output) if (spool := Spool.of(run)) else run.output
         Path(output.path).mkdir(parents=True, exist_ok=True)
         os.environ[variables.OUTPUT_VARIABLE] = output.path
@@ -164,7 +163,7 @@ class TrialWorker:
             best = ranking(self._run)[0]
             if best.value is not None:
                 value = f"{self._metric} {format_value(best.value)}"
-                self._say(f"the best is {best.run.name}, with {value}: {describe(best.hparams)}")
+                self._say(f"the best is {best.run.name}, with {value}: {in_full(best.hparams)}")
             else:
                 self._say(f"no trial has reported {self._metric}, so none is ranked as the best.")
         if self._index == 0:

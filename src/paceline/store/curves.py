@@ -28,28 +28,34 @@ class _Series:
     def __init__(self) -> None:
         self.values = array("d")
         self._indexes, self._steps, self._counts = array("q"), array("q"), array("q")
+        self._reported, self._reported_steps = array("d"), array("q")
         self._thinned: tuple[Span, dict[str, Any]] | None = None
 
-    def add(self, index: int, step: int, values: list[Any]) -> None:
-        """Add the values of one report. The last of them belongs to `step`."""
+    def add(self, report: Line, name: str) -> None:
+        """Add a report's values: one for each step since the last report, or else its only one."""
+        step, stated = report["step"], report["metrics"][name]
+        values = report.get("per_step", {}).get(name) or [stated]
+        first = step - len(values) + 1
         try:
             self.values.fromlist(values)
+            stretches = [(step, len(values))]
         except (TypeError, OverflowError):
-            first = step - len(values) + 1
-            numbers = [(at, v) for at, v in enumerate(values, first) if _is_number(v)]
-            for at, value in numbers:
-                self.add(index, at, [value])
-            return
-        self._indexes.append(index)
-        self._steps.append(step)
-        self._counts.append(len(values))
-        self._thinned = None
+            numbers = {at: value for at, value in enumerate(values, first) if _is_number(value)}
+            self.values.extend(numbers.values())
+            stretches = [(at, 1) for at in numbers]
+        for end, count in stretches:
+            self._indexes.append(report["index"])
+            self._steps.append(end)
+            self._counts.append(count)
+            self._reported.append(stated if _is_number(stated) else math.nan)
+            self._reported_steps.extend((first, step))
+            self._thinned = None
 
     def keep(self, reports: int) -> None:
         while self._indexes and self._indexes[-1] >= reports:
             self._indexes.pop()
             self._steps.pop()
-            del self.values[-self._counts.pop() :]
+            del self.values[-self._counts.pop() :], self._reported[-1], self._reported_steps[-2:]
             self._thinned = None
 
     def thinned(self, span: Span) -> dict[str, Any]:
@@ -58,7 +64,9 @@ class _Series:
             shifts = np.array(self._steps) - np.cumsum(counts) + 1
             steps = np.arange(len(values)) + np.repeat(shifts, counts)
             inside = (steps >= span.first) & (steps <= span.last)
-            self._thinned = span, {"last": self.values[-1], **_thin(steps[inside], values[inside])}
+            first, step = self._reported_steps[-2:]
+            report = {"value": self._reported[-1], "first": first, "step": step}
+            self._thinned = span, {"report": report, **_thin(steps[inside], values[inside])}
         return self._thinned[1]
 
 
@@ -70,6 +78,7 @@ class Curves:
         self._fits: dict[int, dict[tuple[str, str], _Series]] = {}
 
     def read(self, span: Span) -> list[dict[str, Any]]:
+        """Return the curves. The `report` of each is its latest, as the log has printed it."""
         for fit, keep, reports in self._replay.read():
             known = self._fits.setdefault(fit, {})
             if keep is not None:
@@ -84,14 +93,24 @@ class Curves:
             if series.values
         ]
 
+    @property
+    def objective(self) -> Line | None:
+        """What ranks the latest training that names a metric for that, as of the last `read`."""
+        named = self._replay.objectives
+        return next((named[fit] for fit in sorted(named, reverse=True) if named[fit]), None)
+
+    def values(self, group: str, name: str) -> list[float]:
+        """Return a metric's values in all trainings, as of the last `read`."""
+        own = (known[group, name] for known in self._fits.values() if (group, name) in known)
+        return [value for series in own for value in series.values]
+
     @staticmethod
     def _add(known: dict[tuple[str, str], _Series], report: Line) -> None:
-        per_step = report.get("per_step", {})
-        for name, value in report["metrics"].items():
+        for name in report["metrics"]:
             if name not in COUNTERS:
                 if (key := (report["group"], name)) not in known:
                     known[key] = _Series()
-                known[key].add(report["index"], report["step"], per_step.get(name) or [value])
+                known[key].add(report, name)
 
 
 def _is_number(value: Any) -> bool:

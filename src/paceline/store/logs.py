@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from paceline.common.console import without_escapes
 from paceline.common.redaction import mask_all
 from paceline.store.folder import DamagedFile, Folder, Format, JsonFile
 from paceline.store.segments import Line, StreamReader, StreamWriter, parse_header
@@ -23,6 +24,7 @@ LINES = 1000
 _LONGEST_LINE = 4000
 _HEADER_BYTES = 4096
 _BYTES_FOR_ALL, _FEWEST_BYTES, _MOST_BYTES = 2 * 2**20, 16 * 2**10, 256 * 2**10
+_BYTES_SEARCHED_AT_ONCE = 8 * 2**20
 
 
 @dataclass(frozen=True)
@@ -139,8 +141,8 @@ def _log_lines(header: Line, lines: Iterator[Line]) -> Iterator[LogLine]:
 class _StreamTail:
     """One writer's last lines. Each has its own tail, so a loud rank cannot hide a quiet one."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, word: str) -> None:
+        self._folder, self._word = folder, word
         self._offsets: dict[str, int] = {}
         self.header: Line = {}
         self.lines: collections.deque[tuple[float, str, int, str]] = collections.deque(maxlen=LINES)
@@ -155,6 +157,18 @@ class _StreamTail:
         for name, start in reversed(starts.items()):
             self._read(name, start, sizes[name])
 
+    def search(self, sizes: dict[str, int], budget: int) -> tuple[int, int]:
+        """Read on without skipping. Return the bytes that this has read, and those it has left."""
+        read = left = 0
+        for name, size in sizes.items():
+            start = self._offsets.get(name, 0)
+            end = min(size, start + _BYTES_SEARCHED_AT_ONCE) if read < budget else start
+            self._read(name, start, end)
+            if end < size and self._offsets[name] == start:  # within one giant line
+                self._offsets[name] = end
+            read, left = read + end - start, left + size - end
+        return read, left
+
     def _read(self, name: str, start: int, end: int) -> None:
         is_jump = start > self._offsets.get(name, 0)
         if is_jump:  # what came before would no longer be next to what follows
@@ -165,22 +179,36 @@ class _StreamTail:
             where = f"{self._folder}/{name}"
             first = self._folder.read_range(name, 0, _HEADER_BYTES) if start else data
             self.header = parse_header(_FORMAT, first.partition(b"\n")[0], where) or {}
+        word = self._word.encode(errors="replace")
         for raw in data.split(b"\n")[:-1]:
-            # A header, and a line that was torn or entered in its middle, are skipped.
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                text = (line := json.loads(raw))["text"]
-                shown = text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}…"
-                self.is_cut |= len(self.lines) == LINES
-                self.lines.append((line["time"], name, start, shown))
+            # Plain ASCII is stored as it is, so most lines that do not fit need no parsing.
+            if word in raw.lower() or b"\\" in raw or not raw.isascii():
+                # A header, and a line that was torn or entered in its middle, are skipped.
+                with contextlib.suppress(ValueError, KeyError, TypeError):
+                    self._take(json.loads(raw), name, start)
             start += len(raw) + 1
         self._offsets[name] = start
 
+    def _take(self, line: Line, name: str, offset: int) -> None:
+        text = without_escapes(line["text"])
+        if (found := text.lower().find(self._word)) < 0:
+            return
+        if found + len(self._word) > _LONGEST_LINE:
+            text = f"…{text[max(found - 80, 0) :]}"
+        shown = text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}…"
+        self.is_cut |= len(self.lines) == LINES
+        self.lines.append((line["time"], name, offset, shown))
+
 
 class LogTail:
-    """The end of a run's logs, at a cost that does not grow with their size. Not thread-safe."""
+    """The end of a run's logs, at a cost that does not grow with their size. Not thread-safe.
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    With a `word`, the last lines that hold it in any case. Each `read` then searches a further
+    part of the logs, until `bytes_left` is 0.
+    """
+
+    def __init__(self, folder: Folder, word: str = "") -> None:
+        self._folder, self._word = folder, word.lower()
         self._streams: dict[str, _StreamTail] = {}
 
     def read(self, source: str | None = None) -> dict[str, Any]:
@@ -190,8 +218,14 @@ class LogTail:
             if name.endswith(".jsonl"):
                 segments[name.rsplit(".", 2)[0]][name] = size
         budget = min(max(_BYTES_FOR_ALL // (len(segments) or 1), _FEWEST_BYTES), _MOST_BYTES)
+        to_search, bytes_left = _BYTES_SEARCHED_AT_ONCE, 0
         for name, sizes in segments.items():
-            self._streams.setdefault(name, _StreamTail(self._folder)).catch_up(sizes, budget)
+            stream = self._streams.setdefault(name, _StreamTail(self._folder, self._word))
+            if self._word:
+                read, left = stream.search(sizes, to_search)
+                to_search, bytes_left = to_search - read, bytes_left + left
+            else:
+                stream.catch_up(sizes, budget)
         labels = {
             each: _source_label(each.header) for each in self._streams.values() if each.header
         }
@@ -204,6 +238,7 @@ class LogTail:
         return {
             "sources": sorted(set(labels.values()), key=lambda label: (len(label), label)),
             "is_cut": len(lines) > LINES or any(each.is_cut for each in wanted),
+            "bytes_left": bytes_left,
             "lines": [
                 {"id": f"{name}:{offset}", "time": time, "source": label, "text": text}
                 for (time, name, offset, text), label in lines[-LINES:]

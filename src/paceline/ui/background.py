@@ -84,7 +84,11 @@ class Latest(Generic[T]):
     def seconds_waited(self) -> float:
         return time.monotonic() - self._began if self.is_pending else 0.0
 
-    def look(self, work: Callable[[], T]) -> "Latest[T]":
+    @property
+    def has_answered(self) -> bool:
+        return self.value is not None or self.error is not None
+
+    def look(self, work: Callable[[], T], *, renews: bool = True) -> "Latest[T]":
         with self._lock:
             if self._task:
                 try:
@@ -93,7 +97,7 @@ class Latest(Generic[T]):
                     pass
                 except Exception as error:
                     self.error, self.is_pending = explain(error), False
-            if self._task is None or self._task.is_older_than(self._seconds):
+            if self._task is None or (renews and self._task.is_older_than(self._seconds)):
                 self._task, self._began, self.is_pending = Task(work), time.monotonic(), True
         return self
 

@@ -1,5 +1,6 @@
 // Shows the view that the address names.
 
+import { chosen, currentPath, enter } from "./address.js";
 import { tell } from "./api.js";
 import { showComparison } from "./compare.js";
 import { fill, h } from "./dom.js";
@@ -17,8 +18,7 @@ let current = new AbortController();
 function show() {
   current.abort();
   current = new AbortController();
-  const [path] = location.hash.split("?");
-  const query = new URLSearchParams(location.hash.slice(path.length));
+  const path = currentPath();
   const section = path === "#/models" ? path : "#/runs";
   for (const link of document.querySelectorAll("nav a")) {
     link.setAttribute("aria-current", link.hash === section ? "page" : "false");
@@ -26,8 +26,8 @@ function show() {
   tell(null);
   const root = h("div.stack");
   fill(document.querySelector("main"), root);
-  scrollTo(0, 0);
-  const title = (VIEWS.get(path) ?? showRuns)(root, query, current.signal);
+  enter(current.signal);
+  const title = (VIEWS.get(path) ?? showRuns)(root, chosen(), current.signal);
   document.title = `${title} · paceline`;
 }
 

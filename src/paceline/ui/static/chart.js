@@ -1,22 +1,41 @@
 // One chart. A line is a bucket's mean, and the band around it reaches to the bucket's extremes.
 
 import { fill, h, svg } from "./dom.js";
-import { count, value } from "./format.js";
+import { ofSteps, value } from "./format.js";
 import { swatch } from "./parts.js";
 import { extent, linear, logarithmic, tickLabel } from "./scales.js";
 
 export const FRAME = { height: 216, left: 52, right: 16, top: 20, bottom: 26 };
-const FLOOR = FRAME.height - FRAME.bottom;
+export const FLOOR = FRAME.height - FRAME.bottom;
 const FEW_POINTS = 40;
 
+const ruler = document.createElement("canvas").getContext("2d");
+ruler.font = `11px ${getComputedStyle(document.body).fontFamily}`;
+export const widthOf = (text) => ruler.measureText(text).width;
+
+/** The pixels across that are left for the plot beside the labels of the y axis. */
+export const across = (y, width) => [Math.max(FRAME.left, ...y.ticks.map((tick) => widthOf(tickLabel(tick)) + 16)), width - FRAME.right];
+
 export function axes(x, y, width) {
+  const [left, right] = across(y, width);
   return [
     y.ticks.map((tick) => [
-      svg("line.grid", { x1: FRAME.left, x2: width - FRAME.right, y1: y(tick), y2: y(tick) }),
-      svg("text.tick", { x: FRAME.left - 8, y: y(tick) + 4, "text-anchor": "end" }, tickLabel(tick)),
+      svg("line.grid", { x1: left, x2: right, y1: y(tick), y2: y(tick) }),
+      svg("text.tick.y", { x: left - 8, y: y(tick) + 4, "text-anchor": "end" }, tickLabel(tick)),
     ]),
-    x.ticks.map((tick) => svg("text.tick", { x: x(tick), y: FLOOR + 17, "text-anchor": "middle" }, tickLabel(tick))),
+    labelsBelow(x.ticks.map((tick) => [x(tick), tickLabel(tick)]), width),
   ];
+}
+
+/** Each is [pixel, text]. One that would be clipped, or touch the one before, is left out. */
+export function labelsBelow(labels, width) {
+  let taken = 0;
+  return labels.map(([at, text]) => {
+    const half = widthOf(text) / 2 + 2;
+    if (at - half < taken || at + half > width) return null;
+    taken = at + half;
+    return svg("text.tick.x", { x: at, y: FLOOR + 17, "text-anchor": "middle" }, text);
+  });
 }
 
 /** Calls `draw` with the width that the element has, now and whenever it changes. */
@@ -32,16 +51,19 @@ export class Chart {
   #cursor = svg("g");
   #tip = h("div.tip", { hidden: true });
   #last = h("span.last");
+  #steps = h("span.dim.of-steps");
+  #remark = h("p.remark");
   #width = 0;
   #data;
   #x;
   #y;
+  #isDrawn;
   #dragStart = null;
   #pointer = null;
 
   constructor(name, group, onZoom) {
     const area = h("div.plot", this.#plot, this.#tip);
-    this.element = h("section.card.chart", h("h2", name, h("span.dim", group), this.#last), area);
+    this.element = h("section.card.chart", h("h2", name, h("span.dim", group), h("span.latest", this.#last, this.#steps)), area, this.#remark);
     this.#plot.setAttribute("aria-label", `${group} ${name} by step`);
     onWidth(area, (width) => {
       this.#width = width;
@@ -62,7 +84,9 @@ export class Chart {
   /** `lines` are curves with a label and a colour, `marks` the restarts, and `steps` the x range. */
   show(data) {
     this.#data = data;
-    this.#last.textContent = data.lines.length === 1 ? value(data.lines[0].last) : "";
+    const report = data.lines.length === 1 && data.lines[0].report;
+    this.#last.textContent = report ? value(report.value) : "";
+    this.#steps.textContent = report ? ofSteps(report.first, report.step) : "";
     this.#draw();
   }
 
@@ -72,14 +96,16 @@ export class Chart {
     const values = lines.flatMap((line) => [...line.low, ...line.mean, ...line.high]).filter((v) => v != null);
     const positive = values.filter((v) => v > 0);
     const [kind, shown] = isLog && positive.length ? [logarithmic, positive] : [linear, values];
-    const across = { ticks: this.#width / 90, whole: true };
-    const x = (this.#x = linear(steps, [FRAME.left, this.#width - FRAME.right], across));
+    this.#isDrawn = (mean) => mean != null && (kind === linear || mean > 0);
+    const remark = positive.length ? "The log scale leaves out values of 0 or less." : "No value is above 0, so this scale is linear.";
+    this.#remark.textContent = isLog && positive.length < values.length ? remark : "";
     const y = (this.#y = kind(extent(shown), [FLOOR, FRAME.top], { ticks: 4, pad: 0.05 }));
+    const x = (this.#x = linear(steps, across(y, this.#width), { ticks: this.#width / 90, whole: true }));
     const inside = marks.filter(({ step }) => step >= steps[0] && step <= steps[1]);
     fill(
       this.#plot,
       axes(x, y, this.#width),
-      lines.map((line) => curve(line, x, y)).reverse(),
+      lines.map((line) => curve(line, x, y, this.#isDrawn)).reverse(),
       markers(inside, x, this.#width),
       this.#cursor,
     );
@@ -102,7 +128,7 @@ export class Chart {
       this.#cursor,
       svg("rect.cursor", { x: from, width: Math.max(to - from, 1), y: FRAME.top, height: FLOOR - FRAME.top }),
       nearest.map(({ line, i }) =>
-        line.mean[i] == null ? null : svg(`circle.dot.c${line.colour}`, { cx: x(line.steps[i]), cy: y(line.mean[i]), r: 4 }),
+        this.#isDrawn(line.mean[i]) && svg(`circle.dot.c${line.colour}`, { cx: x(line.steps[i]), cy: y(line.mean[i]), r: 4 }),
       ),
     );
     const near = this.#data.marks.filter((mark) => distance(mark.step) < 6);
@@ -114,15 +140,15 @@ export class Chart {
 
 function reading({ line, i }) {
   const isBucket = line.first[i] < line.steps[i];
-  const where = isBucket ? `steps ${count(line.first[i])}–${count(line.steps[i])}` : `step ${count(line.steps[i])}`;
-  const range = isBucket && line.mean[i] != null ? `${value(line.low[i])} to ${value(line.high[i])}, ` : "";
+  const where = ofSteps(line.first[i], line.steps[i]);
+  const range = isBucket && line.mean[i] != null ? `, from ${value(line.low[i])} to ${value(line.high[i])}` : "";
   const mean = line.mean[i] == null ? "not finite" : value(line.mean[i]);
-  return h("div", swatch(line.colour), line.label, h("strong", mean), h("span.dim", range, where));
+  return h("div", swatch(line.colour), line.label, h("strong", mean), h("span.dim", where, range));
 }
 
-function curve(line, x, y) {
-  const stretches = [[]]; // a bucket without a finite value leaves a gap
-  line.mean.forEach((mean, i) => (mean == null ? stretches.push([]) : stretches.at(-1).push(i)));
+function curve(line, x, y, isDrawn) {
+  const stretches = [[]]; // a bucket whose mean has no place on the scale leaves a gap
+  line.mean.forEach((mean, i) => (isDrawn(mean) ? stretches.at(-1).push(i) : stretches.push([])));
   const middle = (i) => x((line.first[i] + line.steps[i]) / 2);
   const through = (values, indexes) => indexes.map((i) => `${middle(i).toFixed(1)},${y(values[i]).toFixed(1)}`);
   const drawn = stretches.filter((each) => each.length);

@@ -1,5 +1,6 @@
 // The charts of one run or of several: one for each metric, all over the same steps.
 
+import { remember } from "./address.js";
 import { ask, isActive } from "./api.js";
 import { Chart } from "./chart.js";
 import { fill, h, update } from "./dom.js";
@@ -7,40 +8,57 @@ import { count } from "./format.js";
 import { empty } from "./parts.js";
 import { extent } from "./scales.js";
 
-const MOST_CHARTS = 24;
-const MARKS = { failed: "restart", preempted: "preempted", resized: "resized", stopped: "resumed", abandoned: "resumed" };
+const PAGE = 24;
+const MARKS = { failed: "restart", abandoned: "restart", preempted: "preempted", resized: "resized" };
 
 export class Curves {
   #charts = new Map();
   #grid = h("div.charts");
   #note = h("span.dim");
-  #reset = h("button", { hidden: true, onclick: () => this.#zoom(null) }, "Reset zoom");
+  #reset = h("button", { onclick: () => this.#zoom(null) }, "Reset zoom");
   #filter = h("input", { type: "search", placeholder: "Filter metrics", "aria-label": "Filter metrics" });
   #log = h("input", { type: "checkbox" });
-  #span = null;
+  #more = h("button", { hidden: true });
+  #most;
+  #span;
   #runs = [];
   #key;
   #refresh;
 
-  constructor(refresh) {
+  constructor(query, refresh) {
     this.#refresh = refresh;
-    this.#filter.oninput = this.#log.onchange = () => this.#draw();
+    const [first, last] = ["from", "to"].map((end) => parseInt(query.get(end)));
+    this.#span = Number.isSafeInteger(last - first) && first < last ? { first, last } : null;
+    this.#reset.hidden = !this.#span;
+    this.#filter.value = query.get("metric") ?? "";
+    this.#log.checked = query.has("log");
+    this.#most = Math.max(Number(query.get("charts")) || 0, PAGE);
+    this.#filter.oninput = () => this.#change({ metric: this.#filter.value });
+    this.#log.onchange = () => this.#change({ log: this.#log.checked && 1 });
+    this.#more.onclick = () => this.#change({ charts: (this.#most += 4 * PAGE) });
     const controls = h("div.end", this.#note, this.#reset, h("label", this.#log, "Log scale"), this.#filter);
-    this.element = h("div.stack.tight", h("div.toolbar", h("h2", "Metrics"), controls), this.#grid);
+    this.element = h("div.stack.tight", h("div.toolbar", h("h2", "Metrics"), controls), this.#grid, this.#more);
   }
 
-  /** Each run has its name, and its attempts if they are known. */
+  /** Each run has its name and ref, and its attempts if they are known. Returns the server's answers. */
   async load(runs, signal) {
-    const answers = await Promise.all(runs.map(({ name }) => ask("curves", { name, ...this.#span }, signal)));
-    this.#runs = runs.map((run, i) => ({ name: run.name, marks: marksOf(run), curves: answers[i].curves }));
+    const answers = await Promise.all(runs.map(({ ref }) => ask("curves", { name: ref, ...this.#span }, signal)));
+    this.#runs = runs.map((run, i) => ({ name: run.name, marks: marksOf(run), ...answers[i] }));
     const key = JSON.stringify([this.#runs, this.#span]);
     if (key !== this.#key) this.#draw();
     this.#key = key;
+    return answers;
+  }
+
+  #change(values) {
+    remember(values);
+    this.#draw();
   }
 
   #zoom(span) {
     this.#span = span;
     this.#reset.hidden = !span;
+    remember({ from: span?.first, to: span?.last });
     this.#refresh();
   }
 
@@ -51,6 +69,7 @@ export class Curves {
       for (const curve of run.curves) {
         const key = `${curve.group} ${curve.name}${curve.fit ? ` ${curve.fit}` : ""}`;
         const own = isAlone ? { colour: curve.group === "training" ? 0 : 1 } : { colour, label: run.name };
+        own.ranks = curve.group === "validation" && curve.name === run.metric;
         metrics.set(key, [...(metrics.get(key) ?? []), { ...curve, ...own }]);
       }
     });
@@ -59,7 +78,7 @@ export class Curves {
       .sort((a, b) => a.step - b.step);
     const all = [...metrics.values()].flat();
     const wanted = [...metrics].filter(([key]) => key.toLowerCase().includes(this.#filter.value.toLowerCase()));
-    const shown = wanted.slice(0, MOST_CHARTS);
+    const shown = inTurns(wanted, this.#most);
     for (const [key, lines] of shown) {
       const { name, group, fit } = lines[0];
       const where = fit > 0 ? `${group}, fit ${fit + 1}` : group;
@@ -68,26 +87,35 @@ export class Curves {
       const steps = this.#span ? [this.#span.first, this.#span.last] : extent([0, ...ends, ...marks.map((m) => m.step)]);
       this.#charts.get(key).show({ lines, marks, steps, isLog: this.#log.checked });
     }
-    const isCut = wanted.length > shown.length;
-    const hint = isCut ? `Filter to see the other ${count(wanted.length - shown.length)}` : "Drag to zoom";
+    this.#more.hidden = wanted.length === shown.length;
+    this.#more.textContent = `Show more charts (${count(wanted.length - shown.length)} left)`;
     const hasGaps = all.some((line) => line.not_finite.length);
-    fill(this.#note, hasGaps && h("span.bad", "Red ticks mark NaN or infinity. "), shown.length > 0 && hint);
+    fill(this.#note, hasGaps && h("span.bad", "Red ticks mark NaN or infinity. "), shown.length > 0 && "Drag to zoom");
     update(this.#grid, [shown.map(([key]) => key), metrics.size], () =>
       shown.length ? shown.map(([key]) => this.#charts.get(key).element) : h("section.card", nothing(metrics.size)),
     );
   }
 }
 
-/** An attempt's end counts as a restart if another attempt follows it, or is about to. */
+/** Groups take turns for the places, so none is crowded out. A loss and the ranking metric come first. */
+function inTurns(charts, most) {
+  const isMain = ([, lines]) => lines.some((line) => line.ranks || line.name === "loss");
+  const groups = Map.groupBy(charts, ([, [{ group, fit }]]) => `${group} ${fit}`);
+  const turns = [...groups.values()].flatMap((own) => own.toSorted((a, b) => isMain(b) - isMain(a)).map((chart, turn) => ({ chart, turn })));
+  const kept = new Set(turns.sort((a, b) => a.turn - b.turn).slice(0, most).map(({ chart }) => chart));
+  return charts.filter((chart) => kept.has(chart));
+}
+
+/** An attempt's end is marked if another follows it, or is about to. In a new launch, the user has resumed. */
 function marksOf(run) {
-  const ended = run.attempts?.slice(0, isActive(run) ? undefined : -1) ?? [];
-  return ended
-    .filter((attempt) => attempt.step != null && attempt.outcome in MARKS)
-    .map(({ step, outcome, cause }) => ({
-      step,
-      label: MARKS[outcome],
-      detail: cause?.split("\n")[0] ?? `${outcome} at step ${count(step)}`,
-    }));
+  const marks = (run.attempts ?? []).map(({ step, outcome, cause, launch }, i) => {
+    const next = run.attempts[i + 1] ?? (isActive(run) ? run : null);
+    const label = next && (next.launch === launch ? MARKS[outcome] : "resumed");
+    return step != null && label && { step, label, detail: cause?.split("\n")[0] ?? `${outcome} at step ${count(step)}` };
+  });
+  const { parent } = run;
+  const fork = parent && { step: parent.step, label: "forked", detail: `forked from ${parent.run} at step ${count(parent.step)}` };
+  return [fork, ...marks].filter(Boolean);
 }
 
 function nothing(metrics) {

@@ -41,10 +41,11 @@ export function update(element, data, draw) {
   if (shown.get(element) === key) return;
   shown.set(element, key);
   const scrolled = [...element.querySelectorAll(".scroll")].map((e) => [e.scrollLeft, e.scrollTop]);
-  const opened = [...element.querySelectorAll("details")].map((each) => each.open);
+  const folds = () => [...element.querySelectorAll("details[data-key]")];
+  const opened = new Map(folds().map((each) => [each.dataset.key, each.open]));
   const focused = element.contains(document.activeElement) && document.activeElement.dataset.key;
   fill(element, draw(data));
-  element.querySelectorAll("details").forEach((each, i) => (each.open = opened[i] ?? each.open));
+  for (const each of folds()) each.open = opened.get(each.dataset.key) ?? each.open;
   element.querySelectorAll(".scroll").forEach((each, i) => scrolled[i] && each.scrollTo(...scrolled[i]));
-  if (focused) element.querySelector(`[data-key="${CSS.escape(focused)}"]`)?.focus();
+  if (focused) element.querySelector(`[data-key="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
 }

@@ -2,8 +2,8 @@
 
 import { isActive } from "./api.js";
 import { h } from "./dom.js";
-import { NONE, bytes, count, counted, duration, flat, moment, percent, value } from "./format.js";
-import { badge, card, empty, meter, notice, pairs, prose, runLink, table, tag, terms } from "./parts.js";
+import { bytes, count, counted, duration, exact, flat, moment, percent, value } from "./format.js";
+import { badge, card, empty, meter, notice, pairs, prose, relative, runLink, stateBadge, table, tag, terms } from "./parts.js";
 
 const MOST_ROWS = 200;
 const OUTCOMES = { succeeded: "Succeeded", failed: "Failed", abandoned: "Failed" };
@@ -11,7 +11,14 @@ const sentence = (word) => word[0].toUpperCase() + word.slice(1);
 
 export function heading(run) {
   const where = [run.size, run.cluster ?? "local", moment(run.created)].join("  ·  ");
-  return [h("h1", run.name), badge(run.state), run.search && h("span.dim", "trial of ", runLink(run.search)), h("span.dim.end", where)];
+  const { parent } = run;
+  return [
+    h("h1", run.name),
+    stateBadge(run),
+    run.search && h("span.dim", "trial of ", runLink(relative(run, run.search))),
+    parent && h("span.dim.parent", "Forked from ", parent.ref ? runLink(parent.ref) : parent.run, ` at step ${count(parent.step)}`),
+    h("span.dim.end", where),
+  ];
 }
 
 export function tiles(run) {
@@ -22,7 +29,7 @@ export function tiles(run) {
   return [
     tile(run.trials ? "Trials ended" : "Step", [count(run.step), total], meter(run.total_steps && run.step / run.total_steps)),
     best
-      ? tile(`Best ${best.metric}`, value(best.value), h("span.dim", runLink(best.name)))
+      ? tile(`Best ${best.metric}`, value(best.value), h("span.dim", runLink(best.ref)))
       : tile("Goodput", percent(run.goodput), h("span.dim", kept)),
     tile("Restarts", count(run.restarts), h("span.dim", counted(run.preemptions, "preemption"))),
     tile("Time", duration(run.wall_seconds), timeline(run)),
@@ -60,23 +67,32 @@ function failure(cause, isFinal, gaveUp, name) {
   const advice = `${gaveUp ? `${sentence(gaveUp)}. ` : ""}When the cause is mended, \`paceline resume ${name}\` tries again.`;
   return h(
     isFinal ? "section.cause.final" : "section.cause",
-    more.length ? h("details", { open: isFinal }, h("summary", line), h("pre.scroll", more.join("\n"))) : h("div", line),
+    more.length ? h("details", { open: isFinal, "data-key": label }, h("summary", line), h("pre.scroll", more.join("\n"))) : h("div", line),
     isFinal && h("p", prose(advice)),
   );
 }
 
 export function attempts(run) {
+  const outcome = (each) =>
+    each === run.attempts.at(-1) && run.state === "Succeeded"
+      ? stateBadge(run)
+      : badge(stateOf(each, run), each.outcome ? sentence(each.outcome) : run.state);
   const columns = [
     ["#", (each) => each.number, "narrow"],
-    ["Outcome", (each) => h("span", { title: each.cause }, badge(stateOf(each, run), each.outcome ? sentence(each.outcome) : run.state))],
+    ["Outcome", (each) => outcome(each)],
     ["Ranks", (each) => each.ranks, "number"],
     ["To step", (each) => count(each.step), "number"],
     ["Time", (each) => duration(each.ended && each.ended - each.started), "number"],
   ];
-  if (run.attempts.slice(0, -1).filter((each) => each.cause).length > 1) {
-    columns.push(["Cause", (each) => each.cause && h("div.why", { title: each.cause }, each.cause)]);
-  }
-  return run.attempts.length > 0 && card("Attempts", table(columns, run.attempts.slice(-MOST_ROWS).reverse()));
+  const listed = run.attempts.slice(-MOST_ROWS).reverse();
+  return listed.length > 0 && card(headed("Attempts", run.attempts), table(columns, listed, causeOf));
+}
+
+const headed = (title, rows) => [title, rows.length > MOST_ROWS && h("span.dim", `the last ${MOST_ROWS} of ${count(rows.length)}`)];
+
+function causeOf({ number, outcome, cause, traceback }) {
+  if (!cause) return outcome === "abandoned" && "All of its processes ended before one could record a cause.";
+  return traceback ? h("details", { "data-key": `attempt ${number}` }, h("summary", cause), h("pre", traceback)) : cause;
 }
 
 export function ranks({ ranks: listed }) {
@@ -109,9 +125,10 @@ export function pods(run) {
 
 export function checkpoints(run) {
   const marks = (each) => [each.best && tag("best"), each.latest && !each.trial && tag("latest")];
-  const score = (each) => (run.metric ? value(each.validation?.[run.metric]) : pairs(each.validation));
+  const withoutCounters = ({ batches, epochs, ...metrics }) => metrics;
+  const score = ({ validation }) => (run.metric ? value(validation?.[run.metric]) : pairs(withoutCounters(validation ?? {}), value));
   const columns = [
-    run.trials ? ["Trial", (each) => runLink(each.trial)] : ["ID", (each) => h("span.id", { title: each.path }, each.id)],
+    run.trials ? ["Trial", (each) => runLink(relative(run, each.trial))] : ["ID", (each) => h("span.id", { title: each.path }, each.id)],
     ["Step", (each) => count(each.step), "number"],
     [run.metric ?? "Validation", score, "number"],
     ["Size", (each) => bytes(each.size), "number"],
@@ -119,11 +136,11 @@ export function checkpoints(run) {
   ];
   const listed = run.checkpoints.toReversed().slice(0, MOST_ROWS);
   const none = empty("No checkpoints", "A Trainer or a Loop saves them, as often as `checkpoint_period` says.");
-  return card("Checkpoints", listed.length ? table(columns, listed) : none);
+  return card(headed("Checkpoints", run.checkpoints), listed.length ? table(columns, listed) : none);
 }
 
 export function setup(run) {
-  const hparams = flat(run.hparams).map(([name, x]) => [name, x == null ? NONE : typeof x === "number" ? String(x) : value(x)]);
+  const hparams = flat(run.hparams).map(([name, x]) => [name, exact(x)]);
   const rows = [
     ["Target", h("code", [run.target, ...run.args].join(" "))],
     ["Seed", run.seed],

@@ -7,13 +7,21 @@ export const count = (n) => (n == null ? NONE : grouped.format(n));
 export const counted = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const percent = (share) => (share == null ? NONE : `${Math.round(share * 100)}%`);
 
-export function value(x) {
-  if (x == null) return NONE;
-  if (typeof x !== "number") return typeof x === "object" ? JSON.stringify(x) : String(x);
-  const size = Math.abs(x);
-  if (Number.isSafeInteger(x)) return String(x);
-  return size >= 1e-3 && size < 1e6 ? String(Number(x.toPrecision(4))) : x.toExponential(2);
+/** A setting, such as a hyperparameter. It is never rounded. */
+export function exact(x) {
+  if (x === undefined) return NONE;
+  return typeof x === "object" || x === "" ? JSON.stringify(x) : String(x);
 }
+
+/** A metric, with the digits that the log and the command line give it. */
+export function value(x) {
+  if (typeof x !== "number" || Number.isSafeInteger(x)) return exact(x ?? undefined);
+  const size = Math.abs(x);
+  return size >= 1e-3 && size < 1e6 ? x.toFixed(4) : x.toExponential(3);
+}
+
+/** Which steps a metric's value is of. */
+export const ofSteps = (first, last) => (first < last ? `mean of steps ${count(first)}–${count(last)}` : `at step ${count(last)}`);
 
 export function duration(seconds) {
   if (seconds == null) return NONE;
@@ -48,6 +56,6 @@ export function steps(run) {
 /** Nested hyperparameters, by dotted names. */
 export function flat(object, prefix = "") {
   return Object.entries(object ?? {}).flatMap(([name, x]) =>
-    x?.constructor === Object ? flat(x, `${prefix}${name}.`) : [[prefix + name, x]],
+    x?.constructor === Object && Object.keys(x).length ? flat(x, `${prefix}${name}.`) : [[prefix + name, x]],
   );
 }

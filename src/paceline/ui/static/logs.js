@@ -1,49 +1,56 @@
-// The end of a run's logs. It follows new lines for as long as it is scrolled to the bottom.
+// The end of a run's logs, or of the lines that fit a filter. It follows them while scrolled to the bottom.
 
+import { remember } from "./address.js";
 import { ask } from "./api.js";
 import { fill, h, update } from "./dom.js";
-import { clock, counted } from "./format.js";
+import { bytes, clock, counted } from "./format.js";
 import { empty, prose } from "./parts.js";
-
-const TERMINAL_CODES = /\x1b\[[0-9;?]*[A-Za-z]/g;
 
 export class Logs {
   #source = h("select", { "aria-label": "Source of the logs" });
-  #filter = h("input", { type: "search", placeholder: "Filter lines", "aria-label": "Filter lines" });
+  #filter = h("input", { type: "search", placeholder: "Filter lines", "aria-label": "Filter lines", maxlength: 500 });
   #note = h("span.dim");
   #box = h("div.log", { tabindex: 0 });
   #rows = new Map();
-  #lines = [];
+  #chosen;
+  isSearching = false;
 
-  constructor(refresh) {
-    this.#source.onchange = refresh;
-    this.#filter.oninput = () => this.#draw();
+  constructor(query, refresh) {
+    this.#chosen = query.get("source") ?? "";
+    this.#filter.value = query.get("find") ?? "";
+    this.#source.onchange = () => {
+      remember({ source: (this.#chosen = this.#source.value) });
+      refresh();
+    };
+    this.#filter.oninput = () => {
+      remember({ find: this.#filter.value });
+      refresh();
+    };
     const controls = h("div.end", this.#note, this.#source, this.#filter);
     this.element = h("section.card", h("div.toolbar", h("h2", "Logs"), controls), this.#box);
   }
 
-  async load(name, signal) {
-    const { lines, sources, is_cut } = await ask("logs", { name, source: this.#source.value }, signal);
-    const chosen = this.#source.value;
-    update(this.#source, sources, () => [
+  async load(ref, signal) {
+    const word = this.#filter.value;
+    const { lines, sources, is_cut, bytes_left } = await ask("logs", { name: ref, source: this.#chosen, word }, signal);
+    this.isSearching = bytes_left > 0;
+    update(this.#source, [...new Set([...sources, this.#chosen])].filter(Boolean), (listed) => [
       h("option", { value: "" }, "All sources"),
-      sources.map((source) => h("option", { value: source, selected: source === chosen }, source)),
+      listed.map((source) => h("option", { value: source, selected: source === this.#chosen }, source)),
     ]);
-    const note = is_cut ? `The last ${counted(lines.length, "line")}. \`paceline logs\` has all.` : "";
-    update(this.#note, note, prose);
-    this.#lines = lines;
-    this.#draw();
+    const cut = `The last ${counted(lines.length, "line")}${word ? " that fit" : ""}. \`paceline logs\` has all.`;
+    update(this.#note, this.isSearching ? `Searching, with ${bytes(bytes_left)} to go…` : is_cut ? cut : "", prose);
+    this.#draw(lines, word);
   }
 
-  #draw() {
+  #draw(lines, word) {
     const box = this.#box;
     const isFollowing = box.scrollHeight - box.scrollTop - box.clientHeight < 24;
-    const word = this.#filter.value.toLowerCase();
-    const lines = this.#lines.filter((line) => line.text.toLowerCase().includes(word));
-    this.#rows = new Map(lines.map((line) => [line.id, this.#rows.get(line.id) ?? row(line)]));
+    const keyOf = (line) => `${line.id} ${line.text}`; // a long line is cut around what was found
+    this.#rows = new Map(lines.map((line) => [keyOf(line), this.#rows.get(keyOf(line)) ?? row(line)]));
     if (!lines.length) {
       const advice = word ? "Clear the filter." : "What the ranks and pods print appears here.";
-      return void fill(box, empty(word ? "No line fits" : "Nothing printed", advice));
+      return void fill(box, !this.isSearching && empty(word ? "No line fits" : "Nothing printed", advice));
     }
     // Rows that stay are not touched, so that a selection outlives new lines.
     const kept = new Set(this.#rows.values());
@@ -58,6 +65,5 @@ export class Logs {
 }
 
 function row({ time, source, text }) {
-  const plain = text.replace(TERMINAL_CODES, "");
-  return h("div.entry", h("time", clock(time)), h("span.source", { title: source }, source), h("span.text", plain));
+  return h("div.entry", h("time", clock(time)), h("span.source", { title: source }, source), h("span.text", text));
 }

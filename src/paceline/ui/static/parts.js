@@ -1,17 +1,22 @@
 // The small pieces that several views share.
 
+import { addressOf } from "./address.js";
 import { h } from "./dom.js";
-import { NONE, flat, value } from "./format.js";
+import { NONE, flat } from "./format.js";
 
 export const COLOURS = 10;
 
-export const runLink = (name) =>
-  h("a.name", { href: `#/run?${new URLSearchParams({ name })}`, "data-key": `link ${name}` }, name);
+/** A ref is NAME@STAMP, and means one run for ever. A trial has the stamp of its search. */
+export const nameIn = (ref) => ref.replace(/@[0-9a-f]+$/, "");
+export const relative = (run, name) => name + run.ref.slice(run.name.length);
 
-export const compareAddress = (names) =>
-  `#/compare?${new URLSearchParams(names.map((name) => ["name", name]))}`;
+export const runLink = (ref) => h("a.name", { href: addressOf("#/run", { name: ref }), "data-key": `link ${ref}` }, nameIn(ref));
+export const compareAddress = (refs) => addressOf("#/compare", { name: refs });
 
 export const badge = (state, label = state) => h("span.badge", { "data-state": state }, label);
+
+/** A trial that was stopped early or rejected is not shown in the colour of success. */
+export const stateBadge = ({ state, state_text: text }) => badge(text === state ? state : "Suspended", text);
 export const swatch = (index) => h(`span.swatch.c${index % COLOURS}`);
 export const tag = (text) => h("span.tag", text);
 
@@ -27,17 +32,18 @@ export function meter(share) {
   return h("span.meter", h("span", { style: { width } }));
 }
 
-/** A column is [heading, cell of a row, class]. */
-export function table(columns, rows) {
+/** A column is [heading, cell of a row, class]. What `below` gives for a row gets the whole width. */
+export function table(columns, rows, below) {
   const cell = (name, kind, content) => h(kind ? `${name}.${kind}` : name, content ?? NONE);
-  return h(
-    "div.scroll",
-    h(
-      "table",
-      h("thead", h("tr", columns.map(([title, , kind]) => cell("th", kind, title)))),
-      h("tbody", rows.map((row, i) => h("tr", columns.map(([, of, kind]) => cell("td", kind, of(row, i)))))),
-    ),
-  );
+  const line = (row, i) => {
+    const more = below?.(row);
+    return [
+      h("tr", columns.map(([, of, kind]) => cell("td", kind, of(row, i)))),
+      more && h("tr.below", h("td", { colspan: columns.length }, more)),
+    ];
+  };
+  const head = h("thead", h("tr", columns.map(([title, , kind]) => cell("th", kind, title))));
+  return h("div.scroll", h("table", head, h("tbody", rows.map(line))));
 }
 
 export function terms(pairs) {
@@ -45,8 +51,7 @@ export function terms(pairs) {
   return h("dl", known.map(([term, text]) => [h("dt", term), h("dd", text)]));
 }
 
-export function pairs(object) {
-  const shown = flat(object).filter(([name]) => name !== "batches" && name !== "epochs");
-  const one = ([name, x]) => h("span", h("span.dim", name), " ", value(x));
-  return shown.length ? h("span.pairs", shown.map(one)) : null;
+export function pairs(object, format) {
+  const shown = flat(object).map(([name, x]) => h("span", h("span.dim", name), " ", format(x)));
+  return shown.length ? h("span.pairs", shown) : null;
 }

@@ -1,35 +1,39 @@
 // The list of runs.
 
+import { remember } from "./address.js";
 import { ask, isActive, poll } from "./api.js";
 import { h, update } from "./dom.js";
 import { NONE, age, count, duration, moment, percent, steps } from "./format.js";
-import { COLOURS, badge, compareAddress, empty, meter, notice, runLink, table } from "./parts.js";
+import { COLOURS, compareAddress, empty, meter, nameIn, notice, runLink, stateBadge, table } from "./parts.js";
 
 const PAGE = 100;
 const STATES = ["All", "Active", "Succeeded", "Failed", "Suspended"];
-const chosen = new Set();
 
 const isIn = (state, run) => state === "All" || (state === "Active" ? isActive(run) : run.state === state);
 const place = (run) => run.cluster ?? "local";
 
 export function showRuns(root, query, signal) {
-  const view = { q: "", state: "All", sort: "-created", ...Object.fromEntries(query) };
+  const view = {
+    q: query.get("q") ?? "",
+    state: STATES.find((state) => state === query.get("state")) ?? "All",
+    sort: query.get("sort") ?? "-created",
+    rows: Math.max(Number(query.get("rows")) || 0, PAGE),
+    tick: [...new Set(query.getAll("tick"))],
+  };
   let answer;
-  let limit = PAGE;
-  const [notices, tabs, action, list] = [h("div.stack"), h("div.tabs"), h("div.end"), h("section.card")];
+  const [notices, tabs, action, list] = [h("div.stack"), h("div.tabs"), h("div.end.ticked"), h("section.card")];
   const filter = h("input", {
     type: "search",
     value: view.q,
     placeholder: "Filter by name, place or cause",
     "aria-label": "Filter runs",
-    oninput: () => change({ q: filter.value }),
+    oninput: () => change({ q: filter.value, rows: PAGE }),
   });
   root.append(h("h1", "Runs"), notices, h("div.toolbar", filter, tabs, action), list);
 
   function change(changes) {
     Object.assign(view, changes);
-    limit = PAGE;
-    history.replaceState(null, "", `#/runs?${new URLSearchParams(view)}`);
+    remember(changes);
     draw();
   }
 
@@ -39,20 +43,25 @@ export function showRuns(root, query, signal) {
     return h("button.plain", { onclick, "data-key": key }, title, arrow);
   }
 
-  function checkbox({ name }) {
-    const onchange = () => {
-      if (!chosen.delete(name)) chosen.add(name);
-      draw();
-    };
+  const toggle = (ref) => change({ tick: view.tick.includes(ref) ? view.tick.filter((each) => each !== ref) : [...view.tick, ref] });
+
+  function checkbox({ name, ref }) {
     const label = `Compare ${name}`;
-    return h("input", { type: "checkbox", checked: chosen.has(name), onchange, "aria-label": label, "data-key": label });
+    const checked = view.tick.includes(ref);
+    return h("input", { type: "checkbox", checked, onchange: () => toggle(ref), "aria-label": label, "data-key": label });
+  }
+
+  /** Every tick is listed here, since a filter may hide its row. */
+  function ticked(refs) {
+    const chip = (ref) => h("button.chip", { onclick: () => toggle(ref), "aria-label": `Untick ${nameIn(ref)}` }, nameIn(ref), " ×");
+    return [refs.map(chip), refs.length > 1 && h("button", { onclick: () => change({ tick: [] }) }, "Clear"), compareButton(refs)];
   }
 
   function rows(runs, more) {
     const columns = [
       ["", checkbox, "narrow"],
-      [heading("Name", "name"), (run) => [runLink(run.name), reason(run)]],
-      [heading("State", "state"), (run) => badge(run.state)],
+      [heading("Name", "name"), (run) => [runLink(run.ref), reason(run)]],
+      [heading("State", "state"), stateBadge],
       [heading("Progress", "step"), progress],
       ["Size", (run) => run.size],
       [heading("On", "cluster"), place],
@@ -61,10 +70,7 @@ export function showRuns(root, query, signal) {
       [heading("Time", "wall_seconds"), (run) => duration(run.wall_seconds), "number"],
       [heading("Created", "created"), (run) => h("span.dim", { title: moment(run.created) }, age(run.created)), "number"],
     ];
-    const onclick = () => {
-      limit += 5 * PAGE;
-      draw();
-    };
+    const onclick = () => change({ rows: view.rows + 5 * PAGE });
     return [table(columns, runs), more > 0 && h("button.more", { onclick }, `Show more (${count(more)} left)`)];
   }
 
@@ -72,7 +78,7 @@ export function showRuns(root, query, signal) {
     if (!answer) return;
     const words = view.q.toLowerCase().split(/\s+/);
     const fitting = answer.runs.filter((run) => {
-      const text = `${run.name} ${run.state} ${place(run)} ${run.why}`.toLowerCase();
+      const text = `${run.name} ${run.state_text} ${place(run)} ${run.why}`.toLowerCase();
       return words.every((word) => text.includes(word));
     });
     const runs = fitting.filter((run) => isIn(view.state, run)).sort(order(view.sort));
@@ -81,21 +87,23 @@ export function showRuns(root, query, signal) {
     update(tabs, [counts, view.state], () =>
       STATES.map((state, i) => {
         const own = { "aria-pressed": String(state === view.state), "data-key": state };
-        return h("button", own, { onclick: () => change({ state }) }, state, h("span.dim", count(counts[i])));
+        return h("button", own, { onclick: () => change({ state, rows: PAGE }) }, state, h("span.dim", count(counts[i])));
       }),
     );
-    update(action, [...chosen], compareButton);
-    const shown = runs.slice(0, limit);
+    update(action, view.tick, ticked);
+    const shown = runs.slice(0, view.rows);
     const minute = Math.floor(Date.now() / 60000);
-    update(list, [shown, runs.length, view.sort, answer.is_waiting, answer.runs.length, minute], () =>
-      runs.length ? rows(shown, runs.length - limit) : nothing(answer),
+    update(list, [shown, runs.length, view.sort, view.tick, answer.is_waiting, answer.runs.length, minute], () =>
+      runs.length ? rows(shown, runs.length - view.rows) : nothing(answer),
     );
   }
 
   poll(signal, async () => {
     answer = await ask("runs", {}, signal);
     document.getElementById("store").textContent = answer.store;
-    for (const name of chosen) if (!answer.runs.some((run) => run.name === name)) chosen.delete(name);
+    const tick = view.tick.filter((ref) => answer.runs.some((run) => run.ref === ref));
+    const isWhole = !answer.is_waiting && !answer.notices.length;
+    if (isWhole && tick.length < view.tick.length) change({ tick });
     draw();
     return answer.is_waiting ? 300 : 2000;
   });

@@ -1,6 +1,6 @@
 // From values to pixels, with round ticks.
 
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 7 });
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 15 });
 const LARGEST = 1e300; // so that differences do not overflow
 
 export function extent(values) {
@@ -28,23 +28,27 @@ export function linear([low, high], [from, to], { ticks = 5, pad = 0, whole = fa
   return scale;
 }
 
+/** It has no place for a value of 0 or less, and takes that for the start of its range. */
 export function logarithmic([low, high], range, options) {
   const powers = linear([Math.log10(low), Math.log10(high)], range, options);
-  const scale = (x) => powers(Math.log10(Math.max(x, low)));
+  const scale = (x) => (x > 0 ? powers(Math.log10(x)) : range[0]);
   const decades = Math.log10(high) - Math.log10(low);
   const ends = range.map((pixel) => 10 ** powers.invert(pixel));
-  if (decades < 1) scale.ticks = linear(ends, range, { ...options, pad: 0 }).ticks.filter((x) => x >= low);
-  else if (decades > 2.5) scale.ticks = powers.ticks.filter(Number.isInteger).map((power) => 10 ** power);
+  let ticks;
+  if (decades < 1) ticks = linear(ends, range, { ...options, pad: 0 }).ticks;
+  else if (decades > 2.5) ticks = powers.ticks.filter(Number.isInteger).map((power) => 10 ** power);
   else {
     const first = Math.floor(Math.log10(low));
-    const round = [0, 1, 2, 3].flatMap((i) => [1, 2, 5].map((factor) => factor * 10 ** (first + i)));
-    scale.ticks = round.filter((x) => x >= low && x <= ends[1]);
+    ticks = [0, 1, 2, 3].flatMap((i) => [1, 2, 5].map((factor) => factor * 10 ** (first + i)));
   }
+  scale.ticks = ticks.filter((x) => x > 0 && x < Infinity && x >= ends[0] && x <= ends[1]);
   return scale;
 }
 
-export function tickLabel(x) {
+/** A tick is a round number, so all of its digits are given. Those past the 15th are noise. */
+export function tickLabel(tick) {
+  const x = Number(tick.toPrecision(15));
   const size = Math.abs(x);
-  if (size && (size < 1e-3 || size >= 1e15)) return Number(x.toPrecision(4)).toExponential();
-  return size >= 1e4 ? compact.format(x) : String(Number(x.toPrecision(7)));
+  if (size && (size < 1e-3 || size >= 1e15)) return x.toExponential();
+  return size >= 1e4 ? compact.format(x) : String(x);
 }
