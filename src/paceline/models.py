@@ -166,9 +166,9 @@ def serve(
     with store_errors():
         if render or settings_for(options).on == "k8s":
             return _deploy(reference, own, options, replicas, name, render, env or {})
-        if replicas or name or env or options.keys() - _WHERE:
-            unused = next(iter(options.keys() - _WHERE), "replicas, name or env")
-            raise InvalidValue(f"{unused} is for a server on a cluster. Add --on k8s.")
+        given = {"replicas": replicas, "name": name, "env": env, **options}
+        if unused := [key for key, value in given.items() if value and key not in _WHERE]:
+            raise InvalidValue(f"'{unused[0]}' is for a server on a cluster. Add --on k8s.")
         models, settings = store_at(options).models, ServerOptions(**own)
         models.find(reference)  # before torch is imported
         from paceline.serving import server
@@ -205,6 +205,8 @@ def _deploy(
     from paceline.client.locations import is_remote
     from paceline.workspace import deployments
 
+    if render not in (None, *deployments.FORMS):
+        raise InvalidValue(f"--render is '{render}'. Give {' or '.join(deployments.FORMS)}.")
     settings = settings_for(where := {**where, "on": "k8s"})
     if where.get("store") and not is_remote(where["store"]):
         raise InvalidValue(f"pods cannot read {where['store']}. Give claim://NAME or s3://BUCKET.")

@@ -153,14 +153,41 @@ def test_a_branch_on_a_size_refuses_the_side_that_was_not_captured():
     model = Net(lambda m, x: m.fc(x).sum(1) * (2 if x.shape[1] > 14 else 1))
     served = loaded(model, torch.randn(4, 10, 6))
     assert "dimension 1 of 'x' cannot be 20" in served.signature.notes[0]
-    with pytest.raises(AssertionError):
+    with pytest.raises(UsageError, match=r"not take 'x' of \[2, 15, 6\].*x.size.*--handler"):
         served(torch.randn(2, 15, 6))
 
 
 def test_a_branch_for_a_size_of_one_is_never_passed_over():
     served = loaded(Net(lambda m, x: m.fc(x) * (2 if x.shape[1] == 1 else 1)), torch.randn(4, 9, 6))
-    with pytest.raises(AssertionError):
+    with pytest.raises(UsageError, match="does not take"):
         served(torch.randn(2, 1, 6))
+
+
+def test_a_first_dimension_that_freezes_keeps_its_real_size():
+    model = Net(lambda m, x: m.fc(m.rnn(x)[0][-1]), rnn=nn.GRU(6, 6))
+    assert shapes_of(loaded(model, torch.randn(5, 4, 6))) == {"x": [5, -1, 6]}
+
+
+def test_a_number_among_the_arguments_is_an_input_and_a_training_switch_is_off():
+    class Blend(nn.Linear):
+        def forward(self, x, alpha, train=True):
+            return F.dropout(super().forward(x), training=train) * alpha
+
+    model, rows = Blend(6, 2), torch.randn(5, 6)
+    served = loaded(model, (rows, 0.125, True))
+    torch.testing.assert_close(served(rows, alpha=0.9), model(rows, 0.9, False))
+
+
+def test_torchs_own_transformer_is_served_with_its_masks():
+    model, mask = (
+        nn.Transformer(8, 2, 1, 1, 8, batch_first=True),
+        nn.Transformer.generate_square_subsequent_mask,
+    )
+    served = loaded(
+        model, {"src": torch.randn(4, 10, 8), "tgt": torch.randn(4, 6, 8), "tgt_mask": mask(6)}
+    )
+    given = {"src": torch.randn(2, 7, 8), "tgt": torch.randn(2, 5, 8), "tgt_mask": mask(5)}
+    torch.testing.assert_close(served(**given), model.eval()(**given))
 
 
 def remembering(model, x):
@@ -171,7 +198,7 @@ def remembering(model, x):
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
-        (lambda m, x: m.fc(x) if x.sum() > 0 else -m.fc(x), "branches on the values"),
+        (lambda m, x: m.fc(x) if x.sum() > 0 else -m.fc(x), "takes a size from them, in <lambda> "),
         (lambda m, x: m.fc(torch.from_numpy(x.numpy())), "hands a tensor to NumPy"),
         (remembering, "keeps a state"),
         (lambda m, x: torch.distributions.Normal(m.fc(x), 1), "returns a Normal"),

@@ -42,6 +42,13 @@ def test_a_handler_builds_the_model_and_turns_text_into_tensors_and_back():
     assert answers["scores"].tolist() == [[3, 6], [1, 2]]
 
 
+def test_whatever_preprocess_raises_is_put_down_to_the_inputs():
+    handler = write("h.py", LETTERS.replace("len(word)", "{'ab': 1, 'cd': 2}[word[:2]]"))
+    models.register("m", linear(1.0, 2.0), handler=handler)
+    with pytest.raises(ValueError, match="preprocessing 'word' raises KeyError"):
+        models.load("m")(["other"])
+
+
 def test_padding_that_reaches_the_answer_keeps_requests_apart():
     padded = LETTERS.replace("float(len(word))", 'float(max(map(len, inputs["word"])))')
     version = models.register("m", linear(1.0, 2.0), handler=write("handler.py", padded))

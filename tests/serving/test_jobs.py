@@ -65,8 +65,11 @@ LIGHTNING = """
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
-    trainer = L.Trainer(max_epochs=1, logger=False, devices=2, enable_checkpointing=False)
-    trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(32, 6), 8))
+    average = L.pytorch.callbacks.WeightAveraging()
+    trainer = L.Trainer(max_epochs=1, logger=False, devices=2, callbacks=average)
+    trainer.fit(module := Module(), torch.utils.data.DataLoader(torch.randn(32, 6), 8))
+    if trainer.is_global_zero:
+        torch.save(module.net.state_dict(), "final.pt")
 """
 
 
@@ -129,9 +132,9 @@ def test_a_model_that_is_sharded_autocast_or_compiled_is_served_plain(cli, optio
     assert_serves("m", oracle("m", 3.0))
 
 
-@pytest.mark.thorough
-def test_a_lightning_module_without_a_forward_is_served_by_its_network(cli):
+def test_a_lightning_module_without_a_forward_is_served_by_its_averaged_network(cli):
     write("network.py", NETWORK)
     cli("run", write("t.py", LIGHTNING), "--name", "t", "--nproc", 2)
     models.register("m", "t")
-    assert_serves("m", oracle("m", 1.0, prefix="net."))
+    assert_serves("m", net := oracle("m", 1.0, prefix="net."))
+    torch.testing.assert_close(net.state_dict(), torch.load("final.pt"), rtol=0, atol=0)

@@ -88,11 +88,19 @@ def convert_file(file: Path, folder: Path, where: str, base: Path | None = None)
     shards_in = Folder.at(file.parent)
     if of_a_trial and base:
         of_a_trial[0] = {**_load(base, str(base)), **of_a_trial[0]}
+    if of_a_trial:
+        of_a_trial[0] = {**of_a_trial[0], **_in_lightnings_checkpoint(state, of_a_trial[0])}
     described = Pretrained.of_checkpoint(file.parent) if of_a_trial else None
     if of_a_trial and described and of_a_trial[0].keys() >= set(described.keys.values()):
         write_pretrained(folder, of_a_trial[0], described, shards_in)
     else:
         write_models(folder, [weights_of(each, where, shards_in) for each in of_a_trial or [state]])
+
+
+def _in_lightnings_checkpoint(state: Any, live: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the weights that it has in place of the live ones, as it has with WeightAveraging."""
+    own = (state.get("framework") or [{}])[0].get("state", {}).get("checkpoint", {})
+    return {key: value for key, value in own.get("state_dict", {}).items() if key in live}
 
 
 def check_safetensors(file: Path, where: str) -> None:

@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
+import math
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,11 +31,13 @@ from paceline.common.seeds import seed_host
 from paceline.store.graphs import PROGRAM_FILE, Graph, InputSpec, Probe
 
 _LABELS = re.compile(r"y|(\w+_)?(label|target)s?")
+_MODE = re.compile(r"(is_)?train(ing)?")
 _ROWS, _OTHER_ROWS = 3, (1, 8)  # with one row, export would take that size for a constant
 _MOST_INPUTS = 32
+_INTERNAL = re.compile(r"/paceline/capture/|/torch/(?!nn/(utils|modules/(?!module)))|^<")
 _ADVICE = {
-    "data-dependent": "its forward branches on the values in a tensor, or takes a size from them",
-    r"\.numpy\(\)": "its forward hands a tensor to NumPy",
+    "data-dependent": "it branches on the values in a tensor, or takes a size from them",
+    r"\.numpy\(\)": "it hands a tensor to NumPy",
 }
 
 Shapes = list[list[int]]
@@ -51,9 +55,10 @@ class _Served(torch.nn.Module):
         self.model, self._call, self.left_out = model, call, left_out
         self._signature = inspect.signature(model.get_submodule(call.part).forward)
         given = self._signature.bind(*call.args, **call.kwargs).arguments
-        optional = {k for k, p in self._signature.parameters.items() if p.default is not p.empty}
-        given = {k: v for k, v in given.items() if not (k in optional and _LABELS.fullmatch(k))}
-        self.constants = {k: v for k, v in given.items() if isinstance(v, int | float | str)}
+        given = _for_serving(given, self._signature)
+        self.constants = {
+            k: v for k, v in given.items() if isinstance(v, bool | str) and not _MODE.fullmatch(k)
+        }
         self.keys = [key for v in given.values() if isinstance(v, dict) for key in v]
         for name, value in given.items():
             if isinstance(value, dict):
@@ -88,6 +93,22 @@ class _Served(torch.nn.Module):
         return Probe(shapes, [answer_of(output) for output in outputs.values()])
 
 
+def _for_serving(given: Mapping[str, Any], signature: inspect.Signature) -> dict[str, Any]:
+    """Drop labels and defaults. A number becomes an input, since the next step may have another."""
+    kept: dict[str, Any] = {}
+    for name, value in given.items():
+        default = signature.parameters[name].default
+        is_default = type(value) is type(default) and value == default
+        if _MODE.fullmatch(name) and isinstance(value, bool):
+            kept[name] = False
+        elif type(value) in (int, float) and not is_default:
+            dtype = "float32" if isinstance(value, float) else "int64"
+            kept[name] = InputSpec("", dtype, [], math.floor(value), math.ceil(value))
+        elif default is inspect.Parameter.empty or not (is_default or _LABELS.fullmatch(name)):
+            kept[name] = value
+    return kept
+
+
 class _OnCpu(TorchFunctionMode):
     """Keeps on the CPU what a forward would make on its GPU, which a fork cannot use."""
 
@@ -115,15 +136,20 @@ def export(
     try:
         originals = _prepare(model, copies)  # noqa: F841 - freeing them would call the GPU's driver
         with torch.no_grad():
-            served = _first_that_works(model, calls)
-            graph = dataclasses.replace(graph, inputs=served.inputs, constants=served.constants)
-            shapes = [spec.shape for spec in served.inputs]
-            with attributes.reading() as read:
-                first = served.probe(shapes)
-            if repr(served.probe(shapes)) != repr(first):
-                raise NotCapturable("it keeps a state from one call to the next")
-            probes = [first, *_other_probes(served, shapes)]
-            _save_without_weights(_best_program(served, probes), folder / PROGRAM_FILE)
+            for shrinks in (True, False):
+                served = _first_that_works(model, calls, shrinks)
+                graph = dataclasses.replace(graph, inputs=served.inputs, constants=served.constants)
+                shapes = [spec.shape for spec in served.inputs]
+                with attributes.reading() as read:
+                    first = served.probe(shapes)
+                if repr(served.probe(shapes)) != repr(first):
+                    raise NotCapturable("it keeps a state from one call to the next")
+                probes = [first, *_other_probes(served, shapes)]
+                program, refused = _best_program(served, probes)
+                # A size that freezes, as the length of a plain LSTM, must be the real one.
+                if _resized(shapes, 0, _ROWS, _OTHER_ROWS[-1]) not in refused:
+                    break
+            _save_without_weights(program, folder / PROGRAM_FILE)
     except Exception as error:
         return dataclasses.replace(graph, failure=_reason(error)), {attributes.STRUCTURE}
     return dataclasses.replace(graph, probes=probes), read
@@ -155,6 +181,10 @@ def _prepare(model: torch.nn.Module, copies: Mapping[int, torch.Tensor]) -> list
         home = type(module).__module__
         if not home.startswith("torch.") and home in sys.modules:
             vars(sys.modules[home]).setdefault("len", _symbolic_len)
+    # Its answer is only a hint for speed, and comes from a mask's values.
+    torch.nn.modules.transformer._detect_is_causal_mask = lambda mask, is_causal=None, size=None: (
+        bool(is_causal)
+    )
     torch.compiler.set_stance("force_eager")
     model.eval()
     return originals
@@ -169,17 +199,17 @@ def _symbolic_len(value: Any) -> Any:
     return value.size(0) if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
-def _first_that_works(model: torch.nn.Module, calls: Sequence[Call]) -> _Served:
+def _first_that_works(model: torch.nn.Module, calls: Sequence[Call], shrinks: bool) -> _Served:
     errors: list[Exception] = []
     for call in calls:
         try:
-            served = _with_working_inputs(_Served(model, call))
+            served = _with_working_inputs(_Served(model, call), shrinks)
         except Exception as error:
             errors.append(error)
             continue
         for key in served.keys:  # a batch often has its labels too
             with contextlib.suppress(Exception):
-                fewer = _with_working_inputs(_Served(model, call, [*served.left_out, key]))
+                fewer = _with_working_inputs(_Served(model, call, [*served.left_out, key]), shrinks)
                 if _LABELS.fullmatch(str(key)) or _is_unused(served, fewer):
                     served = fewer
         return served
@@ -193,12 +223,12 @@ def _is_unused(served: _Served, fewer: _Served) -> bool:
     return whole.keys() == without.keys() and all(whole[k].equal(without[k]) for k in whole)
 
 
-def _with_working_inputs(served: _Served) -> _Served:
+def _with_working_inputs(served: _Served, shrinks: bool) -> _Served:
     """Find few rows, and a range of whole numbers, that the model takes."""
     real, errors = served.inputs, []
     shapes = [spec.shape for spec in real]
     few = _resized(shapes, 0, next((shape[0] for shape in shapes if shape), 0), _ROWS)
-    for sizes, span in itertools.product((few, shapes), (None, 1, 0)):
+    for sizes, span in itertools.product([few] * shrinks + [shapes], (None, 1, 0)):
         served.inputs = [
             dataclasses.replace(spec, shape=shape, high=_high(spec, span))
             for spec, shape in zip(real, sizes, strict=True)
@@ -224,27 +254,31 @@ def _resized(shapes: Shapes, axis: int | None, old: int, new: int) -> Shapes:
     ]
 
 
-def _best_program(served: _Served, probes: list[Probe]) -> Any:
-    """Export again, more warily, if that has frozen a size, as at a language model's longest."""
+def _best_program(served: _Served, probes: list[Probe]) -> tuple[Any, list[Shapes]]:
+    """Return it with the shapes that it refuses.
+
+    A size that freezes, as at a language model's longest, may stay free in a warier export.
+    """
     shapes = probes[0].shapes
     free = [dict.fromkeys(range(len(shape)), torch.export.Dim.AUTO) for shape in shapes]
 
-    def attempt() -> tuple[int, Any]:
+    def attempt() -> tuple[bool, list[Shapes], Any]:
         tensors = made_up_inputs(served.inputs, shapes)
         program = torch.export.export(served, (tensors,), dynamic_shapes=(free,), strict=False)
-        verdicts = zip(probes, verdicts_on(program, served.inputs, probes), strict=True)
-        flaws = sum(
-            len(probes) if verdict is False else not (verdict or has_single_size(p, served.inputs))
-            for p, verdict in verdicts
-        )
-        return flaws, program
+        verdicts = verdicts_on(program, served.inputs, probes)
+        refused = [
+            probe.shapes
+            for probe, verdict in zip(probes, verdicts, strict=True)
+            if verdict is None and not has_single_size(probe, served.inputs)
+        ]
+        return False in verdicts, refused, program
 
     best = attempt()
-    with contextlib.suppress(Exception):  # torch 2.6 lacks this switch
-        if best[0]:
-            with symbolic_shapes.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-                best = min(best, attempt(), key=lambda each: each[0])
-    return best[1]
+    if best[0] or best[1]:
+        # torch 2.6 lacks this switch.
+        with contextlib.suppress(Exception), symbolic_shapes.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            best = min(best, attempt(), key=lambda each: (each[0], len(each[1])))
+    return best[2], best[1]
 
 
 def _save_without_weights(program: Any, path: Path) -> None:
@@ -262,7 +296,9 @@ def _other_probes(served: _Served, shapes: Shapes) -> Iterator[Probe]:
     """Change one size at a time, in all the inputs that share it."""
     tried = [shapes]
     for axis, size in dict.fromkeys(pair for shape in shapes for pair in enumerate(shape)):
-        for other in _OTHER_ROWS if (axis, size) == (0, _ROWS) else (1, size // 2, 2 * size):
+        for other in (
+            _OTHER_ROWS if (axis, size) == (0, _ROWS) else (1, size // 2, size // 2 + 1, 2 * size)
+        ):
             for resized in (_resized(shapes, where, size, other) for where in (axis, None)):
                 if other and resized not in tried:
                     tried.append(resized)
@@ -276,4 +312,10 @@ def _reason(error: Exception) -> str:
         return str(error)
     text = (str(error).strip() or "no message").splitlines()[0]
     advice = (words for pattern, words in _ADVICE.items() if re.search(pattern, text))
-    return next(advice, f"{type(error).__name__}: {text[:300].rstrip('.')}")
+    frames = [
+        f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})"
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not _INTERNAL.search(frame.filename)
+    ]
+    what = next(advice, f"{type(error).__name__}: {text[:300].rstrip('.')}")
+    return f"{what}, in {frames[-1]}" if frames else what

@@ -20,8 +20,10 @@ from paceline.capture.probes import (
 )
 from paceline.common.console import listed
 from paceline.serving.runner import HANDLER_ADVICE, NotServable, Runner, not_captured, to_numpy
-from paceline.serving.signature import DATATYPES, FREE, GRAPH, Arrays, TensorSpec
+from paceline.serving.signature import DATATYPES, FREE, GRAPH, Arrays, BadInput, TensorSpec
 from paceline.store.graphs import PROGRAM_FILE, Graph, Probe
+
+_FOR_OTHER_SIZES = "For other sizes, give a --handler FILE: see docs/serving.md."
 
 
 def graph_runner(
@@ -48,7 +50,14 @@ def graph_runner(
         given = dict(zip(dtypes, args, strict=False)) | kwargs
         if given.keys() != dtypes.keys() or len(args) > len(dtypes):
             raise TypeError(f"the graph takes {', '.join(dtypes)}, not {', '.join(given)}")
-        outputs = forward([given[name].to(dtype) for name, dtype in dtypes.items()])
+        try:
+            outputs = forward([given[name].to(dtype) for name, dtype in dtypes.items()])
+        except AssertionError as error:
+            shapes = ", ".join(f"'{name}' of {list(given[name].shape)}" for name in dtypes)
+            rule = re.sub(r"tensors\[(\d+)\]", lambda m: [*dtypes][int(m[1])], str(error))
+            raise BadInput(
+                f"the captured graph does not take {shapes} ({rule}). {_FOR_OTHER_SIZES}"
+            ) from None
         if is_tuple:
             return tuple(outputs.values())
         return outputs["output"] if names == ["output"] else outputs
@@ -117,10 +126,11 @@ def _notes(graph: Graph, passed: list[Probe]) -> list[str]:
                     what = f"cannot be {other}" if is_free else f"has frozen at {size}"
                     notes[index, axis] = (
                         f"dimension {axis} of '{spec.name}' {what}, though the model takes "
-                        f"{other}. For other sizes, give a --handler FILE: see docs/serving.md."
+                        f"{other}. {_FOR_OTHER_SIZES}"
                     )
     fixed = listed([f"{name}={value!r}" for name, value in graph.constants.items()])
-    return [*notes.values(), *[f"the graph has {fixed} built in, as in training."] * bool(fixed)]
+    built_in = f"the graph has {fixed} built in, as in the first step. Others need a --handler."
+    return [*notes.values(), *[built_in] * bool(fixed)]
 
 
 def _put_weights(program: Any, weights: Mapping[str, torch.Tensor]) -> None:

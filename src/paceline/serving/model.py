@@ -24,8 +24,8 @@ from paceline.serving.files import HANDLER_FILE, HANDLER_FOLDER, put_handler
 from paceline.serving.graph import graph_runner
 from paceline.serving.handler import handler_runner
 from paceline.serving.pretrained import architecture_in, pretrained_runner
-from paceline.serving.runner import HANDLER_ADVICE, NotServable, Runner, to_numpy
-from paceline.serving.signature import Arrays, BadInput, as_array, signature_in
+from paceline.serving.runner import HANDLER_ADVICE, NotServable, Runner, Unprepared, to_numpy
+from paceline.serving.signature import GRAPH, Arrays, BadInput, as_array, signature_in
 from paceline.store.catalog import Catalog, Version
 from paceline.store.folder import Folder
 from paceline.store.graphs import SERVING, record_in
@@ -119,6 +119,12 @@ def _runner_for(folder: Path, device: torch.device, *, is_checked: bool) -> Runn
         runner = handler_runner(handler, folder, device, graph, weights, default)
     else:
         runner = default()
+    if (folder / "model-2.safetensors").exists() and runner.platform == GRAPH:
+        note = (
+            "it is the first of the job's models. For another, call paceline.models.register(NAME, "
+            "model, example=batch) in the job, or give a --handler."
+        )
+        runner = dataclasses.replace(runner, notes=[*runner.notes, note])
     headers = (read_header(file)[0] for file in folder.glob("*.safetensors"))
     is_half = any(entry["dtype"].endswith("F16") for each in headers for entry in each.values())
     return dataclasses.replace(runner, is_half=is_half)
@@ -138,9 +144,10 @@ def _explained(folder: Path) -> Iterator[None]:
     """Turn an error of the handler or of a library into one that says where it arose."""
     try:
         yield
-    except PacelineError as error:
-        raise NotServable(str(error)) from None
-    except (Exception, SystemExit) as error:
+    except PacelineError as refusal:
+        raise NotServable(str(refusal)) from None
+    except (Exception, SystemExit) as raised:
+        error = (isinstance(raised, Unprepared) and raised.__cause__) or raised
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if frame.filename.startswith(str(folder.resolve()))]
         name = Path(own[-1].filename).name.replace(HANDLER_FILE, "the handler") if own else ""

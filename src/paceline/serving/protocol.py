@@ -60,9 +60,11 @@ def parse_v2(body: bytes, json_length: bytes | None) -> Request:
     if not isinstance(request.get("id") or "", str):
         raise BadInput("'id' is no string. Put it in quotes.")
     is_binary = bool(_parameters(request).get("binary_data_output"))
+    outputs = _objects(request, "outputs") if request.get("outputs") else []
+    if any(_parameters(each).get("classification") for each in outputs):
+        raise BadInput("this server lacks Triton's classification. Ask for the plain output.")
     wanted = {
-        str(each.get("name")): bool(_parameters(each).get("binary_data", is_binary))
-        for each in (_objects(request, "outputs") if request.get("outputs") else ())
+        str(o.get("name")): bool(_parameters(o).get("binary_data", is_binary)) for o in outputs
     }
     return Request(inputs, request.get("id"), wanted or None, is_binary)
 
@@ -93,7 +95,7 @@ def parse_v1(body: bytes, signature: Signature) -> Request:
     """An instance is a row of the only input, or an object with a row of each."""
     instances = _parse_json(body, _from_base64 if b'"b64"' in body else None).get("instances")
     if not isinstance(instances, list) or not instances:
-        raise BadInput("the request has no 'instances'. Send {\"instances\": [row, ...]}.")
+        raise BadInput("'instances' must list one row or more. Send {\"instances\": [row, ...]}.")
     if not isinstance(first := instances[0], dict):
         columns = {signature.inputs[0].name if signature.inputs else "input": instances}
     elif all(isinstance(each, dict) and each.keys() == first.keys() for each in instances):

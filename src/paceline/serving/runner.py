@@ -20,6 +20,10 @@ class NotServable(UsageError):
     """A version cannot be loaded, or fails its check."""
 
 
+class Unprepared(ValueError):
+    """The preprocessing has failed, which is put down to the inputs."""
+
+
 def not_captured(reason: str) -> str:
     return f"the model's graph could not be captured: {reason}. {HANDLER_ADVICE}"
 
@@ -47,7 +51,14 @@ class Runner:
             return self.finish(self.forward(inputs))
 
     def forward(self, inputs: Arrays) -> Any:
-        given = self._on_device(self.preprocess(inputs))
+        try:
+            prepared = self.preprocess(inputs)
+        except Exception as error:
+            names = ", ".join(f"'{name}'" for name in inputs)
+            raise Unprepared(
+                f"preprocessing {names} raises {type(error).__name__}: {error}"
+            ) from error
+        given = self._on_device(prepared)
         with IndexGuard() if self.device.type == "cuda" else contextlib.nullcontext():
             if isinstance(given, Mapping):
                 return self.model(**given)

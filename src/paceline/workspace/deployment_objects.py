@@ -36,7 +36,6 @@ from paceline.serving.files import handler_files
 from paceline.serving.options import ServerOptions
 
 DEPLOYMENT_LABEL, MODEL_ANNOTATION = "paceline/deployment", "paceline/model"
-FORMS = ("deployment", "kserve")
 
 _MOST_REPLICAS = 1000
 _SECONDS_TO_END = 25

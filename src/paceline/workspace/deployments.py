@@ -33,11 +33,12 @@ from paceline.store.runs import Pointer
 from paceline.store.s3_config import configured_endpoint, configured_region
 from paceline.workspace.deployment_objects import (
     DEPLOYMENT_LABEL,
-    FORMS,
     MODEL_ANNOTATION,
     ServedModel,
     object_name,
 )
+
+FORMS = ("deployment", "kserve")
 
 _IN_A_POD = {"host": "0.0.0.0", "drain": 5}
 _REVISION = "paceline/revision"
@@ -101,8 +102,6 @@ def described(
 
 def rendered(served: ServedModel, form: str) -> list[Json]:
     """Return the objects, but for the Secret, whose values are never printed."""
-    if form not in FORMS:
-        raise InvalidValue(f"--render is '{form}'. Give {' or '.join(FORMS)}.")
     maps = served.config_maps()
     payload, namespace = name_of(maps[0]), served.settings.namespace
     main = (
