@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from paceline.client import Run, get_run, submit
+    from paceline.client import Run, get_run, submit, verify
     from paceline.common.python_code import import_from_path
     from paceline.core.cluster_info import get_cluster_info
     from paceline.errors import InvalidHP
@@ -28,6 +28,7 @@ __all__ = [
     "pytorch",
     "submit",
     "util",
+    "verify",
 ]
 
 # Exports are lazy: the command line must not pay for torch, nor a pod for pydantic.
@@ -39,6 +40,7 @@ _HOMES = {
     "get_run": "client",
     "import_from_path": "util",
     "submit": "client",
+    "verify": "client",
 }
 
 

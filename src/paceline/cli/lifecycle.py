@@ -11,18 +11,20 @@ from paceline.cli import parameters as p
 from paceline.common.determined import path_with_this_python, python_path_with_alias
 from paceline.errors import InvalidValue, did_you_mean
 
+RunTarget = Annotated[
+    str | None, Argument(metavar="[TARGET]", help="A script, an experiment config or a manifest.")
+]
+RunModule = Annotated[
+    str | None, Option("--module", "-m", metavar="MODULE", help="Run it as `python -m` does.")
+]
+
 
 @p.with_flags(lambda: p.start_flags(p.job_flags()))
 def run(
     call: typer.Context,
-    target: Annotated[
-        str | None,
-        Argument(metavar="[TARGET]", help="A script, an experiment config or a manifest."),
-    ] = None,
+    target: RunTarget = None,
     context: p.Context = None,
-    module: Annotated[
-        str | None, Option("--module", "-m", metavar="MODULE", help="Run it as `python -m` does.")
-    ] = None,
+    module: RunModule = None,
     name: p.Name = None,
     detach: p.Detach = False,
     store: p.StoreUrl = None,
@@ -34,26 +36,30 @@ def run(
     from paceline.client.locations import is_remote
     from paceline.common.console import tell
 
-    _refuse_strays(call, [target or "", context or "", *call.args])
-    if (module and context) or not (module or target or call.obj):
-        raise InvalidValue("give one thing to run: a file, -m MODULE, or a command after --.")
+    wanted = what_to_run(call, target, context, module)
     with Follower(detach) as follower:
-        started = submit(
-            module or target or call.obj,
-            target if module else context,
-            args=(call.obj or ()) if module or target else (),
-            module=bool(module),
-            name=name,
-            store=store,
-            detach=detach,
-            **options,
-        )
+        started = submit(**wanted, name=name, store=store, detach=detach, **options)
         if store and not is_remote(store):
             tell(f"other commands find this run with --store {store}.")
         if options.get("paused") and not detach:
             tell(f"{started.name} is Suspended. Start it with `paceline resume {started.name}`.")
             return
         raise typer.Exit(follower.follow(started))
+
+
+def what_to_run(
+    call: typer.Context, target: str | None, context: str | None, module: str | None
+) -> dict[str, Any]:
+    """Return the keywords of `submit` that name the program."""
+    _refuse_strays(call, [target or "", context or "", *call.args])
+    if (module and context) or not (module or target or call.obj):
+        raise InvalidValue("give one thing to run: a file, -m MODULE, or a command after --.")
+    return {
+        "target": module or target or call.obj,
+        "context": target if module else context,
+        "args": (call.obj or ()) if module or target else (),
+        "module": bool(module),
+    }
 
 
 def _refuse_strays(call: typer.Context, argv: list[str]) -> None:
@@ -63,7 +69,7 @@ def _refuse_strays(call: typer.Context, argv: list[str]) -> None:
         flags = [flag for parameter in call.command.params for flag in parameter.opts]
         guess = did_you_mean(stray, flags)
         raise InvalidValue(
-            f"run does not take {stray}. A script's own arguments go after --.{guess}"
+            f"{call.info_name} does not take {stray}. A script's own arguments go after --.{guess}"
         )
 
 

@@ -21,6 +21,7 @@ _COMMANDS = {
     },
     **{name: f"lifecycle.{name}" for name in ("stop", "resume", "fork", "scale", "rm", "shell")},
     "torchrun": "torchrun.torchrun",
+    "verify": "verify.verify",
     "check": "files.check",
     "render": "files.render",
     "tensorboard": "servers.tensorboard",
@@ -40,6 +41,7 @@ _COMMANDS = {
 _ALIASES = {"experiment": "e", "trial": "t", "c": "checkpoint"}
 _PARSING = {
     "run": {"ignore_unknown_options": True, "allow_extra_args": True},
+    "verify": {"ignore_unknown_options": True, "allow_extra_args": True},
     "exec": {"allow_interspersed_args": False},
 }
 
@@ -100,7 +102,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     argv, script_args = sys.argv[1:], None
-    takes_argv = argv[:1] in (["run"], ["resume"], ["fork"], ["render"], ["shell"])
+    takes_argv = argv[:1] in (["run"], ["resume"], ["fork"], ["render"], ["shell"], ["verify"])
     if argv[:1] == ["torchrun"]:  # it has torchrun's own parser
         argv, script_args = argv[:1], argv[1:]
     elif takes_argv and "--" in argv:  # the parser would forget where it was

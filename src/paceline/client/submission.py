@@ -18,7 +18,9 @@ from paceline.common.records import Json
 from paceline.errors import InvalidValue, store_errors
 from paceline.frontends.compose import Module, compose, kind_of
 from paceline.job.names import dns_safe
+from paceline.job.options import Options
 from paceline.job.spec import Submission
+from paceline.store.runs import Store
 
 Target = PathLike | Sequence[str] | Callable[..., object]
 
@@ -49,17 +51,10 @@ def submit(
     `options` are the flags of `paceline run` and the keys of a profile, such as `nproc=2`,
     `env={"A": "1"}`, `on=`, `store=` and `profile=`. A profile's `context` is `kube_context` here.
     """
-    wanted, folder = _target(target, module), None if context is None else Path(context)
-    if kwargs and not callable(wanted):
-        raise InvalidValue("kwargs are for a function. Give a script its arguments by args.")
+    wanted, folder = resolved(target, module), None if context is None else Path(context)
     chosen, backend = configure({**options, "args": args}, kind_of(wanted, folder))
     with store_errors():
-        if callable(wanted):
-            call = pack(wanted, args, kwargs or {})
-            submission = compose(wanted, folder, dataclasses.replace(chosen, args=()))
-            submission = dataclasses.replace(submission, call=call)
-        else:
-            submission = with_warm_start(compose(wanted, folder, chosen), backend.local)
+        submission = composed(wanted, folder, chosen, args, kwargs, backend.local)
         submission = dataclasses.replace(_named(submission, name), detach=detach)
         return Run(backend, start(backend, submission, chosen, name))
 
@@ -86,7 +81,7 @@ def render(
     return Rendered(request.objects, request.notes)
 
 
-def _target(
+def resolved(
     target: Target, is_module: bool
 ) -> Path | Module | Sequence[str] | Callable[..., object]:
     if callable(target) or isinstance(target, list | tuple):
@@ -94,6 +89,24 @@ def _target(
     if not isinstance(target, str | os.PathLike):
         raise InvalidValue(f"submit takes a function, a file's path or a command, not {target!r}.")
     return Module(str(target)) if is_module else Path(target)
+
+
+def composed(
+    wanted: Path | Module | Sequence[str] | Callable[..., object],
+    context: Path | None,
+    options: Options,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    local: Store,
+) -> Submission:
+    """Return the job with a function's call, or with the checkpoint that a config starts from."""
+    if callable(wanted):
+        call = pack(wanted, args, kwargs or {})
+        submission = compose(wanted, context, dataclasses.replace(options, args=()))
+        return dataclasses.replace(submission, call=call)
+    if kwargs:
+        raise InvalidValue("kwargs are for a function. Give a script its arguments by args.")
+    return with_warm_start(compose(wanted, context, options), local)
 
 
 def _named(submission: Submission, name: str | None) -> Submission:

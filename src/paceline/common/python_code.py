@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
@@ -15,6 +16,7 @@ from paceline.errors import InvalidValue, UsageError
 
 _SIGNS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
 
+_NEVER_THE_SCRIPTS = ("paceline", "transformers", "accelerate", "lightning", "pytorch_lightning")
 _LARGEST_SOURCE_READ = 2**20
 
 
@@ -53,6 +55,18 @@ def import_from_path(path: str | os.PathLike[str]) -> Iterator[None]:
         sys.path.remove(str(folder))
         take_out()
         sys.modules.update(hidden)
+
+
+@functools.cache
+def is_the_scripts(module: str | None) -> bool:
+    """Libraries may also lie outside site-packages, as after `pip install --target` or `-e`."""
+    package = (module or "").partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None)
+    file = file or getattr(sys.modules.get(module or ""), "__file__", None)
+    if package == "__main__" or not file or package in _NEVER_THE_SCRIPTS:
+        return package == "__main__"
+    is_installed = "-packages" in file or file.startswith(sys.base_prefix + "/lib")
+    return not (is_installed or any(Path(file).parent.parent.glob(f"{package}-*.dist-info")))
 
 
 def is_overridden(method: Any, parent_class: type) -> bool:

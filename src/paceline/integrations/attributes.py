@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 
-from paceline.integrations.objects import DATA, Objects, holds_state, is_the_scripts, kind_of
+from paceline.common.python_code import is_the_scripts
+from paceline.integrations.objects import DATA, Objects, holds_state, kind_of
 from paceline.training.checkpoint.frozen import checksums, has_checksum
 from paceline.training.checkpoint.in_place import InPlace
 from paceline.training.checkpoint.optimizers import load_in_place

@@ -301,6 +301,8 @@ class Fit(Adapter):
                 self._between_steps()
             self._batch, self._began = None, time.monotonic() - fetching
             heartbeat.begun_step = session.progress.step + 1
+        if count and session.tracer:
+            session.tracer.note_batch(batch, epoch)
         heartbeat.beat(Phase.TRAINING)
         return batch
 

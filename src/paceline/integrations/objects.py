@@ -5,13 +5,13 @@ import enum
 import functools
 import io
 import pickle
-import sys
 import types
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
+
+from paceline.common.python_code import is_the_scripts
 
 DATA = (torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.utils.data.Sampler)
 _OF_VALUES = frozenset(
@@ -21,20 +21,7 @@ _OF_VALUES = frozenset(
     )
 )
 """Libraries whose objects are values. Those of others may stand for a file or a connection."""
-_NEVER_THE_SCRIPTS = ("paceline", "transformers", "accelerate", "lightning", "pytorch_lightning")
 _NO_VALUES = (*DATA, io.IOBase, torch.utils.hooks.RemovableHandle)
-
-
-@functools.cache
-def is_the_scripts(module: str | None) -> bool:
-    """Libraries may also lie outside site-packages, as after `pip install --target` or `-e`."""
-    package = (module or "").partition(".")[0]
-    file = getattr(sys.modules.get(package), "__file__", None)
-    file = file or getattr(sys.modules.get(module or ""), "__file__", None)
-    if package == "__main__" or not file or package in _NEVER_THE_SCRIPTS:
-        return package == "__main__"
-    is_installed = "-packages" in file or file.startswith(sys.base_prefix + "/lib")
-    return not (is_installed or any(Path(file).parent.parent.glob(f"{package}-*.dist-info")))
 
 
 @functools.cache

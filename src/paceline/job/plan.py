@@ -156,6 +156,20 @@ class Parent:
 
 
 @dataclass(frozen=True)
+class Tracing:
+    """What the ranks do in one run of `paceline verify`."""
+
+    steps: int
+    """A process is cut short after so many."""
+    seconds: float = 0.0
+    """It trains on for up to this long, to get into its second epoch."""
+    last: list[int] | None = None
+    """The key of a step after which it is cut short in any case."""
+    kills: list[list[int]] = field(default_factory=list)
+    """For each attempt, the training and step at which to save. A rank dies one step later."""
+
+
+@dataclass(frozen=True)
 class Plan:
     program: Program
     workdir: str
@@ -188,6 +202,7 @@ class Plan:
     """Whether the chief captures the model's graph, for serving."""
     deterministic: bool = False
     test: bool = False
+    tracing: Tracing | None = None
     experiment: Experiment | None = None
     number: int = 0
     """The run's number in its store; trials see it as their trial id."""

@@ -310,6 +310,8 @@ class Loop:
     def _take(self, session: Session, step: Step, began: float) -> Iterator[Any]:
         replica, progress = self._replica, session.progress
         self._batch_index = step.before.steps
+        if session.tracer:
+            session.tracer.note_batch(step.batch, step.before.epoch)
         progress.step, progress.position, self._logged = progress.step + 1, step.after, {}
         own_heartbeat().begun_step = progress.step
         try:

@@ -199,6 +199,8 @@ class Fit:
             self._callbacks.start_epoch(epoch)
         heartbeat.beat(Phase.PREPARING if is_preparing else Phase.TRAINING)
         heartbeat.begun_step = progress.step + 1
+        if self._session.tracer:
+            self._session.tracer.note_batch(step.batch, epoch, trial=self._trial)
         self._train_batch(step)
         self._session.count_step(began)
         if step.closes_epoch:

@@ -38,6 +38,7 @@ from paceline.training.replica import Replica
 from paceline.training.reporting import Reporter
 from paceline.training.schedule import Batch, EarlyStopping, Schedule
 from paceline.training.stateful import Adapter, Saved
+from paceline.training.trace import Tracer
 from paceline.training.vote import Ballot, Preemption, Vote
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -90,6 +91,7 @@ class Session:
         self.early_stopping = EarlyStopping(replica, schedule, self.progress)
         self.reporter: Reporter | None = None
         self._graphs: GraphKeeper | None = None
+        self.tracer = Tracer(self, run.plan.tracing) if run and run.plan.tracing else None
 
     def read(self) -> Saved | None:
         """Return what `load` is going to apply, for an adapter that needs a part of it sooner."""
@@ -205,6 +207,8 @@ class Session:
             self._graphs.watcher.stop()
         if self.reporter:
             self.reporter.display.advance(self.progress.step)
+        if self.tracer:
+            self.tracer.note_step()
 
     def report(self) -> None:
         means, steps = self.window.close(self.progress.step)
@@ -263,6 +267,8 @@ class Session:
 
     def save_on_timer(self) -> None:
         """Take a checkpoint or a snapshot, if the last vote has found one due."""
+        if self.tracer:
+            self.tracer.note_save_point()
         agreed = self.agreed
         if (agreed.timer_due or not agreed.snapshot_not_due) and not (
             self.is_over or self.must_leave

@@ -1,0 +1,208 @@
+"""`paceline verify` on real runs: sound scripts pass, and each planted fault is named."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from support.cli import ROOT, write
+from support.servers import webhook
+
+import paceline
+from paceline.errors import RunFailed, UsageError
+
+PLANTED = ROOT / "tests/support/planted_faults.py"
+EXAMPLES = ROOT / "examples"
+thorough = pytest.mark.thorough
+
+TRIAL = """
+    import torch
+    from paceline import pytorch
+
+    class Line(pytorch.PyTorchTrial):
+        def __init__(self, context):
+            self.context, self.calls = context, 0
+            self.model = context.wrap_model(torch.nn.Linear(1, 1))
+            rate = context.get_hparam("rate")
+            self.optimizer = context.wrap_optimizer(torch.optim.SGD(self.model.parameters(), rate))
+
+        def build_training_data_loader(self):
+            return pytorch.DataLoader(torch.linspace(0, 1, 20)[:, None], 4, shuffle=True)
+
+        build_validation_data_loader = build_training_data_loader
+
+        def train_batch(self, batch, epoch_idx, batch_idx):
+            self.calls += 1
+            self.context.backward(loss := (self.model(batch) - 1).square().mean() / self.calls)
+            self.context.step_optimizer(self.optimizer)
+            return loss
+
+        def evaluate_batch(self, batch):
+            return {"loss": self.model(batch).mean()}
+"""
+
+
+def test_a_sound_script_is_identical_and_leaves_nothing_behind(cli, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    with webhook() as hook:
+        output = cli("verify", PLANTED, PLANTED.parent, "--notify", hook.url, "--", "none")
+    assert "identical: " in output
+    assert "12 steps on 1 rank, across an epoch's end" in output
+    assert "resumed from steps 3, 5 and 9" in output
+    assert "differ in them too: `began`, `seconds`." in output
+    assert not hook.messages and not Path(os.environ["PACELINE_HOME"]).exists()
+    assert not Path("published").exists() and not list(scratch.glob("paceline*"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome", "step", "kind", "named"),
+    [
+        ("step-counter", "does not resume", 4, "learning rate", "the number `step` (0, not 3)"),
+        *(
+            pytest.param(*case, marks=thorough)
+            for case in [
+                ("unseeded-rng", "not repeatable", 1, "batch", "Give `loader.dataset.rng` a fixed"),
+                ("urandom", "not repeatable", 1, "batch", "os.urandom"),
+                ("set-order", "not repeatable", 1, "batch", "the order of a set"),
+                ("clock", "not repeatable", 1, "learning rate", "not from the clock"),
+                ("torch-generator", "does not resume", 4, "weight", "random generator `noise`"),
+                ("python-random", "does not resume", 4, "weight", "random generator `coin`"),
+                ("second-loader", "does not resume", 4, "weight", "the iterator `extra`"),
+                ("stateful-dataset", "does not resume", 4, "batch", "`loader.dataset.reads`"),
+                ("stateful-collate", "does not resume", 4, "batch", "`loader.collate_fn.last`"),
+                ("scaler", "does not resume", 4, "weight", "the number `scaler.scale`"),
+                ("epoch-counter", "does not resume", 6, "weight", "the number `epochs_done`"),
+                ("ema", "loses state", 4, "tensor", "the tensor `average`"),
+                ("late-milestone", "loses state", 4, "number", "pass --ignore step"),
+            ]
+        ),
+    ],
+)
+def test_a_planted_fault_is_named(cli, fault, outcome, step, kind, named):
+    verdict = paceline.verify(PLANTED, PLANTED.parent, args=[fault])
+    print(verdict)
+    assert not verdict and verdict.outcome == outcome
+    assert (verdict.difference.step, verdict.difference.kind) == (step, kind)
+    assert named in str(verdict)
+
+
+def test_a_fault_on_one_rank_is_put_down_to_it(cli):
+    output = cli("verify", PLANTED, PLANTED.parent, "--nproc", 2, "--", "rank-1", status=1)
+    assert "does not resume: " in output and "on 2 ranks" in output
+    assert "Not restored: the random generator `noise` on rank 1." in output
+
+
+@thorough
+def test_a_restart_that_crashes_does_not_resume(cli):
+    verdict = paceline.verify(PLANTED, PLANTED.parent, args=["first-step-only"])
+    assert verdict.outcome == "does not resume"
+    assert "the restarted script has failed" in verdict.summary and "offset" in verdict.summary
+
+
+@thorough
+def test_a_search_is_verified_by_one_trial_whose_attribute_is_named(cli):
+    config = """
+        entrypoint: line:Line
+        hyperparameters: {global_batch_size: 4, rate: {type: double, minval: 0.01, maxval: 0.1}}
+        searcher: {name: random, metric: loss, max_trials: 50, max_length: {epochs: 2}}
+    """
+    write("line.py", TRIAL)
+    found = cli.json("verify", write("search.yaml", config), ".", status=1)
+    assert (found["outcome"], found["steps"]) == ("does not resume", 10)
+    assert [each["name"] for each in found["suspects"]] == ["trial.calls"]
+    assert "callback's state_dict" in found["fix"]
+
+
+@thorough
+def test_a_global_counter_under_lightning_is_named(cli):
+    script = (EXAMPLES / "frameworks/with_lightning.py").read_text()
+    script = script.replace("devices=2", "devices=1, accumulate_grad_batches=2").replace(
+        "        return loss\n", "        SEEN.append(1)\n        return loss / len(SEEN)\n"
+    )
+    verdict = paceline.verify(write("t.py", f"SEEN = []\n{script}"), steps=4)
+    assert verdict.outcome == "does not resume" and verdict.difference.step == 3
+    assert [each.name for each in verdict.suspects] == ["SEEN"]
+
+
+@thorough
+def test_a_script_can_read_the_users_datasets_but_not_add_to_them(cli):
+    paceline.data.push("rows", Path(write("rows/x.txt", "1 2 3 4")).parent)
+
+    def train():
+        import torch
+
+        import paceline.pytorch
+
+        text = paceline.data.files("rows")[0].open().read()
+        assert text == Path(os.environ["PACELINE_DATA"], "x.txt").read_bytes()
+        paceline.data.push("rows", Path(__file__))
+        loop = paceline.pytorch.Loop()
+        model = loop.wrap_model(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in loop.epochs(1):
+            for row in loop.batches([torch.tensor([[float(word)]]) for word in text.split()]):
+                model(row).sum().backward()
+                optimizer.step()
+        paceline.data.rm("rows:2")
+
+    verdict = paceline.verify(train, ".", data=["rows:./staged"])
+    assert verdict, str(verdict)
+    assert [str(each) for each in paceline.data.ls()] == ["rows:1"]
+
+
+def test_an_endless_plain_script_is_told_that_it_cannot_be_resumed(cli):
+    script = """
+        import torch
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+        while True:
+            optimizer.step()
+    """
+    output = cli("verify", write("plain.py", script), status=1)
+    assert "cannot be resumed: paceline keeps no state" in output and "Loop" in output
+
+
+def test_a_command_that_fails_or_stands_still_raises_and_is_cleaned_up(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(RunFailed, match=r"without any kill: (.|\n)*no such data"):
+        paceline.verify(["sh", "-c", "echo no such data; exit 3"])
+    with pytest.raises(RunFailed, match="raise --timeout"):
+        paceline.verify(["tail", "-f", os.devnull], timeout=0.5)
+    assert not list(tmp_path.glob("paceline-verify-*"))
+
+
+def test_a_manifest_cannot_be_resumed():
+    assert paceline.verify(EXAMPLES / "pytorchjob/elastic.yaml").outcome == "cannot be resumed"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"steps": 1}, "Give 2 or more"),
+        ({"timeout": 0}, "above 0"),
+        ({"ignore": "step"}, "Give a list"),
+        ({"test": True}, "takes no --test"),
+        ({"nprocs": 2}, "Did you mean 'nproc'"),
+    ],
+)
+def test_bad_input_is_refused(options, message):
+    with pytest.raises(UsageError, match=message):
+        paceline.verify(PLANTED, **options)
+
+
+@thorough
+@pytest.mark.parametrize(
+    "words",
+    [
+        "own_loop/train.py --nproc 2",
+        "fashion_mnist/train.py",
+        "fashion_mnist/const.yaml",
+        "fashion_mnist/adaptive.yaml",
+        "frameworks/with_lightning.py",
+        "frameworks/with_transformers.py",
+    ],
+)
+def test_the_examples_are_identical(cli, words):
+    target, *flags = words.split()
+    print(output := cli("verify", EXAMPLES / target, *flags))
+    assert "identical: " in output
