@@ -134,7 +134,7 @@ def test_a_script_can_read_the_users_datasets_but_not_add_to_them(cli):
 
         import paceline.pytorch
 
-        text = paceline.data.files("rows")[0].open().read()
+        text = paceline.data.files("rows:1")[0].open().read()
         assert text == Path(os.environ["PACELINE_DATA"], "x.txt").read_bytes()
         paceline.data.push("rows", Path(__file__))
         loop = paceline.pytorch.Loop()
@@ -144,7 +144,6 @@ def test_a_script_can_read_the_users_datasets_but_not_add_to_them(cli):
             for row in loop.batches([torch.tensor([[float(word)]]) for word in text.split()]):
                 model(row).sum().backward()
                 optimizer.step()
-        paceline.data.rm("rows:2")
 
     verdict = paceline.verify(train, ".", data=["rows:./staged"])
     assert verdict, str(verdict)
