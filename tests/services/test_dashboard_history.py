@@ -79,8 +79,10 @@ def test_a_trial_that_was_stopped_at_a_rung_says_so_everywhere(page, visit, cli)
     search = Store().run("halving").search
     search.decision("halving.1", 0).write(RungDecision(False, 1))
     Store().run("halving").folder.delete("search/verdicts/halving.1.rung-1.json")
-    for view in ("run?name=halving", "run?name=halving.1", "compare?name=halving.1"):
+    titles = {"run?name=halving": "halving", "run?name=halving.1": "halving.1"}
+    for view, title in {**titles, "compare?name=halving.1": "Compare"}.items():
         visit(view)
+        expect(page.locator("h1")).to_have_text(title)
         expect(page.locator(".badge", has_text="Stopped at rung 1").first).to_be_visible()
     expect(page.locator(".badge", has_text="Succeeded")).to_have_count(0)
     assert "Succeeded" not in cli("describe", "halving.1")

@@ -36,7 +36,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self.hang_up() if proxy.is_down else self.answer(503, error_body("SlowDown"))
         return proxy.intercept(self) or self.answer(*self.ask_server())
 
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _serve
+    do_GET = do_HEAD = do_PUT = do_POST = do_PATCH = do_DELETE = _serve
 
     def ask_server(self):
         """Pass the request on. Return the status, the body and the headers of the answer."""
@@ -44,7 +44,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         with contextlib.closing(http.client.HTTPConnection(self.server.target)) as far:
             far.request(self.command, self.path, self.body, headers)
             reply = far.getresponse()
-            kept = {k: v for k, v in reply.getheaders() if k != "Transfer-Encoding"}
+            kept = {k: v for k, v in reply.getheaders() if k.lower() != "transfer-encoding"}
             return reply.status, reply.read(), kept
 
     def answer(self, status, body=b"", headers=None):

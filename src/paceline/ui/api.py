@@ -109,8 +109,16 @@ class Api:
         return notices
 
     def _list_remote_runs(self) -> tuple[list[RunStatus], list[str]]:
-        errors: list[str] = []
-        return list_runs(self._url, lambda error: errors.append(str(error))), errors
+        errors: list[PacelineError] = []
+        statuses = list_runs(self._url, errors.append)
+        notices = list(dict.fromkeys(map(str, errors)))
+        if outage := next((each for each in errors if isinstance(each, Unreachable)), None):
+            before, _ = self._remote_runs.value or ([], [])
+            listed = {status.name for status in statuses}
+            if missing := [status for status in before if status.name not in listed]:
+                notices[notices.index(str(outage))] = f"Some runs are shown as last seen: {outage}"
+                statuses += missing
+        return statuses, notices
 
     def _run(self, ref: str) -> Json:
         try:

@@ -164,17 +164,18 @@ function curve(line, x, y, isDrawn) {
   );
 }
 
+/** A label that would touch the one before goes into a second row, inside the plot. */
 function markers(marks, x, width) {
-  let taken = -Infinity;
+  const taken = [-Infinity, -Infinity];
   return marks.map((mark) => {
-    const at = x(mark.step);
-    const label = Math.min(Math.max(at, FRAME.left + 24), width - 36);
-    const hasRoom = label - taken > 64;
-    if (hasRoom) taken = label;
+    const [at, half] = [x(mark.step), widthOf(mark.label) * 0.6]; // it is bold
+    const middle = Math.min(at, width - half);
+    const row = taken.findIndex((end) => middle - half > end);
+    if (row >= 0) taken[row] = middle + half;
     return svg(
       mark.colour == null ? "g.mark" : `g.mark.c${mark.colour}`,
       svg("line", { x1: at, x2: at, y1: FRAME.top - 4, y2: FLOOR }),
-      hasRoom && svg("text", { x: label, y: FRAME.top - 9, "text-anchor": "middle" }, mark.label),
+      row >= 0 && svg("text", { x: middle, y: FRAME.top - 9 + 14 * row, "text-anchor": "middle" }, mark.label),
     );
   });
 }

@@ -111,7 +111,8 @@ function marksOf(run) {
   const marks = (run.attempts ?? []).map(({ step, outcome, cause, launch }, i) => {
     const next = run.attempts[i + 1] ?? (isActive(run) ? run : null);
     const label = next && (next.launch === launch ? MARKS[outcome] : "resumed");
-    return step != null && label && { step, label, detail: cause?.split("\n")[0] ?? `${outcome} at step ${count(step)}` };
+    const detail = cause ? `${label}: ${cause.split("\n")[0]}` : `${label} at step ${count(step)}`;
+    return step != null && label && { step, label, detail };
   });
   const { parent } = run;
   const fork = parent && { step: parent.step, label: "forked", detail: `forked from ${parent.run} at step ${count(parent.step)}` };

@@ -54,7 +54,7 @@ export function showRuns(root, query, signal) {
   /** Every tick is listed here, since a filter may hide its row. */
   function ticked(refs) {
     const chip = (ref) => h("button.chip", { onclick: () => toggle(ref), "aria-label": `Untick ${nameIn(ref)}` }, nameIn(ref), " ×");
-    return [refs.map(chip), refs.length > 1 && h("button", { onclick: () => change({ tick: [] }) }, "Clear"), compareButton(refs)];
+    return [h("div.chips", refs.map(chip)), refs.length > 1 && h("button", { onclick: () => change({ tick: [] }) }, "Clear"), compareButton(refs)];
   }
 
   function rows(runs, more) {
@@ -133,5 +133,6 @@ function compareButton(names) {
 function nothing(answer) {
   if (answer.is_waiting) return empty("Reading the store", `${answer.store} has not answered yet.`);
   if (answer.runs.length) return empty("No run fits", "Clear the filter, or choose another state.");
+  if (answer.notices.length) return empty("No run can be read", "The notice above says why.");
   return empty("No runs yet", "Start one with `paceline run train.py`, or look at another store with `--store`.");
 }
