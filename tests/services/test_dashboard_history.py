@@ -1,10 +1,12 @@
 """In Chromium: what has happened to a run, in its attempts, its marks and its logs."""
 
+import pytest
 from playwright.sync_api import expect
 from support.browser import card, column
 from support.cli import write
 from ui.stores import add_attempt, copy_recorded, made_run, training
 
+from paceline.job.plan import Parent
 from paceline.store import logs
 from paceline.store.logs import LogWriter
 from paceline.store.metrics import MetricsWriter
@@ -31,6 +33,7 @@ LOOP = """
 """
 
 
+@pytest.mark.thorough
 def test_a_real_loop_shows_the_step_that_raised_its_resume_its_best_and_its_fork(page, visit, cli):
     cli("run", write("train.py", LOOP), "--max-restarts", 0, status=1)
     assert "raised in step 22: ValueError" in cli("describe", "train")
@@ -47,9 +50,17 @@ def test_a_real_loop_shows_the_step_that_raised_its_resume_its_best_and_its_fork
     visit("run?name=branch")
     expect(page.locator(".parent")).to_have_text("Forked from train at step 20")
     expect(page.locator(".chart").first.locator(".mark text")).to_have_text(["forked"])
+
+
+def test_a_fork_links_to_its_parent_while_that_exists(page, visit):
+    parent = made_run("train")
+    fork = made_run("branch", created=1.8e9, parent=Parent("train", 1, 20, "c"))
+    MetricsWriter(fork.metrics, 0, 0).write(training(30, [1.0] * 30))
+    visit("run?name=branch")
+    expect(page.locator(".mark text")).to_have_text(["forked"])
     page.locator(".parent a").click()
     expect(page.locator("h1")).to_have_text("train")
-    Store().run("train").remove()
+    parent.remove()
     made_run("train", created=4e9)
     page.go_back()
     expect(page.locator(".parent")).to_have_text("Forked from train at step 20")
