@@ -14,6 +14,7 @@ from paceline.store.attempts import Outcome
 def new_job(tmp_path, monkeypatch):
     monkeypatch.setattr(attempt, "Ranks", FakeRanks)
     monkeypatch.setattr(attempt, "Background", Inline)
+    monkeypatch.setattr(attempt, "ResourceSampler", lambda: lambda rank_pids: None)
     monkeypatch.setattr(link, "Background", Inline)
     monkeypatch.setattr(link, "open_tcp_store", FakeTCPStore)
     monkeypatch.setattr(watchdog, "process_usage", lambda leaders: None)

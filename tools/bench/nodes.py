@@ -160,6 +160,7 @@ class FakeRanks:
 def host(indexes: range) -> None:
     attempt.Ranks, attempt.Background, link.Background = FakeRanks, InThread, InThread
     watchdog.process_usage = lambda _: None  # it would read all of /proc for each node
+    attempt.ResourceSampler = lambda: lambda _: None  # and so would this child of the launcher
     os.environ["RES_OPTIONS"] = "attempts:0"  # torch would ask DNS for the name of each client
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
     with Path(os.devnull).open("w") as nowhere:  # torch reports each connection that closes

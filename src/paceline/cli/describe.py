@@ -4,11 +4,13 @@ import shlex
 import textwrap
 from typing import Any
 
-from paceline.cli import text
+from paceline.cli import performance, text
 from paceline.cli.text import duration
 from paceline.client import Run
+from paceline.client.performance import Performance
 from paceline.client.views import run_json
 from paceline.common.console import counted, in_full
+from paceline.common.records import from_json
 from paceline.job.status import (
     Cause,
     RunStatus,
@@ -111,6 +113,7 @@ def as_text(run: Run, status: RunStatus) -> str:
     checkpoint, goodput = facts["checkpoint"], status.goodput
     validations = [report for report in run.metrics() if report.group == "validation"]
     arguments = [] if plan.experiment else plan.program.args
+    measured = from_json(Performance, facts["performance"])
     rows = {
         "Name": run.name,
         "ID": status.number,
@@ -121,6 +124,7 @@ def as_text(run: Run, status: RunStatus) -> str:
         "Restarts": str(status.restarts),
         "Preemptions": status.preemptions,
         "Goodput": goodput and f"{goodput:.0%} of {text.duration(status.wall_seconds)}",
+        **performance.summary(measured),
         "Validation": validations
         and f"step {validations[-1].step}: {describe(validations[-1].metrics)}",
         "Checkpoint": checkpoint
@@ -169,6 +173,7 @@ def as_text(run: Run, status: RunStatus) -> str:
             for a in facts["attempts"][-_ATTEMPTS_SHOWN:]
         ]
         parts.append(text.table([("ATTEMPT", "RANKS", "OUTCOME", "STEP", "CAUSE"), *attempts]))
+    parts += performance.details(measured)
     parts += (f"Held up: {problem}" for problem in status.problems)
     parts += (_bad_node(node, status) for node in status.bad_nodes)
     if status.cause:

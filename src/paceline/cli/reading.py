@@ -1,5 +1,6 @@
 """Commands that look at runs."""
 
+import contextlib
 import sys
 from typing import Annotated
 
@@ -37,7 +38,7 @@ def ls(as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
 
 
 def describe(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:
-    """Show a run's state, its goodput and the cause of its latest failure."""
+    """Show a run's state, pace, resources and the cause of its latest failure."""
     from paceline.cli import describe
     from paceline.client import get_run
     from paceline.client.views import run_json, status_json
@@ -89,7 +90,7 @@ def metrics(
     store: p.StoreUrl = None,
 ) -> None:
     """Show a run's metrics as a table and a plot, or several runs' on one plot."""
-    from paceline.cli import charts
+    from paceline.cli import charts, performance
     from paceline.client import get_run
 
     runs = [get_run(name, store=store) for name in names]
@@ -102,10 +103,14 @@ def metrics(
     if as_json:
         listed = {name: [*map(to_json, own)] for name, own in reports.items()}
         text.print_json(listed if names[1:] else listed[runs[0].name])
-    elif names[1:]:
+        return
+    if names[1:]:
         print(charts.compare(reports, plot_all=bool(metric)))
     else:
         print(charts.render(reports[runs[0].name], every_row, plot_all=bool(metric)))
+    with contextlib.suppress(Unreachable):  # metrics need only the store, and not the cluster
+        for part in [] if metric else performance.of_runs({r.name: r.performance() for r in runs}):
+            print(f"\n{part}")
 
 
 def checkpoints(name: p.RunName, as_json: p.AsJson = False, store: p.StoreUrl = None) -> None:

@@ -13,6 +13,7 @@ from paceline.backends.base import Backend, Handle
 from paceline.client.locations import backend_of
 from paceline.client.moving import delete_copies, former_homes
 from paceline.client.notebook import as_html, live_view
+from paceline.client.performance import Performance, read_performance
 from paceline.client.trials import SearchTrials
 from paceline.common.console import tell
 from paceline.errors import (
@@ -170,6 +171,12 @@ class Run:
         yield from read if tail is None else collections.deque(read, maxlen=tail)
         for _, lines in self.watch(reader) if follow else ():
             yield from lines
+
+    def performance(self) -> Performance | None:
+        """Return the pace, the time left, the waits and the nodes' resources, once measured."""
+        status = self.status()
+        with store_errors():
+            return read_performance(self.files, status)
 
     def metrics(self) -> list[Report]:
         """Return the reports, without the steps that a restart has trained again."""

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from paceline.client.performance import read_performance
 from paceline.client.run import Run
 from paceline.client.trials import trial_status
 from paceline.common.records import to_json
@@ -31,8 +32,10 @@ def run_json(run: Run, status: RunStatus) -> dict[str, Any]:
         for each in presences
         if each.state is not PodState.GONE
     }
+    performance = read_performance(files, status, presences or None)
     return {
         **status_json(status),
+        "performance": performance and to_json(performance),
         "path": run.path,
         "target": files.read_job()["source"]["target"],
         "workdir": plan.workdir,

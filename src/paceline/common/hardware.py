@@ -50,15 +50,38 @@ def available_bytes(root: Path = Path("/")) -> int:
     return min(amounts, default=0)
 
 
-def _cgroups(root: Path) -> Iterator[Path]:
-    """Yield the memory cgroups, innermost first. A container may see its own as the top one."""
+def memory_limit(root: Path = Path("/")) -> int:
+    """Return the most memory that this process's cgroups and the machine allow, or 0 if unknown."""
+    limits = []
+    with contextlib.suppress(OSError, LookupError, ValueError):
+        limits.append(_table(root / "proc/meminfo")["MemTotal:"] * 1024)
+    for folder in _cgroups(root):
+        for limit, _, _ in _CGROUP_VERSIONS:
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int((folder / limit).read_text()))
+    return min(limits, default=0)
+
+
+def cpu_limit(root: Path = Path("/")) -> float:
+    """Return the cores that this process may use, within its cgroups' quotas."""
+    limits = [float(usable_cores())]
+    for folder in _cgroups(root, "cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # no quota is "max", or -1
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                limits.append(int(quota) / int(period))
+    return min(limit for limit in limits if limit > 0)
+
+
+def _cgroups(root: Path, controller: str = "memory") -> Iterator[Path]:
+    """Yield the cgroups, innermost first. A container may see its own as the top one."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for _, controllers, group in (line.split(":", 2) for line in lines):
-        if not controllers or "memory" in controllers.split(","):
-            top = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+        if not controllers or controller in controllers.split(","):
+            top = root / "sys/fs/cgroup" / (controller if controllers else "")
             own = Path(os.path.relpath(group, "/"))
             yield from (top / folder for folder in (own, *own.parents))
 

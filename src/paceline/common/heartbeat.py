@@ -10,6 +10,9 @@ import mmap
 import os
 import tempfile
 from pathlib import Path
+from typing import TypeVar
+
+Struct = TypeVar("Struct", bound=ctypes.Structure)
 
 HEARTBEAT_VARIABLE = "PACELINE_HEARTBEAT"
 PEER_HAS_GONE = "another rank has closed its pipe"
@@ -61,19 +64,31 @@ class Heartbeat(ctypes.Structure):
 
     @classmethod
     def at(cls, path: Path) -> "Heartbeat":
-        with path.open("a+b") as file:
-            file.truncate(ctypes.sizeof(cls))
-            return cls.from_buffer(mmap.mmap(file.fileno(), ctypes.sizeof(cls)))
+        return mapped(cls, path)
 
     def beat(self, phase: Phase) -> None:
         self.phase = phase
         self.beats += 1
 
 
+def mapped(kind: type[Struct], path: Path) -> Struct:
+    """Return the structure that all who map this file share. A new one is all zeros."""
+    with path.open("a+b") as file:
+        file.truncate(ctypes.sizeof(kind))
+        if hasattr(os, "posix_fallocate"):  # or a full disk would be a SIGBUS at the first write
+            os.posix_fallocate(file.fileno(), 0, ctypes.sizeof(kind))
+        return kind.from_buffer(mmap.mmap(file.fileno(), ctypes.sizeof(kind)))
+
+
+def launchers_folder() -> Path | None:
+    """Return the folder of this node's attempt, or None without a launcher."""
+    path = os.environ.get(HEARTBEAT_VARIABLE)
+    return Path(path).parents[1] if path and Path(path).exists() else None
+
+
 def attempt_folder() -> Path:
     """Return a folder that the node's ranks share, and that the launcher removes after them."""
-    path = os.environ.get(HEARTBEAT_VARIABLE)
-    return Path(path).parents[1] if path and Path(path).exists() else Path(tempfile.gettempdir())
+    return launchers_folder() or Path(tempfile.gettempdir())
 
 
 @functools.cache

@@ -21,6 +21,10 @@ class DdpState:
         self._ddp: Any = next(found, None)
         self._order: list[int] | None = None
 
+    @property
+    def models(self) -> list[DistributedDataParallel]:
+        return [] if self._ddp is None else [self._ddp]
+
     def state(self) -> dict[str, Any]:
         """A collective, between two optimizer steps."""
         if (ddp := self._ddp) is None:

@@ -23,7 +23,7 @@ import torch
 
 from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.common.tensor_files import is_sharded
-from paceline.errors import InvalidValue
+from paceline.errors import InvalidType, InvalidValue
 from paceline.integrations import metrics
 from paceline.integrations.attributes import DATAMODULE, Attributes
 from paceline.integrations.ddp import DdpState
@@ -33,11 +33,13 @@ from paceline.store.checkpoints import best_first
 from paceline.store.folder import Format, JsonFile
 from paceline.store.metrics import VALIDATION, Report
 from paceline.training import random_state
+from paceline.training.batches import data_length
 from paceline.training.checkpoint import optimizers
 from paceline.training.console import notice, notice_once
 from paceline.training.current_run import current_run
 from paceline.training.data.fingerprints import digest
 from paceline.training.data.order import Position
+from paceline.training.ddp_waits import time_waits
 from paceline.training.distributed import DistributedContext, by_chief
 from paceline.training.replica import Replica
 from paceline.training.schedule import (
@@ -50,6 +52,7 @@ from paceline.training.schedule import (
 )
 from paceline.training.session import Session
 from paceline.training.stateful import Adapter, Saved, State
+from paceline.training.stopwatch import stopwatch
 
 T = TypeVar("T")
 
@@ -429,6 +432,7 @@ class Fit(Adapter):
         self.saved = None
         self.after_load()
         session.open(self._cleanup, {}, self._tokenizer)
+        time_waits(self._ddp.models, self._cleanup)
         early, self._early_reports = self._early_reports or [], None
         for report in [] if is_resumed else early:  # a resume has them from the first time
             self.log(report.metrics, report.step, report.group)
@@ -485,6 +489,13 @@ def _schedule(objective: Objective) -> Schedule:
         objective=objective,
         rows_in_a_step=rows_in_a_step,
     )
+
+
+def counted(batch: T) -> T:
+    """Count a batch's rows for the run's pace, if it has a shape that tells them."""
+    with contextlib.suppress(InvalidType, InvalidValue, TypeError):
+        stopwatch.rows += data_length(batch)
+    return batch
 
 
 def among(rank: int, size: int, local_rank: int, local_size: int) -> DistributedContext:

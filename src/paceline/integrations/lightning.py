@@ -15,12 +15,13 @@ import torch
 from paceline.common.process import as_status
 from paceline.common.python_code import is_overridden
 from paceline.integrations import lightning_files, metrics
-from paceline.integrations.fit import Fit, among, obstacle, runs_plain, untested
+from paceline.integrations.fit import Fit, among, counted, obstacle, runs_plain, untested
 from paceline.integrations.patching import Around, wrap, wrapped
 from paceline.search.objective import Objective
 from paceline.store.metrics import TRAINING, VALIDATION
 from paceline.training.current_run import current_run
 from paceline.training.stateful import State
+from paceline.training.stopwatch import stopwatch
 
 TESTED = ("2.4", "2.6")
 _TUNERS = ("BatchSizeFinder", "LearningRateFinder")
@@ -333,8 +334,12 @@ class _LightningFit(Fit):
         def is_between_steps() -> bool:
             return bool(progress.current.ready % trainer.accumulate_grad_batches == 0)
 
+        def take_one() -> tuple[Any, int]:
+            with stopwatch.data:
+                return counted(take(fetcher)[0]), 1
+
         batch = self.fetch(
-            lambda: (take(fetcher)[0], 1),
+            take_one,
             lambda: take(fetcher),
             trainer.current_epoch,
             is_between_steps,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from paceline.integrations import metrics
-from paceline.integrations.fit import Fit, among, obstacle, runs_plain, untested
+from paceline.integrations.fit import Fit, among, counted, obstacle, runs_plain, untested
 from paceline.integrations.passes import SavedPass
 from paceline.integrations.patching import Around, wrap, wrapped
 from paceline.search.objective import Objective
@@ -21,6 +21,7 @@ from paceline.store.metrics import TRAINING, VALIDATION
 from paceline.training.console import notice
 from paceline.training.current_run import current_run
 from paceline.training.stateful import State
+from paceline.training.stopwatch import stopwatch
 
 TESTED = ("5.15", "5.27")
 _PROGRESS = (
@@ -299,7 +300,7 @@ class _TrainerFit(Fit):
         self, get: Callable[..., Any], batches: Iterator[Any], *args: Any, **kwargs: Any
     ) -> Any:
         def take() -> tuple[Any, int]:
-            samples = get(batches, *args, **kwargs)
+            samples = get(map(counted, stopwatch.data.for_each(batches)), *args, **kwargs)
             return samples, len(samples[0])
 
         samples = self.fetch(take, lambda: next(batches), self._place.epoch)

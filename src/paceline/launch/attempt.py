@@ -5,11 +5,12 @@ nothing here waits for the network or for a bucket.
 """
 
 import contextlib
+import dataclasses
 import shutil
 import signal
 import socket
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +24,9 @@ from paceline.launch.background import Background
 from paceline.launch.diagnosis import main_stack
 from paceline.launch.link import Beat, Link, Verdict
 from paceline.launch.membership import LEASE_SECONDS, Membership
+from paceline.launch.meter import Meter
 from paceline.launch.ranks import CLEAN_UP_SECONDS, Rank, Ranks
+from paceline.launch.resources import ResourceSampler, Sampled
 from paceline.launch.watchdog import Stall, Watchdog
 from paceline.store.attempts import (
     KillRequest,
@@ -74,6 +77,8 @@ class PodAttempt:
         self._report: PodReport | None = None
         self._activity, self._checked_at = PodActivity(), 0.0
         self._has_shown_stall = False
+        self._sampler = ResourceSampler()
+        self._sampling: Background[Sequence[int], Sampled | None] | None = None
 
     def run(
         self,
@@ -89,6 +94,7 @@ class PodAttempt:
             run, self.plan, self._source, start, self._me, scratch, listeners.for_ranks, snapshots
         )
         records = AttemptRecords(run, start, self._membership)
+        self._meter = Meter(scratch, ranks.all[0].number, self._sample, clock)
         try:
             with contextlib.ExitStack() as closing:
                 link = Link(start, self._me, self.plan.hang_timeout, listeners.for_link, clock)
@@ -105,6 +111,8 @@ class PodAttempt:
                 self._membership.pause()
         finally:
             ranks.kill()
+            if self._sampling:  # only after the report, since a broken GPU may hold it up
+                self._sampling.close()
             ranks.wait()
             shutil.rmtree(scratch, ignore_errors=True)
 
@@ -112,13 +120,20 @@ class PodAttempt:
         if self._ranks:
             self._ranks.kill()
 
+    def _sample(self, rank_pids: Sequence[int]) -> Sampled | None:
+        """The sampler is forked late, so that it does not delay the first step."""
+        if rank_pids and not self._sampling:
+            with contextlib.suppress(OSError):  # no room for another process
+                self._sampling = Background(self._sampler)
+        return self._sampling(rank_pids) if self._sampling else None
+
     def _see_through(self, ranks: Ranks, must_leave: Callable[[], bool]) -> None:
         """Return once no pod's ranks run, as far as this pod can learn."""
         watchdog = Watchdog(ranks.all, self._clock)
         while any(rank.is_running for rank in ranks.all):
             ranks.poll(_TICK_SECONDS)
             self._check(ranks, watchdog, must_leave())
-        report = PodReport(ranks.finish(), self._problem)
+        report = PodReport(ranks.finish(), self._problem, usage=self._meter.overall())
         # A report also says that the next attempt will find all that this pod has written.
         spool = Spool.of(self._run)
         sending = spool and spool.send_all_in_thread()
@@ -145,8 +160,10 @@ class PodAttempt:
         has_news = must_leave or any(r.process.exit_code is not None for r in ranks.all)
         if has_news or now - self._checked_at >= _QUIET_CHECK_SECONDS:
             self._checked_at = now
-            activity = self._activity = watchdog.measure()
+            activity = watchdog.measure()
             pids = {str(rank.number): rank.process.pid for rank in ranks.all if rank.is_running}
+            usage = self._meter.latest(activity.step, list(pids.values()))
+            activity = self._activity = dataclasses.replace(activity, usage=usage)
             is_leaving = must_leave or any(rank.heartbeat.preempted for rank in ranks.all)
             if is_leaving and not (self._leaving_since or self._save or self._killing_since):
                 self._leaving_since = now

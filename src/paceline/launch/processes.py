@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from paceline.common.process import signal_me_when_parent_dies
@@ -87,6 +87,7 @@ def _detach(parent: int, output: int) -> None:
 class Usage:
     cpu_seconds: float = 0.0
     is_stopped: bool = False
+    pids: list[int] = field(default_factory=list)
 
 
 def process_usage(leaders: Collection[int]) -> dict[int, Usage] | None:
@@ -95,14 +96,24 @@ def process_usage(leaders: Collection[int]) -> dict[int, Usage] | None:
         return None
     stats = {pid: stat.rpartition(b")")[2].split() for pid, stat in _read_all("stat") if stat}
     usages = {leader: Usage() for leader in leaders}
-    for pid, fields in stats.items():
+    for own, fields in stats.items():
+        pid = own
         while pid in stats and int(stats[pid][2]) not in usages:
             pid = int(stats[pid][1])
         if pid in stats:
             usage = usages[int(stats[pid][2])]
             usage.cpu_seconds += sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
             usage.is_stopped |= fields[0] == b"T"
+            usage.pids.append(own)
     return usages
+
+
+def memory_bytes(pid: int) -> int:
+    """Return a process's PSS, which counts the pages that forks share once in all."""
+    for name, key in (("smaps_rollup", b"\nPss:"), ("status", b"\nVmRSS:")):  # gVisor has no PSS
+        with contextlib.suppress(OSError, IndexError):
+            return int((_PROC / str(pid) / name).read_bytes().partition(key)[2].split()[0]) * 1024
+    return 0
 
 
 def kill_all_with(variable: str, prefix: str) -> None:

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from paceline.job.status import Cause, State
 from paceline.store.folder import DamagedFile, Folder, Format, JsonFile
+from paceline.store.usage import PodUsage
 
 T = TypeVar("T")
 Key = TypeVar("Key")
@@ -145,6 +146,7 @@ class PodReport:
     """For a pod that has died: the last step that it published."""
     lost_pod: str | None = None
     """The pod's name, if it vanished and this stands in for its report."""
+    usage: PodUsage | None = None
 
 
 @dataclass(frozen=True)
@@ -290,6 +292,7 @@ class PodActivity:
     total_steps: int | None = None
     train_seconds: float = 0.0
     has_read_hparams: bool = False
+    usage: PodUsage | None = None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from paceline.job.plan import Plan
 from paceline.store.attempts import (
     Attempts,
     KillRequest,
+    PodActivity,
     PodReport,
     PodState,
     PodTrouble,
@@ -158,9 +159,10 @@ class RunFolder:
             return
         for attempt in self.attempts.history()[-1:]:
             if attempt.end is None and presence.member in attempt.start.members:
-                step = presence.vitals.step if presence.vitals else None
+                vitals = presence.vitals or PodActivity()
+                report = PodReport([], ending, vitals.step, usage=vitals.usage)
                 files = self.attempts.files(attempt.start.number)
-                if files.report(presence.member).create(PodReport([], ending, step)):
+                if files.report(presence.member).create(report):
                     files.kill_request.create(KillRequest())
         self.presences.publish(dataclasses.replace(presence, state=PodState.GONE))
 

@@ -16,6 +16,7 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from paceline.training.cpu_pipes import Pipes, out_of_step
 from paceline.training.distributed import DistributedContext
 from paceline.training.process_group import collective_timeout
+from paceline.training.stopwatch import stopwatch
 
 _SLICE_BYTES = 2**20  # stays in the cache while it is written, added and read back
 _SLICES_IN_TURN = 2  # so that a rank may write the next while another still reads the last
@@ -34,10 +35,11 @@ def hook_for(distributed: DistributedContext) -> Hook | None:
 def _as_hook(average: Callable[[torch.Tensor], None]) -> Hook:
     def hook(_: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         gradients = bucket.buffer()
-        if gradients.is_sparse:
-            dist.all_reduce(gradients.div_(dist.get_world_size()))
-        else:
-            average(gradients)
+        with stopwatch.gradients:
+            if gradients.is_sparse:
+                dist.all_reduce(gradients.div_(dist.get_world_size()))
+            else:
+                average(gradients)
         done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
         done.set_result(gradients)
         return done

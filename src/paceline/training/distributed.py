@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from paceline.errors import InvalidValue, PacelineError
 from paceline.training.cpu_pipes import Pipes
+from paceline.training.stopwatch import stopwatch
 
 if TYPE_CHECKING:
     import mmap
@@ -103,6 +104,10 @@ class DistributedContext:
         """Gather on all ranks without pickling: cheap enough for each step."""
         if self.size == 1:
             return [numbers]
+        with stopwatch.votes:
+            return self._exchange_numbers(numbers)
+
+    def _exchange_numbers(self, numbers: list[float]) -> list[list[float]]:
         if self._pipes:
             layout = f"{len(numbers)}d"
             messages = self._pipes.exchange(struct.pack(layout, *numbers))

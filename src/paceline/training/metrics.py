@@ -12,6 +12,7 @@ import torch
 from paceline.errors import InvalidCall
 from paceline.training.distributed import DistributedContext
 from paceline.training.reducers import Reducer
+from paceline.training.stopwatch import stopwatch
 
 Metrics = dict[str, Any]
 
@@ -57,7 +58,9 @@ class TrainingWindow:
     def settle(self) -> list[Metrics]:
         """A collective: combine each step's metrics over the ranks, and return them."""
         own = [Weighted(to_numpy(batch.metrics), batch.weight) for batch in self._own]
-        for ranks in zip(*self._distributed.allgather(own), strict=True):
+        with stopwatch.votes:
+            gathered = self._distributed.allgather(own)
+        for ranks in zip(*gathered, strict=True):
             self._fill([rank.metrics for rank in ranks])
             self.settled.append(_across_ranks(ranks))
         self._own = []

@@ -38,6 +38,7 @@ class ParallelModel(DistributedDataParallel):
         self._shares_buffers = shares_buffers
         is_ours_to_average = device.type == "cpu" and self.process_group is dist.group.WORLD
         self._own_hook = cpu_allreduce.hook_for(distributed) if is_ours_to_average else None
+        self._has_our_hook = self._own_hook is not None
         self._in_step = True
         self._synced = self._was_called = False
         # DDP never learns of a parameter that is unfrozen later.
@@ -89,7 +90,7 @@ class ParallelModel(DistributedDataParallel):
             ) from None
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
-        self._own_hook = None
+        self._has_our_hook, self._own_hook = hook is self._own_hook, None
         super().register_comm_hook(state, hook)
 
     def share_buffers(self) -> None:

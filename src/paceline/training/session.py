@@ -30,6 +30,7 @@ from paceline.training.current_run import (
     register_training,
 )
 from paceline.training.data.order import Feed, Position, Step
+from paceline.training.ddp_waits import time_waits
 from paceline.training.distributed import by_chief
 from paceline.training.graphs import GraphKeeper
 from paceline.training.metrics import Metrics, TrainingWindow, to_numpy
@@ -38,6 +39,7 @@ from paceline.training.replica import Replica
 from paceline.training.reporting import Reporter
 from paceline.training.schedule import Batch, EarlyStopping, Schedule
 from paceline.training.stateful import Adapter, Saved
+from paceline.training.stopwatch import stopwatch
 from paceline.training.trace import Tracer
 from paceline.training.vote import Ballot, Preemption, Vote
 
@@ -115,6 +117,9 @@ class Session:
         """Start reports and saves, after `load`. From now on, a signal waits for an agreed step."""
         own_heartbeat().step = self.progress.step
         self._train_seconds = own_heartbeat().train_seconds
+        stopwatch.start(self.replica.distributed.rank, self.replica.device)
+        parallel = self.replica.gradients.parallel_models
+        time_waits((model for model in parallel if not model._has_our_hook), cleanup)
         # Not for a sharded model, where memory is short.
         if self.replica.device.type == "cpu" and not self.replica.gradients.sharded:
             keep_freed_memory()
@@ -160,7 +165,7 @@ class Session:
     def steps(self) -> contextlib.closing[Generator[Step, None, None]]:
         """Start the feed at the current position. Its steps go on through all later epochs."""
         states, self.registry.data.loaded = self.registry.data.loaded, []
-        return contextlib.closing(self.feed.steps(self.progress.position, states))
+        return contextlib.closing(_timed(self.feed.steps(self.progress.position, states)))
 
     def fingerprint_data(self, *, checks: bool) -> None:
         """Record the epoch's data.
@@ -202,6 +207,7 @@ class Session:
         heartbeat.step, heartbeat.step_seconds = self.progress.step, seconds
         self._train_seconds += seconds  # ranks that a script starts itself share one heartbeat
         heartbeat.train_seconds = self._train_seconds
+        stopwatch.count_step()
         self._snapshots.note_step()
         if self._graphs:
             self._graphs.watcher.stop()
@@ -262,7 +268,8 @@ class Session:
     def save_if_due(self) -> None:
         if self.progress.checkpoint_due:
             self.progress.checkpoint_due = False
-            self.saver.save("period", is_last=self.is_over or self.must_leave)
+            with stopwatch.saves:
+                self.saver.save("period", is_last=self.is_over or self.must_leave)
             self.agreed = dataclasses.replace(self.agreed, snapshot_not_due=1)
 
     def save_on_timer(self) -> None:
@@ -273,10 +280,11 @@ class Session:
         if (agreed.timer_due or not agreed.snapshot_not_due) and not (
             self.is_over or self.must_leave
         ):
-            if agreed.timer_due:
-                self.saver.save(TIMER)
-            else:
-                self.saver.take_snapshot()
+            with stopwatch.saves:
+                if agreed.timer_due:
+                    self.saver.save(TIMER)
+                else:
+                    self.saver.take_snapshot()
             self.agreed = Ballot()
 
     def finish(self) -> None:
@@ -324,6 +332,14 @@ class Session:
     def _add_counters(self, metrics: Metrics) -> None:
         metrics.setdefault("batches", self.progress.step)
         metrics.setdefault("epochs", self.progress.position.epoch)
+
+
+def _timed(steps: Generator[Step, None, None]) -> Generator[Step, None, None]:
+    with contextlib.closing(steps):
+        for step in stopwatch.data.for_each(steps):
+            stopwatch.rows += step.rows
+            yield step
+            del step  # before the next is fetched
 
 
 def _register(replica: Replica, settings: object) -> int:
