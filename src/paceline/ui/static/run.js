@@ -7,6 +7,7 @@ import { h, update } from "./dom.js";
 import * as facts from "./facts.js";
 import { Logs } from "./logs.js";
 import { nameIn } from "./parts.js";
+import * as performance from "./performance.js";
 import { Trials } from "./trials.js";
 
 export function showRun(root, query, signal) {
@@ -14,9 +15,10 @@ export function showRun(root, query, signal) {
   const name = nameIn(ref);
   const [title, tiles, trouble] = [h("div.title", h("h1", name)), h("div.tiles"), h("div.stack")];
   const [cards, setup] = [h("div.cards"), h("div.cards")];
+  const [slow, measured] = [h("div.stack"), h("div.cards")];
   const refresh = () => lookNow();
   const [trials, curves, logs] = [Trials, Curves, Logs].map((Part) => new Part(query, refresh));
-  const stored = h("div.stack", { hidden: true }, trials.element, curves.element, cards, logs.element, setup);
+  const stored = h("div.stack", { hidden: true }, slow, trials.element, curves.element, measured, cards, logs.element, setup);
   root.append(title, tiles, trouble, stored);
 
   /** Nothing of a removed run stays on its page. */
@@ -45,6 +47,8 @@ export function showRun(root, query, signal) {
         facts.checkpoints(run),
         facts.pods(run),
       ]);
+      update(slow, run.performance?.bottlenecks, () => performance.bottlenecks(run));
+      update(measured, run.performance, () => [performance.pace(run), performance.resources(run)]);
       update(setup, [run.hparams, run.args, run.data, run.path], () => facts.setup(run));
       const drawn = run.ranking ? trials.show(run) : [run];
       await Promise.all([curves.load(drawn, signal), logs.load(ref, signal)]);
