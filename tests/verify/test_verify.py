@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support.cli import ROOT, write
+from support.cli import ROOT, wait_for, write
 from support.servers import webhook
 
 import paceline
@@ -167,6 +167,15 @@ def test_a_command_that_fails_or_stands_still_raises_and_is_cleaned_up(cli, tmp_
         paceline.verify(["sh", "-c", "echo no such data; exit 3"])
     with pytest.raises(RunFailed, match="raise --timeout"):
         paceline.verify(["tail", "-f", os.devnull], timeout=0.5)
+    assert not list(tmp_path.glob("paceline-verify-*"))
+
+
+def test_sigterm_ends_the_run_and_removes_the_scratch_store(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    running = cli.start("verify", "--", "sh", "-c", f"touch began; tail -f {os.devnull}")
+    wait_for(Path("began").exists)
+    running.process.terminate()
+    running.finish(143)
     assert not list(tmp_path.glob("paceline-verify-*"))
 
 

@@ -1,5 +1,7 @@
 """The command that checks whether a script comes back from a kill."""
 
+import signal
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -8,6 +10,7 @@ from typer import Option
 from paceline.cli import parameters as p
 from paceline.cli.lifecycle import RunModule, RunTarget, what_to_run
 from paceline.cli.text import print_json
+from paceline.common.process import as_status
 from paceline.common.records import to_json
 
 
@@ -41,6 +44,8 @@ def verify(
     """
     from paceline import client
 
+    # As from CI's time limit. An exit removes the scratch store, which may hold large checkpoints.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(as_status(-number)))
     if timeout is not None:
         options["timeout"] = timeout
     wanted = what_to_run(call, target, context, module)

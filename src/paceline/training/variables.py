@@ -40,7 +40,7 @@ _GLOBAL_GENERATORS = {
     "np_rng_state": "numpy.random",
     "random_rng_state": "random",
 }
-_MOST_BYTES_READ = 4 * 2**20
+_MOST_BYTES_READ, _COLUMNS = 4 * 2**20, 4093
 _MOST_VARIABLES, _MOST_KEYS, _MOST_ITEMS, _DEEPEST = 5000, 32, 64, 6
 
 
@@ -87,9 +87,12 @@ def _crc_of_tensor(tensor: torch.Tensor, crc: int, sampled: bool) -> int:
     if flat.nbytes <= _MOST_BYTES_READ:
         copy = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
         return zlib.crc32(copy.view(torch.uint8).numpy().data, crc)
-    # The bits are summed where they lie. A sample adds their order, which a sum does not see.
-    total = flat.view(_INTEGERS[min(flat.element_size(), 8)]).sum()
-    return digest([int(total), flat], crc, reads_gpu=True)
+    # The bits are summed where they lie, in their own width, which needs no copy. A sample adds
+    # the order of the rows, which the sums do not see.
+    bits = flat.view(_INTEGERS[min(flat.element_size(), 8)])
+    end = len(bits) - len(bits) % _COLUMNS
+    sums = bits[:end].view(-1, _COLUMNS).sum(0, dtype=bits.dtype)
+    return _crc([sums, bits[end:], digest(flat, reads_gpu=True)], crc, False, 1)
 
 
 def script_variables(
