@@ -8,7 +8,7 @@ CONTEXT =
 IMAGE =
 SELECT = not thorough
 
-.PHONY: setup demo test test-services test-cluster test-gpu test-all lint chaos bench bench-gpu bench-memory bench-nodes bench-operator bench-serving bench-staging
+.PHONY: setup demo test test-services test-cluster test-slurm test-gpu test-all lint chaos bench bench-gpu bench-memory bench-nodes bench-operator bench-serving bench-staging
 
 # Where Python may not write bytecode, every process would compile the package anew.
 setup: .venv/.ready
@@ -25,7 +25,7 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal -m "$(SELECT)" \
-		--ignore tests/cluster --ignore tests/services --ignore tests/gpu
+		--ignore tests/cluster --ignore tests/services --ignore tests/slurm --ignore tests/gpu
 
 test-services: setup
 	tools/services $(BIN)/python -m pytest tests/services --numprocesses 2 -m "$(SELECT)"
@@ -35,11 +35,14 @@ test-cluster: setup
 	tools/testcluster/bed "$(CONTEXT)" "$(IMAGE)" \
 		$(BIN)/python -m pytest tests/cluster --numprocesses 3 --dist loadgroup -m "$(SELECT)"
 
+test-slurm: setup
+	tools/testslurm/bed $(BIN)/python -m pytest tests/slurm -m "$(SELECT)"
+
 test-gpu: setup
 	$(BIN)/python -m pytest tests/gpu --numprocesses auto --maxprocesses 8 $(ARGS)
 
 test-all:
-	$(MAKE) test test-services test-cluster test-gpu SELECT=
+	$(MAKE) test test-services test-cluster test-slurm test-gpu SELECT=
 
 bench-operator: setup
 	tools/testcluster/bed "" "" $(BIN)/python tools/operator/bench.py

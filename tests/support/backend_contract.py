@@ -7,7 +7,11 @@ from paceline.client import list_runs
 from paceline.errors import UsageError
 from support.cli import wait_for, write
 
-TESTED_IN = {"local": "tests/backends/test_contract.py", "k8s": "tests/cluster/test_contract.py"}
+TESTED_IN = {
+    "local": "tests/backends/test_contract.py",
+    "k8s": "tests/cluster/test_contract.py",
+    "slurm": "tests/slurm/test_commands.py",
+}
 
 SCRIPT = """
 import os, pathlib, sys, time

@@ -54,6 +54,8 @@ def render(
     )
     if as_json:
         print_json({"apiVersion": "v1", "kind": "List", "items": objects})
+    elif "script" in objects[0]:
+        print(objects[0]["script"], end="")
     else:
         print(as_yaml(objects), end="")
     tell(*notes)

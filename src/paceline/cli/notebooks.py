@@ -24,7 +24,7 @@ _Name = Annotated[
 
 
 @app.command()
-@p.with_flags(lambda: p.job_flags("secrets") | p.backend_flags())
+@p.with_flags(lambda: p.job_flags("secrets") | p.pod_flags())
 def start(name: _Name = None, store: p.StoreUrl = None, **cluster: Any) -> None:
     """Start a notebook, and wait until it answers."""
     from paceline.workspace import notebooks

@@ -78,6 +78,10 @@ def backend_flags(*keywords: str) -> Flags:
     return flags
 
 
+def pod_flags(but: tuple[str, ...] = ()) -> Flags:
+    return backend_flags(*(name for name in settings_class("k8s").keywords() if name not in but))
+
+
 def start_flags(job: Flags) -> Flags:
     """Return the flags of a command that starts a launch with these options."""
     return {**job, "on": _ON, **backend_flags()}

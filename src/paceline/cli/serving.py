@@ -15,12 +15,12 @@ from paceline.serving.options import FLAGS, TOKEN_VARIABLE
 app = typer.Typer(help="The models that are served on a cluster.", no_args_is_help=True)
 
 _Name = Annotated[str, Argument(metavar="NAME", help="As `deployment ls` shows it.")]
-_FOR_JOBS_ONLY = ("form", "queue")
 
 
 def _flags() -> p.Flags:
-    cluster = {k: flag for k, flag in p.backend_flags().items() if k not in _FOR_JOBS_ONLY}
-    return FLAGS | p.store_flags() | p.job_flags("env", "secrets") | cluster
+    return (
+        FLAGS | p.store_flags() | p.job_flags("env", "secrets") | p.pod_flags(but=("form", "queue"))
+    )
 
 
 @p.with_flags(_flags)

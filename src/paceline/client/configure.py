@@ -40,7 +40,7 @@ def configure(keywords: Mapping[str, Any], kind: TargetKind) -> tuple[Options, B
     store = keywords.get("store")
     local = local_store(None if is_remote(store) and BACKENDS[name].store_schemes else store)
     choice = Choice(settings.given(), frozenset(flags))
-    backend = backend_class(name, for_manifest=kind == "manifest").chosen(local, choice)
+    backend = _class_for(name, kind, flags).chosen(local, choice)
     _tell_unused(name, flags)
     return _options({**_profile_options(profile, kind), **given}, settings, backend), backend
 
@@ -66,7 +66,7 @@ def configure_resume(
         needed = name_for_store(store)
         raise InvalidValue(f"a {name} run cannot have the store {store}. Add --on {needed}.")
     choice = Choice(settings.given(), frozenset(flags), earlier)
-    backend = backend_class(name, for_manifest=kind == "manifest").chosen(local, choice)
+    backend = _class_for(name, kind, flags).chosen(local, choice)
     _tell_unused(name, flags)
     inherited = {k: v for k, v in _profile_options(named, kind).items() if k in allowed}
     return _options({**inherited, **given}, settings, backend), backend
@@ -95,6 +95,10 @@ def checked(model: type[S], given: Mapping[str, Any], **flags: str) -> S:
         if value is not None
     }
     return _validated(model, values)
+
+
+def _class_for(name: str, kind: TargetKind, flags: dict[str, Value]) -> type[Backend[Any]]:
+    return backend_class(name, for_manifest=kind == "manifest", is_default="on" not in flags)
 
 
 def _split(
@@ -186,6 +190,7 @@ def _tell_unused(name: str, flags: dict[str, Value]) -> None:
         keywords = settings_class(other).keywords()
         if theirs := ", ".join(keyword for keyword, key in keywords.items() if key in unused):
             tell(f"these options are for --on {other}, and have no effect here: {theirs}.")
+            unused -= set(keywords.values())
 
 
 def _profile_options(profile: dict[str, Value], kind: TargetKind) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from paceline.backends.base import Backend, Handle
 from paceline.backends.lock import run_named
 from paceline.backends.status import stored_status
+from paceline.backends.table import BACKENDS
 from paceline.client.locations import PathLike, backend_of, is_remote, local_store
 from paceline.client.run import Run
 from paceline.errors import (
@@ -80,8 +81,10 @@ def forget(name: str, *, store: PathLike | None = None) -> str:
     entry, is_exact = _find(local_store(store), name)
     if not is_exact:
         raise InvalidValue(f"no run is named '{name}'. Did you mean '{entry.name}'?")
-    if entry.pointer.read() is None:
-        raise InvalidCall(f"{entry.name} is a local run. Leave out --forget to delete it.")
+    if (pointer := entry.pointer.read()) is None or not BACKENDS[pointer.backend].store_schemes:
+        raise InvalidCall(
+            f"{entry.name} is a local run, or has its files here. Leave out --forget to delete it."
+        )
     entry.remove()
     return entry.name
 

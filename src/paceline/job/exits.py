@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from paceline.common.retry import delay_before_retry
 from paceline.job.plan import EXIT_REPLACE_ME
 
+WAS_PREEMPTED = "it was preempted"
+NOT_RESUMABLE = "paceline cannot resume this script, so it restarts it only with --max-restarts"
+
 _FIRST_RETRYABLE_EXIT_CODE = 128
 _QUICK_FAILURE_SECONDS = 10.0
 
@@ -39,6 +42,10 @@ class ExitPolicy:
 
 
 LAUNCHER_POLICY = ExitPolicy(by_exit_code=True, runs_launcher=True)
+
+
+def out_of_restarts(max_restarts: int) -> str:
+    return f"it has used up --max-restarts {max_restarts}"
 
 
 def back_off(action: ExitAction, age: float, quick_failures: int) -> tuple[int, float]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.common.retry import delay_before_retry
+from paceline.job.exits import NOT_RESUMABLE, WAS_PREEMPTED, out_of_restarts
 from paceline.job.status import Cause
 from paceline.launch.diagnosis import first_cause, furthest_step
 from paceline.store.attempts import End, KillRequest, Outcome, PodReport, SaveRequest
@@ -30,7 +31,7 @@ def decide(evidence: Evidence, earlier: Sequence[End], max_restarts: int, now: f
     step = furthest_step(evidence.pods)
     outcome = _outcome(evidence, cause)
     if outcome is Outcome.PREEMPTED and not evidence.may_restart:
-        outcome, cause = Outcome.FAILED, Cause("signal", "it was preempted", signal="SIGTERM")
+        outcome, cause = Outcome.FAILED, Cause("signal", WAS_PREEMPTED, signal="SIGTERM")
     has_read = any(rank.has_read_hparams for rank in ranks)
     if outcome is Outcome.SUCCEEDED and evidence.unused_values and not (cause or has_read):
         outcome, cause = Outcome.FAILED, Cause("unused", evidence.unused_values)
@@ -44,9 +45,7 @@ def decide(evidence: Evidence, earlier: Sequence[End], max_restarts: int, now: f
         is_hopeless = is_repeat and not drops_snapshots
         gave_up = _reason_to_give_up(cause, is_hopeless, len(failures), max_restarts)
         if not (gave_up or evidence.may_restart):
-            gave_up = (
-                "paceline cannot resume this script, so it restarts it only with --max-restarts"
-            )
+            gave_up = NOT_RESUMABLE
         delay = delay_before_retry(_fruitless_retries([*(end.step for end in failures), step]))
     elif cause and cause.kind == "lost":
         cause = None  # ranks that were not yet training just die of the request to save
@@ -129,7 +128,7 @@ def _reason_to_give_up(
     if is_hopeless:
         return "it failed in the same way at the same step twice"
     if failures >= max_restarts:
-        return f"it has used up --max-restarts {max_restarts}"
+        return out_of_restarts(max_restarts)
     return None
 
 

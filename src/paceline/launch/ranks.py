@@ -166,7 +166,8 @@ class Ranks:
             )
         if listener:
             listener.close()
-        is_first = start.number == 1 and not plan.trial
+        # A first attempt follows its launch at once, unless the job has waited in a queue.
+        is_first = start.number == 1 and not (plan.trial or plan.shipped or run.pointer.read())
         edited = (
             {} if plan.shipped or is_first else edited_files(run, plan, source["code"], scratch)
         )

@@ -54,16 +54,12 @@ class HostBackend(Backend[Request]):
     def submit(self, handle: Handle, request: Request, status: RunStatus) -> None:
         run, submission, held = handle.files, request.submission, handle.lock
         assert held is not None
-        run.folder.delete(KILL_REQUEST)
-        run.reserve.fill()
-        Path(run.output.path).mkdir(exist_ok=True)
-        run.status.write(to_json(dataclasses.replace(status, cluster=None)))
-        run.job.write(submission.job.to_json())
+        self.write_launch(run, submission.job, dataclasses.replace(status, cluster=None))
         lifeline = () if submission.detach else os.pipe()
         with Path(run.folder.path, CONTROLLER_LOG).open("ab") as log:
             controller = subprocess.Popen(
                 [sys.executable, "-m", self.controller_module, run.folder.path],
-                env=_controller_environment(submission, lifeline[:1]),
+                env=controller_environment(submission, lifeline[:1]),
                 cwd=run.folder.path,
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -86,6 +82,14 @@ class HostBackend(Backend[Request]):
         threading.Thread(target=reap, name="controller-reaper", daemon=True).start()
         if submission.job.plan.suspended:  # it counts as active until the controller has looked
             controller.wait()
+
+    @staticmethod
+    def write_launch(run: RunFolder, job: Job, status: RunStatus) -> None:
+        run.folder.delete(KILL_REQUEST)
+        run.reserve.fill()
+        Path(run.output.path).mkdir(exist_ok=True)
+        run.status.write(to_json(status))
+        run.job.write(job.to_json())
 
     def observe(self, handle: Handle) -> RunStatus:
         run = handle.files
@@ -129,7 +133,7 @@ def _edit_job(run: RunFolder, change: Callable[[Job], Job]) -> None:
         run.job.write(change(Job.from_json(run.read_job())).to_json())
 
 
-def _controller_environment(submission: Submission, lifeline: Sequence[int]) -> dict[str, str]:
+def controller_environment(submission: Submission, lifeline: Sequence[int] = ()) -> dict[str, str]:
     variables = {**os.environ, **submission.secret_variables}
     variables[SECRETS_VARIABLE] = ",".join(submission.job.source.secrets)
     variables[TERMINAL_VARIABLE] = os.ttyname(0) if lifeline and os.isatty(0) else ""

@@ -29,12 +29,12 @@ from paceline.store.logs import LogWriter
 from paceline.store.runs import RunFolder
 
 _TICK_SECONDS = 0.04
-_LOOK_SECONDS = 0.15
-_STATUS_SECONDS = 0.25
 
 
 class HostController(abc.ABC):
     """A subclass starts, replaces and stops the run's processes."""
+
+    look_seconds, status_seconds = 0.15, 0.25
 
     def __init__(self, run: RunFolder, submission: Submission) -> None:
         self.run, self.submission, self.job = run, submission, submission.job
@@ -43,6 +43,7 @@ class HostController(abc.ABC):
         self._began = time.monotonic() - self.status.wall_seconds
         self._published_at = self._looked_at = 0.0
         self._is_orphaned = self._must_suspend = self._must_kill = False
+        self._why_suspended: str | None = None
 
     @classmethod
     def main(cls) -> None:
@@ -65,15 +66,22 @@ class HostController(abc.ABC):
     @abc.abstractmethod
     def observe(self) -> Observation: ...
 
+    def on_signal(self) -> None:
+        self.suspend()
+
+    def suspend(self, why: str | None = None) -> None:
+        """Stop the run as a command would. `why` is for one that nobody has asked to stop."""
+        self._must_suspend, self._why_suspended = True, why
+
     def serve(self) -> None:
         when_parent_dies(lambda: setattr(self, "_is_orphaned", True))
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: setattr(self, "_must_suspend", True))
+            signal.signal(number, lambda *_: self.on_signal())
         signal.signal(KILL_SIGNAL, lambda *_: setattr(self, "_must_kill", True))
         try:
             while self.status.state.is_active and not self._is_orphaned:
                 self.logs.pump(_TICK_SECONDS)
-                if self.poll() or time.monotonic() - self._looked_at > _LOOK_SECONDS:
+                if self.poll() or time.monotonic() - self._looked_at > self.look_seconds:
                     self._look()
         except (UsageError, OSError) as error:  # such as a volume that cannot be made
             cause = Cause("pod", f"the pods could not be kept going: {error}")
@@ -87,6 +95,10 @@ class HostController(abc.ABC):
             if self.status.state.is_active:
                 lost = Observation(is_lost=True)
                 self.status = derive_status(self.status, self.job.plan, lost, None)
+            if (why := self._why_suspended) and self.status.state is State.SUSPENDED:
+                self.status = dataclasses.replace(
+                    self.status, cause=Cause("signal", why), gave_up=why
+                )
             if self.run.exists():
                 self._notify()
                 self._write_last_status()
@@ -105,13 +117,13 @@ class HostController(abc.ABC):
         if must_kill:
             self.kill()
         self.reconcile()
-        self._publish()
+        self.publish()
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
         before, plan, now = self.status, self.job.plan, time.monotonic()
         status = derive_status(before, plan, self.observe(), History.read(self.run, plan))
         self.status = dataclasses.replace(status, wall_seconds=now - self._began)
-        is_news = status.state is not before.state or now - self._published_at > _STATUS_SECONDS
+        is_news = status.state is not before.state or now - self._published_at > self.status_seconds
         if is_news and status.state.is_active:  # a final state waits for the last log lines
             self._published_at = now
             with contextlib.suppress(OSError):

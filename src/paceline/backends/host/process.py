@@ -32,6 +32,7 @@ class Command:
     """Descriptors to pass on."""
     is_wrapped: bool = False
     """The first word is bubblewrap, whose child is the command."""
+    stdin: int = subprocess.DEVNULL
 
 
 class ProcessGroup:
@@ -71,7 +72,7 @@ class ProcessGroup:
                 command.argv,
                 env={**command.variables, strays.MARK_VARIABLE: self._mark},
                 cwd=command.folder,
-                stdin=subprocess.DEVNULL,
+                stdin=command.stdin,
                 stdout=output,
                 stderr=output,
                 pass_fds=command.inherited,

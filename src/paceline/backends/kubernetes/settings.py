@@ -103,13 +103,13 @@ class Settings(BackendSettings):
         _Many,
         Flag(list, "--pip", "PACKAGE", "Install it, or a requirements.txt, in each pod."),
     ] = []
-    gpus: Annotated[int | None, Field(ge=0, le=1024), Flag(int, "--gpus", "N", "For each pod.")] = (
-        None
-    )
+    gpus: Annotated[
+        int | None, Field(ge=0, le=1024), Flag(int, "--gpus", "N", "For each node.")
+    ] = None
     gpu_resource: Annotated[str, _shaped(_LABEL_KEY, "one like amd.com/gpu")] = "nvidia.com/gpu"
-    cpu: Annotated[_Cores | None, Flag(str, "--cpu", "N", "For each pod.")] = None
+    cpu: Annotated[_Cores | None, Flag(str, "--cpu", "N", "For each node.")] = None
     memory: Annotated[
-        _Bytes | None, Flag(str, "--memory", "SIZE", "For each pod, such as 16Gi.")
+        _Bytes | None, Flag(str, "--memory", "SIZE", "For each node, such as 16Gi.")
     ] = None
     disk: Annotated[
         _Bytes | None,

@@ -7,21 +7,17 @@ from pathlib import Path
 
 from paceline.backends.base import Choice
 from paceline.backends.kubernetes.settings import Settings, pod_resources
+from paceline.backends.sizing import ranks_for, sized
 from paceline.errors import InvalidValue
 from paceline.job.options import Options
 from paceline.job.plan import WORK_FOLDER, CodeLayout
-from paceline.job.spec import Requirements, Submission
+from paceline.job.spec import Submission
 from paceline.kubeflow.quantity import amount, gpus, parse_quantity
 
 
 def ranks_per_pod(settings: Settings, kind: str = "auto") -> int:
-    """Return one for each GPU or, without any, for each whole CPU that a pod may use."""
     resources = pod_resources(settings)
-    if kind != "cpu" and (count := settings.gpus or gpus(resources)):
-        return count
-    if kind == "gpu":
-        raise InvalidValue("--nproc gpu needs pods that have GPUs. Add --gpus N.")
-    return int(amount(resources, "cpu")) or 1
+    return ranks_for(kind, settings.gpus or gpus(resources), int(amount(resources, "cpu")))
 
 
 def fitted(
@@ -47,20 +43,11 @@ def fitted(
             submission = submission.with_notes(note)
         else:
             settings = settings.updated(image=wanted.image)
-    if wanted and is_new:
-        if keys := ", ".join(wanted.unused_keys):
-            submission = submission.with_notes(f"these keys have no effect here: {keys}.")
-        if options.nproc is None and options.nodes is None:
-            return _spread(submission, wanted, settings)
-        return submission, settings
-    if is_new and options.nproc is None and job.plan.rank_variables:
-        submission = submission.with_plan(nproc=ranks_per_pod(settings))
-        submission.job.check_size()
-    plan = submission.job.plan
-    if settings.gpus and plan.rank_variables and settings.gpus != plan.nproc:
-        note = f"each pod has {settings.gpus} GPUs and {plan.nproc} ranks. See --nproc."
-        submission = submission.with_notes(note)
-    return submission, settings
+    if wanted and is_new and (keys := ", ".join(wanted.unused_keys)):
+        submission = submission.with_notes(f"these keys have no effect here: {keys}.")
+    cpus = int(parse_quantity(settings.cpu) or 0)
+    submission, needed = sized(submission, options, settings.gpus, cpus, ranks_per_pod(settings))
+    return submission, settings if needed == settings.gpus else settings.updated(gpus=needed)
 
 
 def for_manifest(settings: Settings, choice: Choice) -> Settings:
@@ -96,26 +83,3 @@ def with_layout(submission: Submission, settings: Settings) -> Submission:
     )
     search = plan.search and dataclasses.replace(plan.search, lanes=plan.search.most_at_once)
     return submission.with_plan(shipped=layout, search=search)
-
-
-def _spread(
-    submission: Submission, wanted: Requirements, settings: Settings
-) -> tuple[Submission, Settings]:
-    """Spread a config's slots evenly over as few nodes as hold them."""
-    slots, per_slot = max(wanted.slots, 1), wanted.has_rank_per_slot
-    room = settings.gpus or int(parse_quantity(settings.cpu) or 0) or 1
-    fewest = next(n for n in range(1, slots + 1) if slots % n == 0 and slots // n <= room)
-    nodes = 1 if wanted.is_single_node or not (per_slot or settings.gpus) else fewest
-    submission = submission.with_plan(
-        nodes=nodes,
-        min_nodes=nodes,
-        max_nodes=nodes,
-        nproc=slots // nodes if per_slot else 1,
-        rank_variables=submission.job.plan.rank_variables or nodes > 1,
-    )
-    if settings.gpus:
-        settings = settings.updated(gpus=slots // nodes if wanted.slots else 0)
-    elif wanted.slots and settings.gpus is None:
-        note = "each slot is a CPU worker. For GPUs, say how many a node has by --gpus."
-        submission = submission.with_notes(note)
-    return submission, settings
