@@ -42,7 +42,8 @@ def test_a_fork_on_the_cluster_repeats_its_parents_bits_and_tells_of_its_end(
     cli, site, on_a_store, messages
 ):
     cli(*trainee(f"{on_a_store} --nodes 2 --keep-checkpoints 9", save_every=7))
-    expected = result_of("t")
+    expected, nodes = result_of("t"), cli.json("describe", "t")["performance"]["nodes"]
+    assert [node["resources"]["memory_bytes"] > 0 for node in nodes] == [True, True]
     assert "resuming at step 14" in cli("fork", "t", "--step", 14, *NOTIFY.split())
     assert "dummy-hook-path" not in site.kubectl("get", "jobs,configmaps", "-o", "json")
     cli("rm", "t")

@@ -88,7 +88,9 @@ def test_a_wrong_profile_is_placed_and_explained(text, words):
     assert "hush" not in str(raised.value)
 
 
-def test_wrong_options_are_refused_before_any_cluster_is_asked():
+def test_wrong_options_are_refused_before_any_cluster_is_asked(monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", "absent")
+
     def patch_with(name, value):
         return {"spec": {"containers": [{"env": [{"name": name, "value": value}]}]}}
 

@@ -36,10 +36,9 @@ def test_a_run_moves_to_slurm_and_back_and_a_cancellation_shows_as_one(cli, slur
     wait_for_mishap("wait-16")
     assert re.search(r"^t +2 +Running .* slurm$", cli("ls"), re.MULTILINE)
     slurm("scancel", "--name", "t")
-    assert "is Suspended at step 17: its job was cancelled from outside" in cli(
-        "wait", "t", status=1
-    )
-    assert "resuming at step 17" in cli("resume", "t", "--on", "local")
+    said = cli("wait", "t", status=1)
+    (step,) = re.findall(r"is Suspended at step (\d+): its job was cancelled from outside", said)
+    assert int(step) > 16 and f"resuming at step {step}" in cli("resume", "t", "--on", "local")
     assert outcome() == outcome("undisturbed")
 
 

@@ -1,8 +1,10 @@
 """The Fashion-MNIST example across two nodes, through every fault that Slurm brings."""
 
+import contextlib
 import os
 import shutil
 import signal
+import subprocess
 
 import pytest
 from support import faults
@@ -16,7 +18,8 @@ pytestmark = pytest.mark.timeout(900)
 def test_the_example_keeps_its_bits_through_a_limit_a_kill_a_preemption_and_a_lost_node(cli, slurm):
     faults.copy_example()
     cli(*faults.EXAMPLE, "--name", "undisturbed")
-    assert (undisturbed := paceline.get_run("undisturbed")).wait().state == "Succeeded"
+    undisturbed = paceline.get_run("undisturbed")
+    assert undisturbed.wait().state == "Succeeded"
     expected = faults.result_of(undisturbed)
     shutil.rmtree("copy")
 
@@ -57,7 +60,8 @@ def test_the_example_keeps_its_bits_through_a_limit_a_kill_a_preemption_and_a_lo
         requeued()
         assert run.wait(400).state == "Succeeded"
     finally:
-        slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
+        with contextlib.suppress(subprocess.CalledProcessError):  # it may be back by itself
+            slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
 
     described, said = cli.json("describe", run.name), cli("logs", run.name)
     *early, killed, preempted, lost, _ = described["attempts"]

@@ -146,8 +146,8 @@ class LauncherController(HostController):
         message = f"{self.run.name} {phrase}."
         self._conditions = with_state(self._conditions, state, message, time.time())
 
-    def process_for(self, name: str, command: Command) -> ProcessGroup:
-        log, mark = LogWriter(self.run.logs, name), f"{strays.run_mark(self.run)}.{uuid.uuid4()}"
+    def process_for(self, command: Command, log: LogWriter) -> ProcessGroup:
+        mark = f"{strays.run_mark(self.run)}.{uuid.uuid4()}"
         return ProcessGroup("launcher", command, log, self.logs, mark)
 
     def variables_for(self, name: str, index: int) -> dict[str, str]:

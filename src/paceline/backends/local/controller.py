@@ -15,6 +15,7 @@ from paceline.common.process import LIFELINE_VARIABLE
 from paceline.job import plan as names
 from paceline.job.plan import Plan
 from paceline.job.spec import Submission
+from paceline.store.logs import LogWriter
 from paceline.store.runs import RunFolder, Store
 
 
@@ -30,7 +31,7 @@ class LocalController(LauncherController):
         except BaseException:
             shutil.rmtree(scratch, ignore_errors=True)
             raise
-        process = self.process_for(name, command)
+        process = self.process_for(command, LogWriter(self.run.logs, name))
         return Node(name, process, lambda: shutil.rmtree(scratch, ignore_errors=True))
 
     def _command(self, name: str, index: int, scratch: Path) -> Command:

@@ -1,11 +1,10 @@
 """The batch script's program: a controller that requeues its job, rather than end with it."""
 
-import contextlib
 import dataclasses
 import os
-import re
 import sys
 import time
+from typing import Any
 
 from paceline.backends import lock
 from paceline.backends.host.backend import HostBackend
@@ -22,7 +21,7 @@ from paceline.backends.slurm.settings import Settings, batch_script, seconds_in
 from paceline.backends.status import first_status, stored_status
 from paceline.common.records import load_json, to_json
 from paceline.common.redaction import SECRETS_VARIABLE
-from paceline.errors import ClusterError, PacelineError
+from paceline.errors import PacelineError
 from paceline.job.exits import NOT_RESUMABLE, WAS_PREEMPTED, out_of_restarts
 from paceline.job.spec import Job, Submission
 from paceline.job.status import Cause, RunStatus, State
@@ -34,7 +33,6 @@ from paceline.store.runs import Pointer, RunFolder, Store
 _SIGNAL, _RESIZE = "been signalled", "changed its size"
 _REQUEUE, _CANCELLATION = "been taken off its nodes", "been cancelled"
 _MOST_IDLE_LIMITS = 2
-_LOST = re.compile(r"down|fail|\*")
 
 
 class BatchController(AllocationController):
@@ -47,10 +45,8 @@ class BatchController(AllocationController):
         self._log, self._first_step = LogWriter(run.logs, CLUSTER), self.status.step
         self._restarts = self.facts.get("Restarts")
         self._settle_last_attempt(record)
-        self._record = dataclasses.replace(
-            record, hosts=self.hosts, is_running=True, was_requeued_by_us=False
-        )
-        record_of(run).write(self._record)
+        self._record = record
+        self._note(hosts=self.hosts, is_running=True, lost=self.hosts[0])
 
     def on_signal(self) -> None:
         """Slurm sends it for a cancellation, a requeue and the time limit alike."""
@@ -61,12 +57,18 @@ class BatchController(AllocationController):
             self.leaving = _RESIZE
             if count := len(self.run.attempts.history()):
                 self.run.attempts.files(count).save_request.create(SaveRequest(Outcome.RESIZED))
+        if self.leaving and self._record.lost != self.lost_node:
+            self._note(lost=self.lost_node)  # now, since Slurm may not wait for the save
         super().reconcile()
+
+    def _note(self, **changes: Any) -> None:
+        self._record = dataclasses.replace(self._record, **changes)
+        record_of(self.run).write(self._record)
 
     def leave(self) -> None:
         if self.job.plan.suspended:
             return
-        record = dataclasses.replace(self._record, is_running=False)
+        record = dataclasses.replace(self._record, is_running=False, lost=self.lost_node)
         if self.leaving == _SIGNAL:
             self.leaving = self._why_signalled()
         end = next((each.end for each in self._attempts()[-1:]), None)
@@ -88,9 +90,7 @@ class BatchController(AllocationController):
         if idle_limits >= _MOST_IDLE_LIMITS:
             self.suspend("it has twice reached its time limit without a step. Give a longer --time")
             return
-        record = dataclasses.replace(
-            record, was_requeued_by_us=self.leaving != _REQUEUE, idle_limits=idle_limits
-        )
+        record = dataclasses.replace(record, idle_limits=idle_limits)
         try:
             if self.leaving == _RESIZE:
                 script = batch_script(self.job, self._settings, self.run, is_rendered=False)
@@ -141,16 +141,10 @@ class BatchController(AllocationController):
         plan, own = self.job.plan, self._attempts()
         if plan.search or not own or not record.hosts or (own[-1].end and own[-1].end.is_final):
             return
-        lost: list[str] = []
-        with contextlib.suppress(ClusterError):
-            states = (
-                {} if record.was_requeued_by_us else commands.nodes_in(",".join(record.hosts), "%t")
-            )
-            lost = [host for host, state in states.items() if _LOST.search(state)]
         end = own[-1].end or End(time.time(), Outcome.PREEMPTED, self.status.step)
-        if lost:
+        if record.lost:
             at = "" if end.step is None else f" at step {end.step}"
-            cause = Cause("pod", f"node {lost[0]} was lost{at}", step=end.step)
+            cause = Cause("pod", f"node {record.lost} was lost{at}", step=end.step)
             end = dataclasses.replace(end, outcome=Outcome.FAILED, cause=cause)
             self._log.write([f"paceline: {cause.message}"])
         failures = sum(bool(each.end and each.end.outcome is Outcome.FAILED) for each in own[:-1])
@@ -159,7 +153,7 @@ class BatchController(AllocationController):
             end = dataclasses.replace(
                 end, outcome=Outcome.FAILED, cause=cause, gave_up=NOT_RESUMABLE
             )
-        elif lost and failures >= plan.max_restarts:
+        elif record.lost and failures >= plan.max_restarts:
             end = dataclasses.replace(end, gave_up=out_of_restarts(plan.max_restarts))
         self._rewrite(end)
 

@@ -33,7 +33,8 @@ class SlurmJob:
     hosts: list[str] = field(default_factory=list)
     """Where it has last started."""
     is_running: bool = False
-    was_requeued_by_us: bool = False
+    lost: str | None = None
+    """The node to blame if Slurm requeues it now. While all is well, that is the script's own."""
     idle_limits: int = 0
     """How many time limits in a row it has reached with no step gained."""
 

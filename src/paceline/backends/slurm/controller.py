@@ -5,16 +5,18 @@ import os
 import re
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from paceline.backends.host.launchers import LauncherController, Node
-from paceline.backends.host.process import Command
+from paceline.backends.host.process import Command, ProcessGroup
 from paceline.backends.slurm import commands, step
 from paceline.backends.slurm.settings import seconds_in
 from paceline.errors import ClusterError
 from paceline.job import plan as names
 from paceline.job.spec import Submission
 from paceline.job.status import PodStatus
+from paceline.store.logs import LogWriter
 from paceline.store.runs import RunFolder
 
 CLUSTER = "slurm"
@@ -23,17 +25,30 @@ TIME_LIMIT, PREEMPTION = "reached its time limit", "been preempted"
 
 _MOST_SECONDS_TO_SAVE = 300.0
 _BETWEEN_LOOKS = 5.0
+_NODE_FAILURE = re.compile(r"srun: error: Node failure on (\S+)")
+_PLANNED_EXIT = re.compile(
+    rf"srun: error: \S+ task 0: Exited with exit code {names.EXIT_REPLACE_ME}"
+)
 _OF_ONE_TASK = re.compile(r"SLURM_(N(TASKS|PROCS)|(CPUS|GPUS|TRES)_PER_TASK|\w+_BIND|DISTRIBUTION)")
+
+
+class _StepLog(LogWriter):
+    """It also has what srun says of the step."""
+
+    lost_node: str | None = None
+
+    def write(self, texts: Sequence[str]) -> None:
+        for found in filter(None, map(_NODE_FAILURE.match, texts)):
+            self.lost_node = found[1]
+        super().write([text for text in texts if not _PLANNED_EXIT.match(text)])
 
 
 class Step(Node):
     """It is told to stop through srun's input, since srun would kill it at a signal."""
 
-    def __init__(
-        self, name: str, controller: "AllocationController", command: Command, input: int
-    ) -> None:
+    def __init__(self, name: str, process: ProcessGroup, input: int) -> None:
         self._input = input
-        super().__init__(name, controller.process_for(name, command), lambda: os.close(input))
+        super().__init__(name, process, lambda: os.close(input))
 
     def ask_to_stop(self) -> None:
         with contextlib.suppress(OSError):
@@ -53,6 +68,7 @@ class AllocationController(LauncherController):
         self.hosts = list(self._addresses)
         self.leaving: str | None = None
         """Why the nodes are being given up, if the run has not come to rest."""
+        self._step_logs: dict[int, _StepLog] = {}
         self.facts: dict[str, str] = {}
         self._asked_at, self._save_at = -_BETWEEN_LOOKS, float("inf")
         self.ask_slurm()
@@ -70,6 +86,10 @@ class AllocationController(LauncherController):
     @property
     def may_restart(self) -> bool:
         return self.run.can_resume(self.job.plan) or self.job.plan.may_restart_any_script
+
+    @property
+    def lost_node(self) -> str | None:
+        return next(filter(None, (log.lost_node for log in self._step_logs.values())), None)
 
     @property
     def was_preempted(self) -> bool:
@@ -118,7 +138,6 @@ class AllocationController(LauncherController):
         manner = [
             "--overlap",
             "--whole",
-            "--cpu-bind=none",
             "--mpi=none",
             "--export=ALL",
             "--quiet",
@@ -130,8 +149,10 @@ class AllocationController(LauncherController):
         variables[names.NODE_NAME_VARIABLE] = host
         read_end, write_end = os.pipe()
         argv = ["srun", *place, *manner, f"--job-name={name}", *own]
+        command = Command(argv, variables, Path("/"), stdin=read_end)
+        log = self._step_logs[index] = _StepLog(self.run.logs, name)
         try:
-            return Step(name, self, Command(argv, variables, Path("/"), stdin=read_end), write_end)
+            return Step(name, self.process_for(command, log), write_end)
         finally:
             os.close(read_end)
 

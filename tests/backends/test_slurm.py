@@ -1,0 +1,74 @@
+"""What needs no Slurm: its times, its script and its reasons."""
+
+import pytest
+from support.cli import write
+
+import paceline
+from paceline.backends.slurm import commands
+from paceline.backends.slurm.backend import why_pending
+from paceline.backends.slurm.settings import seconds_in
+from paceline.client import render
+from paceline.errors import UsageError
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("90", 5400),
+        ("1:30", 90),
+        ("4:00:05", 14405),
+        ("2-12", 216000),
+        ("1-0:1", 86460),
+        ("UNLIMITED", None),
+    ],
+)
+def test_slurms_times_are_read(text, seconds):
+    assert seconds_in(text) == seconds
+
+
+def test_a_profile_becomes_directives_and_each_gpu_gets_a_rank():
+    keys = (
+        'partition = "a b"\nmemory = "64G"\ntime = 240\ngpu_type = "a100"\nsetup = "module load x"'
+    )
+    write("paceline.toml", f"[profiles.default]\n{keys}")
+    options = {"nodes": "2:4", "gpus": 8, "sbatch": ["-C x|y"]}
+    script = render(write("t.py", ""), to="sbatch", **options).objects[0]["script"]
+    expected = [
+        "--nodes=2-4",
+        "--cpus-per-task=32",
+        "--gres=gpu:a100:8",
+        "--mem=65536M",
+        "--time=240",
+    ]
+    for line in (*expected, '"--partition=a b"', '-C "x|y"'):
+        assert f"\n#SBATCH {line}\n" in script
+    assert "\nmodule load x\n" in script and '"nproc": 8' in script
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"time": "4h"}, "Give minutes, or a time such as 4:00:00"),
+        ({"partition": "a\ntouch made"}, "Give one line"),
+        ({"sbatch": ["--array=1-9"]}, "paceline must set itself"),
+        ({"sbatch": ["exclusive"]}, "Give a flag of sbatch"),
+        ({"setup": ["export HF_TOKEN=hf_" + "a1" * 16]}, "holds a secret"),
+    ],
+)
+def test_what_cannot_go_into_a_script_is_refused(options, message):
+    with pytest.raises(UsageError, match=message):
+        render(write("t.py", ""), to="sbatch", **options)
+
+
+def test_a_store_that_only_this_machine_has_is_named_at_once(monkeypatch):
+    monkeypatch.setattr(commands, "call", lambda *_: "n1 elsewhere\n")
+    with pytest.raises(UsageError, match=r"the nodes cannot see /tmp/absent.*PACELINE_HOME"):
+        paceline.submit(write("t.py", ""), on="slurm", store="/tmp/absent")
+
+
+def test_a_reason_is_put_in_plain_words():
+    facts = {"JobId": "7", "Reason": "QOSGrpGRES", "StartTime": "2027-01-02T03:04:05"}
+    assert str(why_pending(facts)) == (
+        "job 7 is pending: your other jobs, or your group's, use up a limit (QOSGrpGRES). Slurm "
+        "expects to start it by 2027-01-02 03:04."
+    )
