@@ -51,6 +51,8 @@ def test_a_profile_becomes_directives_and_each_gpu_gets_a_rank():
         ({"time": "4h"}, "Give minutes, or a time such as 4:00:00"),
         ({"partition": "a\ntouch made"}, "Give one line"),
         ({"sbatch": ["--array=1-9"]}, "paceline must set itself"),
+        ({"sbatch": ["--test-only"]}, "paceline must set itself"),
+        ({"time": 1, "save_seconds": 500}, "leaves nothing of --time"),
         ({"sbatch": ["exclusive"]}, "Give a flag of sbatch"),
         ({"setup": ["export HF_TOKEN=hf_" + "a1" * 16]}, "holds a secret"),
     ],

@@ -5,7 +5,8 @@
 two ranks, a dataset, a model, and a pointer that was written without a cluster.
 `v1-frameworks/store` has a stopped run of `tuned.py`, written with no least size for frozen
 weights. `v1-serving/store` has a run of `net.py` with its graph, and two versions of its model, the
-second with `handler.py`. Never regenerate them: a new format gets a folder of its own.
+second with `handler.py`. `v1-slurm/store` has a run that has ended on Slurm.
+Never regenerate them: a new format gets a folder of its own.
 """
 
 import math
@@ -20,6 +21,7 @@ from safetensors.numpy import load_file
 
 import paceline
 from paceline.backends.kubernetes.pvc import Home
+from paceline.backends.slurm.commands import record_of
 from paceline.store.runs import Store
 
 V1, V1_LOOP = (Path(__file__).with_name(name) for name in ("v1", "v1-loop"))
@@ -122,3 +124,11 @@ def test_a_captured_graph_and_a_stored_handler_are_served():
     expected = np.tanh(rows @ weights["0.weight"].T + weights["0.bias"])
     for reference, factor in (("again", 1), ("net:1", 1), ("net:2", 2)):
         assert paceline.models.load(reference)(rows) == pytest.approx(factor * expected)
+
+
+def test_a_run_on_slurm_is_read_without_slurm():
+    shutil.copytree(V1.with_name("v1-slurm") / "store", os.environ["PACELINE_HOME"])
+    run = paceline.get_run("hello")
+    assert (run.status().state, run.status().cluster) == ("Succeeded", "slurm")
+    assert (record_of(run.files).read().id, run.files.pointer.read().settings["time"]) == ("1", "5")
+    assert "on a node" in [line.text for line in run.logs()]

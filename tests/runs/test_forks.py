@@ -1,4 +1,6 @@
+import math
 import re
+from pathlib import Path
 
 import pytest
 from support.cli import write
@@ -6,6 +8,7 @@ from support.runs import outcome, trainee
 
 import paceline
 from paceline.errors import UsageError
+from paceline.store.checkpoints import CheckpointManifest, expendable
 
 STAGES = """
     import sys, torch
@@ -73,3 +76,64 @@ def test_a_fork_of_a_later_stage_takes_other_arguments_and_another_size(cli):
     with pytest.raises(UsageError, match="is damaged"):
         run.fork()
     assert len(cli.json("ls")) == 2
+
+
+LIGHTNING = """
+    import sys, lightning as L, torch
+
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Linear(3, 1)
+
+        def training_step(self, rows, index):
+            return self.net(rows).square().mean()
+
+        def validation_step(self, rows, index):
+            self.log("distance", -self.current_epoch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    best = L.pytorch.callbacks.ModelCheckpoint("ckpts", monitor="distance", save_last=True)
+    loader = torch.utils.data.DataLoader(torch.randn(8, 3), 4)
+    trainer = L.Trainer(max_epochs=int(sys.argv[1]) + 1, logger=False, callbacks=best)
+    trainer.fit(Module(), loader, loader)
+"""
+TRANSFORMERS = """
+    import sys, torch, transformers as T
+
+    T.set_seed(0)
+    sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
+    model = T.BertForSequenceClassification(T.BertConfig(vocab_size=20, **sizes))
+    rows = [dict(input_ids=x, labels=int(x[0] > 9)) for x in torch.randint(20, (64, 5))]
+    args = T.TrainingArguments(
+        "out", learning_rate=float(sys.argv[1]), max_steps=24, eval_strategy="steps", eval_steps=4,
+        save_steps=4, load_best_model_at_end=True, use_cpu=True, report_to=[], disable_tqdm=True,
+    )
+    trainer = T.Trainer(model, args, train_dataset=rows, eval_dataset=rows[:16])
+    trainer.train()
+    print("is the best:", trainer.evaluate()["eval_loss"] == trainer.state.best_metric)
+"""
+
+
+@pytest.mark.thorough
+def test_a_lightning_fork_leaves_its_parents_checkpoint_files_alone(cli):
+    cli("run", write("t.py", LIGHTNING), "--", 0)
+    before = {path: path.read_bytes() for path in Path("ckpts").iterdir()}
+    cli("fork", "t", "--", 2)
+    assert {path: path.read_bytes() for path in before} == before
+    assert Path("ckpts/epoch=2-step=6.ckpt").exists()
+
+
+@pytest.mark.thorough
+def test_a_transformers_fork_ends_with_its_own_best_though_another_has_replaced_that_folder(cli):
+    cli("run", write("t.py", TRANSFORMERS), "--keep-checkpoints", 20, "--", 0.02)
+    cli("fork", "t", "--step", 12, "--", 0.5)
+    assert "is the best: True" in cli("fork", "t", "--step", 20, "--", 3)
+
+
+def test_the_last_checkpoint_before_a_loss_overflows_is_kept():
+    losses = enumerate([1.0, 2.0, 3.0, math.inf, math.nan, math.inf])
+    saved = [CheckpointManifest(str(i), i, i, validation={"loss": x}) for i, x in losses]
+    assert [each.step for each in expendable(saved, 2, 0)] == [0, 1, 3]

@@ -50,6 +50,7 @@ def test_a_waiting_job_says_why_asks_slurm_seldom_and_runs_the_code_that_was_sub
         f'#!/bin/sh\necho >>{tmp_path}/asked\nexec {shutil.which("scontrol")} "$@"',
     )
     spy.chmod(0o755)
+    monkeypatch.setenv("SBATCH_EXPORT", "NONE")
     text = "a b 'c' \"d\" $(touch made) `x` # \\ %j"
     flags = ["--on", "slurm", "--nodes", 2, "--setup", "export LOADED=yes", "--sbatch=--hold"]
     cli("run", write("t.py", WHERE), *flags, f"--sbatch=--comment={text}", "-d", "--", text)
@@ -71,7 +72,7 @@ def test_what_keeps_a_job_from_starting_is_named(cli, slurm):
     run = ["run", write("t.py", ""), "--on", "slurm"]
     assert "`sinfo` lists the partitions" in cli(*run, "--partition", "absent", status=2)
     assert cli.json("ls") == []
-    assert "module: command not found" in cli(*run, "--setup", "module load x", status=1)
+    assert "module: command not found" in cli(*run, "--setup", "module load x && :", status=1)
     cli(*run, "--name", "held", "--sbatch=--hold", "-d")
     assert "held is Suspended" in cli("stop", "held") and not slurm("squeue", "-h", "-n", "held")
     cli("resume", "held", "-d")

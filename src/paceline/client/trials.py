@@ -117,4 +117,5 @@ def as_single(trial: Job) -> Job:
     job = trial.with_plan(
         experiment=Experiment(config, experiment.hparams), trial=None, shipped=None
     )
-    return dataclasses.replace(job, cluster=None, given_name=None)
+    source = dataclasses.replace(job.source, inherited=None)  # salted with the search's seed
+    return dataclasses.replace(job, source=source, cluster=None, given_name=None)

@@ -251,8 +251,11 @@ class _LightningFit(Fit):
             "hyper_parameters": dict(module.hparams),
         }
         for each, (step, path) in zip(self._checkpointers, state["checkpointers"], strict=False):
-            each._last_global_step_saved, each._last_checkpoint_saved = step, path
+            is_inherited = self.session.start.is_inherited
+            each._last_global_step_saved = step
+            each._last_checkpoint_saved = "" if is_inherited else path
             if saved := checkpoint["callbacks"].get(each.state_key):
+                saved = lightning_files.disowned(saved) if is_inherited else saved
                 checkpoint["callbacks"][each.state_key] = lightning_files.carry_over(
                     each, saved, moves_files=trainer.is_global_zero
                 )

@@ -156,6 +156,23 @@ def carry_over(checkpointer: Any, state: State, *, moves_files: bool) -> State:
     return {**state, **paths, "best_k_models": best, "dirpath": checkpointer.dirpath}
 
 
+def disowned(state: State) -> State:
+    """Return a ModelCheckpoint's state for a fork, which may not delete or trust a parent's files.
+
+    They get names of the fork's own. If the best stays the best, it is written there at the end.
+    """
+    run = current_run()
+    assert run is not None
+
+    def renamed(path: str) -> str:
+        stem, suffix = os.path.splitext(path)  # noqa: PTH122 - it may be a URL
+        return path and f"{stem}-{run.files.name}{suffix}"
+
+    paths = {key: renamed(state.get(key, "")) for key in _PATHS} | {"last_model_path": ""}
+    best = {renamed(path): score for path, score in state["best_k_models"].items()}
+    return {**state, **paths, "best_k_models": best}
+
+
 def let_config_be_replaced(setup: Callable[..., None], trainer: Any, *args: Any, **kw: Any) -> None:
     """Go around `SaveConfigCallback.setup`, which would refuse an earlier attempt's own file."""
     callback, run = setup.__self__, current_run()  # type: ignore[attr-defined]

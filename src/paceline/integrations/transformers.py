@@ -324,6 +324,8 @@ class _TrainerFit(Fit):
         trainer, state = self._trainer, self._trainer.state
         _after_training[trainer.callback_handler] = self.finish()
         agreed = self.replica.distributed.broadcast  # only the chief's node may have the folder
+        if self.has_resumed and (run := current_run()) and run.plan.parent:
+            state.best_model_checkpoint = None  # the parent or another fork may have written it
         is_lost = state.best_global_step and not state.best_model_checkpoint
         if trainer.args.load_best_model_at_end and self.has_resumed and agreed(is_lost):
             self.load_best_weights()

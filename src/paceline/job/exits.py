@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from paceline.common.retry import delay_before_retry
 from paceline.job.plan import EXIT_REPLACE_ME
 
-WAS_PREEMPTED = "it was preempted"
 NOT_RESUMABLE = "paceline cannot resume this script, so it restarts it only with --max-restarts"
 
 _FIRST_RETRYABLE_EXIT_CODE = 128

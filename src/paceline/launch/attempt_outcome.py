@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.common.retry import delay_before_retry
-from paceline.job.exits import NOT_RESUMABLE, WAS_PREEMPTED, out_of_restarts
+from paceline.job.exits import NOT_RESUMABLE, out_of_restarts
 from paceline.job.status import Cause
 from paceline.launch.diagnosis import first_cause, furthest_step
 from paceline.store.attempts import End, KillRequest, Outcome, PodReport, SaveRequest
@@ -31,7 +31,7 @@ def decide(evidence: Evidence, earlier: Sequence[End], max_restarts: int, now: f
     step = furthest_step(evidence.pods)
     outcome = _outcome(evidence, cause)
     if outcome is Outcome.PREEMPTED and not evidence.may_restart:
-        outcome, cause = Outcome.FAILED, Cause("signal", WAS_PREEMPTED, signal="SIGTERM")
+        outcome, cause = Outcome.FAILED, Cause("signal", "it was preempted", signal="SIGTERM")
     has_read = any(rank.has_read_hparams for rank in ranks)
     if outcome is Outcome.SUCCEEDED and evidence.unused_values and not (cause or has_read):
         outcome, cause = Outcome.FAILED, Cause("unused", evidence.unused_values)
@@ -43,6 +43,8 @@ def decide(evidence: Evidence, earlier: Sequence[End], max_restarts: int, now: f
         is_suspect = cause.kind != "divergence" and any(rank.from_snapshot for rank in ranks)
         drops_snapshots = is_repeat and is_suspect
         is_hopeless = is_repeat and not drops_snapshots
+        if cause.kind == "divergence" and is_repeat:  # the first one saw where it began
+            cause = next(e.cause for e in failures if e.cause and e.cause.kind == cause.kind)
         gave_up = _reason_to_give_up(cause, is_hopeless, len(failures), max_restarts)
         if not (gave_up or evidence.may_restart):
             gave_up = NOT_RESUMABLE

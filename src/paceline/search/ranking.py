@@ -71,9 +71,8 @@ def finalize_checkpoints(
     if plan.experiment is None or plan.final is None:
         return
     saved = {run: run.checkpoints.published() for run in trials}
-    to_keep = _ids_to_keep(
-        list(saved.values()), plan.final.latest, plan.final.best, plan.final.overall_best
-    )
+    latest = plan.keep_latest if plan.limits_own_checkpoints else plan.final.latest
+    to_keep = _ids_to_keep(list(saved.values()), latest, plan.final.best, plan.final.overall_best)
     everything = [(run, each) for run in trials for each in saved[run]]
     for run, manifest in everything:
         if manifest.id not in to_keep:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import shutil
 import tempfile
 import time
@@ -48,6 +49,8 @@ class CheckpointManifest:
     """The checkpoint that `fit` was told to start from, if this one descends from it."""
     base: str | None = None
     """The id under which the run has stored the frozen weights that this checkpoint leaves out."""
+    is_inherited: bool = False
+    """A fork has it from its parent, so the script's files that it names are not the fork's."""
     train_seconds: float = 0.0
     machine: dict[str, Any] = field(default_factory=dict)
     """What must stay the same for a resume to give the same bits."""
@@ -257,6 +260,11 @@ def best_first(checkpoints: Sequence[CheckpointManifest]) -> list[CheckpointMani
     return sorted(scored, key=lambda checkpoint: (checkpoint.score, checkpoint.number))
 
 
+def _has_finite_metrics(checkpoint: CheckpointManifest) -> bool:
+    values = (checkpoint.validation or {}).values()
+    return all(math.isfinite(value) for value in values if isinstance(value, float))
+
+
 def expendable(
     checkpoints: Sequence[CheckpointManifest], keep_latest: int, keep_best: int
 ) -> list[CheckpointManifest]:
@@ -265,5 +273,6 @@ def expendable(
     for fit in {checkpoint.fit for checkpoint in checkpoints}:
         own = [checkpoint for checkpoint in checkpoints if checkpoint.fit == fit]
         latest = own[-max(keep_latest, _FEWEST_LATEST) :]
+        latest += [*filter(_has_finite_metrics, own)][-1:]  # a loss overflows before the weights do
         to_keep.update(checkpoint.id for checkpoint in (*latest, *best_first(own)[:keep_best]))
     return [checkpoint for checkpoint in checkpoints if checkpoint.id not in to_keep]

@@ -54,7 +54,7 @@ def _copy_checkpoint(parent: RunFolder, manifest: CheckpointManifest, fork: RunF
     state = dict(manifest.state)
     if "record" in state:
         state["record"] = {**state["record"], "events": None}
-    own = dataclasses.replace(manifest, train_seconds=0.0, state=state)
+    own = dataclasses.replace(manifest, train_seconds=0.0, state=state, is_inherited=True)
     manifest_of(fork.checkpoints.folder / manifest.id).write(own)
 
 

@@ -20,6 +20,7 @@ from paceline.backends.slurm.commands import SlurmJob, record_of
 from paceline.backends.slurm.controller import CANCELLED, CLUSTER
 from paceline.backends.slurm.settings import OUTPUT_FILE, Settings, batch_script
 from paceline.backends.status import Observation, derive_status, stored_status
+from paceline.common.console import tell
 from paceline.common.records import to_json
 from paceline.common.redaction import keep_secret, mask
 from paceline.errors import InvalidValue
@@ -191,6 +192,8 @@ class SlurmBackend(HostBackend):
                 *terminal,
                 *(command or [os.getenv("SHELL") or "sh"]),
             ]
+        else:
+            tell(f"no node of {run.name} runs, so this is on this machine.")
         return run_here(command, job.plan.workdir, run, job.source.env)
 
 
@@ -204,7 +207,11 @@ class AllocationBackend(HostBackend):
         """False on its only node, and where srun has started this command on each of several."""
         variable = os.environ.get
         is_spread = variable("SLURM_JOB_NUM_NODES") != "1" or not variable("SLURMD_NODENAME")
-        return is_spread and variable("SLURM_STEP_NUM_TASKS", "1") == "1"
+        if (tasks := variable("SLURM_STEP_NUM_TASKS", "1")) != "1":
+            tell(
+                f"srun has started {tasks} separate runs. For one across its nodes, leave srun out."
+            )
+        return is_spread and tasks == "1"
 
     @property
     def has_gpus(self) -> bool | None:
@@ -257,6 +264,7 @@ def _without_its_job(
     run: RunFolder, status: RunStatus, record: SlurmJob | None, facts: dict[str, str] | None
 ) -> RunStatus:
     """Return the status of a run whose job has ended without a last word from its controller."""
+    keep_secret(os.environ.get(name, "") for name in run.read_job()["source"]["secrets"])
     plan, state = run.plan(), facts["JobState"] if facts else None
     output, has_started = run.folder.read(OUTPUT_FILE), bool(record and record.hosts)
     has_only_waited = not (record and record.is_running) and (has_started or output is None)

@@ -22,7 +22,7 @@ from paceline.backends.status import first_status, stored_status
 from paceline.common.records import load_json, to_json
 from paceline.common.redaction import SECRETS_VARIABLE
 from paceline.errors import PacelineError
-from paceline.job.exits import NOT_RESUMABLE, WAS_PREEMPTED, out_of_restarts
+from paceline.job.exits import NOT_RESUMABLE, out_of_restarts
 from paceline.job.spec import Job, Submission
 from paceline.job.status import Cause, RunStatus, State
 from paceline.store.attempts import Attempt, End, Outcome, SaveRequest
@@ -72,7 +72,7 @@ class BatchController(AllocationController):
         if self.leaving == _SIGNAL:
             self.leaving = self._why_signalled()
         end = next((each.end for each in self._attempts()[-1:]), None)
-        if end and end.cause and end.cause.message == WAS_PREEMPTED:  # all that a launcher can tell
+        if end and end.cause and end.cause.signal == "SIGTERM":  # all that a launcher can tell
             cause = dataclasses.replace(end.cause, message=f"its job has {self.leaving}")
             self._rewrite(end := dataclasses.replace(end, cause=cause))
         if self.leaving == _CANCELLATION and not (end and end.outcome is Outcome.SUCCEEDED):

@@ -13,6 +13,7 @@ from paceline.store.runs import RunFolder
 
 _SECONDS = 60
 _IS_DOWN = re.compile(r"Unable to contact|timed out|Connection refused|temporarily unable", re.I)
+_VARIABLES = {"time": "timelimit", "mem": "mem_per_node", "requeue": "no_requeue"}
 _FOR_SBATCH = {
     "partition": "`sinfo` lists the partitions",
     "account|qos|association": "Check --account and --qos",
@@ -73,6 +74,8 @@ def submit(script: str, env: Mapping[str, str]) -> str:
     """Return the job's id. Inside a job, that one's variables must not shape the new one."""
     is_inside = "SLURM_JOB_ID" in env
     own = {k: v for k, v in env.items() if not (is_inside and re.match("SLURMD?_(?!CONF)", k))}
+    for flag in re.findall(r'(?m)^#SBATCH "?--([-a-z]+)', script):  # a variable would outrank it
+        own.pop(f"SBATCH_{_VARIABLES.get(flag, flag).upper().replace('-', '_')}", None)
     try:
         return call("sbatch", "--parsable", text=script, env=own).strip().partition(";")[0]
     except Unreachable:

@@ -105,6 +105,12 @@ class AllocationController(LauncherController):
             self._save_at = self._asked_at + limit - (used or 0) - margin if limit else float("inf")
 
     def reconcile(self) -> None:
+        if not self.leaving and self.job.plan.min_nodes > len(self.hosts):
+            self.job = self.job.scaled(count := len(self.hosts))
+            self.run.job.write(self.job.to_json())
+            LogWriter(self.run.logs, CLUSTER).write(
+                [f"paceline: the allocation has {count} nodes."]
+            )
         has_exits = any(
             not node.process.is_running and node.process.exit_code for node in self.nodes.values()
         )

@@ -22,6 +22,7 @@ OUTPUT_FILE = "slurm.log"
 _TIME = re.compile(r"(?:([0-9]{1,5})-)?([0-9]{1,7}(?::[0-9]{1,2}){0,2})")
 _OURS = re.compile(
     r"-[NnoaMW]|--(nodes|ntasks(-per-node)?|output|array|wrap|wait|export|clusters?|no-requeue)(=|$)"
+    r"|--(test-only|help|usage|version)$"
 )
 _CPUS_FOR_A_GPU = 4
 
@@ -132,6 +133,8 @@ def batch_script(job: Job, settings: Settings, run: RunFolder, *, is_rendered: b
     plan, gpus = job.plan, settings.gpus
     if not run.folder.path.isprintable() or "\\" in run.folder.path:
         raise InvalidValue(f"Slurm cannot write to {run.folder.path!r}. Choose another --store.")
+    if settings.time and (settings.save_seconds or 0) >= (seconds_in(settings.time) or 0):
+        raise InvalidValue("--save-seconds leaves nothing of --time. Give fewer.")
     flags = {
         "job-name": job.name,
         "nodes": "-".join(map(str, sorted({plan.min_nodes, plan.pod_count}))),
@@ -152,7 +155,7 @@ def batch_script(job: Job, settings: Settings, run: RunFolder, *, is_rendered: b
             "#!/bin/bash",
             *(f"#SBATCH {' '.join(map(_quoted, words))}" for words in directives),
             "set -e",
-            *settings.setup,
+            *(f"{line}\n[ $? = 0 ]" for line in settings.setup),  # -e lets `false && x` pass
             "cd /",  # where no file of the user's shadows a module
             f"exec {shlex.join(command)} <<'JOB'",
             *carried,

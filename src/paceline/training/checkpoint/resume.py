@@ -45,6 +45,7 @@ class StartingPoint:
     """Determined's checkpoints and warm starts give no data position or state of the ranks."""
     is_own: bool = False
     """The checkpoint lies where this training saves, so its step needs no second one."""
+    is_inherited: bool = False
     train_seconds: float | None = None
     machine: dict[str, Any] = field(default_factory=dict)
     newest_id: str | None = None
@@ -214,6 +215,7 @@ def _from_ours(
         manifest.id,
         origin,
         is_own=in_this_run or run is None,
+        is_inherited=manifest.is_inherited,
         train_seconds=manifest.train_seconds if in_this_run else None,
         machine=manifest.machine,
     )
