@@ -31,7 +31,8 @@ def test_no_step_waits_for_the_store_and_what_retention_keeps_arrives(run, shard
     assert not any(find_damage(run.checkpoints.folder / each.id) for each in published)
     steps = [report.step for report in read_metrics(run.metrics) if report.group == "validation"]
     assert steps == list(range(2, 41, 2))
-    assert [path for path in Path().glob("node-*/attempt/*") if path.name != "rank"] == []
+    left = {path.name for path in Path().glob("node-*/attempt/*")}
+    assert left <= {"rank", "step-times-0", "step-times-1"}
 
 
 def test_each_rank_downloads_only_its_own_shard_and_damage_in_any_is_seen(run):

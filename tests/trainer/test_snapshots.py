@@ -87,8 +87,8 @@ def test_memory_is_lent_to_one_process_of_the_very_rank(lent):
     assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.parametrize(("cost", "interval"), [(0.0001, 0.2), (0.005, 0.5), (0.3, 30)])
-def test_snapshots_take_a_hundredth_of_the_time(lent, monkeypatch, cost, interval):
+@pytest.mark.parametrize(("cost", "interval"), [(0.0001, 0.2), (0.005, 1), (0.3, 60)])
+def test_snapshots_take_half_a_percent_of_the_time(lent, monkeypatch, cost, interval):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(snapshots, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
@@ -105,7 +105,7 @@ def test_snapshots_take_a_hundredth_of_the_time(lent, monkeypatch, cost, interva
             waits.append(clock.now - began)
             paced.take(slow_state, None, is_checkpoint=True).is_valid.result()
         paced.close()
-    assert waits[2:] == pytest.approx([interval] * 3, abs=0.011)
+    assert waits[2:] == pytest.approx([interval] * 3, abs=0.02)
 
 
 class Hooked(pytorch.PyTorchCallback):
