@@ -11,6 +11,7 @@ from support.backend_contract import check_contract
 from support.cli import PACELINE, wait_for, write
 from support.runs import outcome, trainee, wait_for_mishap
 from support.site import wait_for_line
+from support.slurm import SOON
 
 import paceline
 
@@ -130,3 +131,18 @@ def test_a_script_that_cannot_resume_is_never_started_again_and_gets_all_its_tim
     status = paceline.get_run("t").status()
     assert (status.state, status.cause.message) == ("Failed", "its job has reached its time limit")
     assert status.wall_seconds > 55 and cli("logs", "t").count("asleep") == 1
+
+
+def test_a_job_whose_steps_are_refused_is_requeued_once_and_then_suspended(
+    cli, slurm, monkeypatch, tmp_path
+):
+    refusal = "srun: error: Unable to create step for job 1: Requested node configuration"
+    write(tmp_path / "bin/srun", f"#!/bin/sh\necho '{refusal}' >&2\nexit 1").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    cli("run", write("t.py", WHERE), "--on", "slurm", "-d")
+    wait_for(lambda: "is requeued" in cli("logs", "t"), pause=0.2)
+    wait_for(lambda: slurm("squeue", "-h", "-o", "%T") == "PENDING", pause=0.2)
+    slurm("scontrol", "update", f"JobId={slurm('squeue', '-h', '-o', '%i')}", SOON)
+    assert "srun cannot start it on its nodes" in cli("wait", "t", status=1)
+    assert paceline.get_run("t").status().state == "Suspended"
+    assert cli("logs", "t").count(refusal) == 2

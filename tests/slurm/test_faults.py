@@ -1,14 +1,13 @@
 """The Fashion-MNIST example across two nodes, through every fault that Slurm brings."""
 
-import contextlib
 import os
 import shutil
 import signal
-import subprocess
 
 import pytest
 from support import faults
 from support.cli import wait_for
+from support.slurm import SOON
 
 import paceline
 
@@ -44,7 +43,7 @@ def test_the_example_keeps_its_bits_through_a_limit_a_kill_a_preemption_and_a_lo
     def requeued(*changes):
         wait_for(lambda: slurm("squeue", "-h", "-j", job, "-o", "%T") == "PENDING", pause=0.2)
         seen[:] = run.files.attempts.history()
-        slurm("scontrol", "update", f"JobId={job}", "StartTime=now", *changes)
+        slurm("scontrol", "update", f"JobId={job}", SOON, *changes)
 
     seen = []
     requeued("TimeLimit=600")
@@ -60,8 +59,7 @@ def test_the_example_keeps_its_bits_through_a_limit_a_kill_a_preemption_and_a_lo
         requeued()
         assert run.wait(400).state == "Succeeded"
     finally:
-        with contextlib.suppress(subprocess.CalledProcessError):  # it may be back by itself
-            slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
+        slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
 
     described, said = cli.json("describe", run.name), cli("logs", run.name)
     *early, killed, preempted, lost, _ = described["attempts"]

@@ -14,6 +14,7 @@ from paceline.backends.slurm.controller import (
     CANCELLED,
     CLUSTER,
     PREEMPTION,
+    REFUSAL,
     TIME_LIMIT,
     AllocationController,
 )
@@ -85,10 +86,16 @@ class BatchController(AllocationController):
         self.publish()
         if not self.status.state.is_active:
             return
-        is_idle = self.leaving == TIME_LIMIT and self.status.step == self._first_step
-        idle_limits = record.idle_limits + 1 if is_idle and not self.job.plan.search else 0
+        is_refused = self.leaving == REFUSAL
+        may_recur = is_refused or (self.leaving == TIME_LIMIT and not self.job.plan.search)
+        is_idle = may_recur and self.status.step == self._first_step
+        idle_limits = record.idle_limits + 1 if is_idle else 0
         if idle_limits >= _MOST_IDLE_LIMITS:
-            self.suspend("it has twice reached its time limit without a step. Give a longer --time")
+            self.suspend(
+                f"srun cannot start it on its nodes. `paceline logs {self.run.name}` says why"
+                if is_refused
+                else "it has twice reached its time limit without a step. Give a longer --time"
+            )
             return
         record = dataclasses.replace(record, idle_limits=idle_limits)
         try:

@@ -37,7 +37,7 @@ class SlurmJob:
     lost: str | None = None
     """The node to blame if Slurm requeues it now. While all is well, that is the script's own."""
     idle_limits: int = 0
-    """How many time limits in a row it has reached with no step gained."""
+    """How many time limits or refusals by srun it has met in a row, with no step gained."""
 
 
 def record_of(run: RunFolder) -> JsonFile[SlurmJob]:

@@ -22,10 +22,12 @@ from paceline.store.runs import RunFolder
 CLUSTER = "slurm"
 CANCELLED = "its job was cancelled from outside, as by scancel"
 TIME_LIMIT, PREEMPTION = "reached its time limit", "been preempted"
+REFUSAL = "been refused a step on one of its nodes"
 
 _MOST_SECONDS_TO_SAVE = 300.0
 _BETWEEN_LOOKS = 5.0
 _NODE_FAILURE = re.compile(r"srun: error: Node failure on (\S+)")
+_NO_STEP = "srun: error: Unable to create step"  # as on a node that has just been down
 _PLANNED_EXIT = re.compile(
     rf"srun: error: \S+ task 0: Exited with exit code {names.EXIT_REPLACE_ME}"
 )
@@ -36,8 +38,10 @@ class _StepLog(LogWriter):
     """It also has what srun says of the step."""
 
     lost_node: str | None = None
+    was_refused = False
 
     def write(self, texts: Sequence[str]) -> None:
+        self.was_refused |= any(text.startswith(_NO_STEP) for text in texts)
         for found in filter(None, map(_NODE_FAILURE.match, texts)):
             self.lost_node = found[1]
         super().write([text for text in texts if not _PLANNED_EXIT.match(text)])
@@ -123,6 +127,8 @@ class AllocationController(LauncherController):
                 self.leaving = PREEMPTION
             elif time.monotonic() >= self._save_at and self.may_restart:
                 self.leaving = TIME_LIMIT
+            elif any(log.was_refused for log in self._step_logs.values()):
+                self.leaving = REFUSAL
         super().reconcile()
         if self.leaving and not self.observe().has_live_nodes:
             self.leave()
