@@ -46,6 +46,7 @@ def test_the_example_keeps_its_bits_through_a_limit_a_kill_a_preemption_and_a_lo
         slurm("scontrol", "update", f"JobId={job}", SOON, *changes)
 
     seen = []
+    wait_for(lambda: "has reached its time limit" in cli("logs", run.name), 240, pause=0.2)
     requeued("TimeLimit=600")
     os.kill(training()[1].rank_pids["1"], signal.SIGKILL)
 
@@ -66,6 +67,6 @@ def test_the_example_keeps_its_bits_through_a_limit_a_kill_a_preemption_and_a_lo
     assert {attempt["outcome"] for attempt in (*early, preempted)} == {"preempted"}
     assert "SIGKILL" in killed["cause"] and f"node {node} was lost" in lost["cause"]
     assert described["restarts"] == 2
-    assert "has reached its time limit" in said and "has been preempted" in said
+    assert "has been preempted" in said
     assert f"resuming at step {preempted['step']} from checkpoint" in said
     assert faults.result_of(run) == expected
