@@ -53,7 +53,9 @@ def test_a_waiting_job_says_why_asks_slurm_seldom_and_runs_the_code_that_was_sub
     spy.chmod(0o755)
     monkeypatch.setenv("SBATCH_EXPORT", "NONE")
     text = "a b 'c' \"d\" $(touch made) `x` # \\ %j"
-    flags = ["--on", "slurm", "--nodes", 2, "--setup", "export LOADED=yes", "--sbatch=--hold"]
+    monkeypatch.setenv("MINE", "dummy-secret")
+    setup = ["--setup", "export LOADED=yes", "--setup", "echo got $MINE", "--secret", "MINE"]
+    flags = ["--on", "slurm", "--nodes", 2, *setup, "--sbatch=--hold"]
     cli("run", write("t.py", WHERE), *flags, f"--sbatch=--comment={text}", "-d", "--", text)
     write("t.py", "raise SystemExit('edited')")
     run, job = paceline.get_run("t"), slurm("squeue", "-h", "-o", "%i")
@@ -67,6 +69,7 @@ def test_a_waiting_job_says_why_asks_slurm_seldom_and_runs_the_code_that_was_sub
     assert run.wait().state == "Succeeded"
     said = cli("logs", "t")
     assert f"rank 1 on n2 {[text]}" in said and said.count("task None module yes") == 2
+    assert run.files.folder.read("slurm.log") == b"got ********\n"
 
 
 def test_what_keeps_a_job_from_starting_is_named(cli, slurm):

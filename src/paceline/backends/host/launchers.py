@@ -86,7 +86,7 @@ class LauncherController(HostController):
             node.clean_up()
             how = "was stopped by a signal" if node.was_frozen else node.process.ending
             ending, launch = f"pod {node.name} {how}", self.job.plan.launch
-            if node.process.exit_code:
+            if node.process.exit_code and node.kill_at is None:
                 recorded = self.run.trouble_in(launch)
                 told = f"{ending}. `paceline logs {self.run.name}` has its output"
                 why = self.run.reserve.trouble() or (recorded.message if recorded else told)

@@ -18,7 +18,7 @@ from paceline.backends.slurm.controller import (
     TIME_LIMIT,
     AllocationController,
 )
-from paceline.backends.slurm.settings import Settings, batch_script, seconds_in
+from paceline.backends.slurm.settings import Settings, batch_script
 from paceline.backends.status import first_status, stored_status
 from paceline.common.records import load_json, to_json
 from paceline.common.redaction import SECRETS_VARIABLE
@@ -33,7 +33,7 @@ from paceline.store.runs import Pointer, RunFolder, Store
 
 _SIGNAL, _RESIZE = "been signalled", "changed its size"
 _REQUEUE, _CANCELLATION = "been taken off its nodes", "been cancelled"
-_MOST_IDLE_LIMITS = 2
+_MOST_IDLE_STARTS = 2
 
 
 class BatchController(AllocationController):
@@ -89,15 +89,15 @@ class BatchController(AllocationController):
         is_refused = self.leaving == REFUSAL
         may_recur = is_refused or (self.leaving == TIME_LIMIT and not self.job.plan.search)
         is_idle = may_recur and self.status.step == self._first_step
-        idle_limits = record.idle_limits + 1 if is_idle else 0
-        if idle_limits >= _MOST_IDLE_LIMITS:
+        idle_starts = record.idle_starts + 1 if is_idle else 0
+        if idle_starts >= _MOST_IDLE_STARTS:
             self.suspend(
                 f"srun cannot start it on its nodes. `paceline logs {self.run.name}` says why"
                 if is_refused
                 else "it has twice reached its time limit without a step. Give a longer --time"
             )
             return
-        record = dataclasses.replace(record, idle_limits=idle_limits)
+        record = dataclasses.replace(record, idle_starts=idle_starts)
         try:
             if self.leaving == _RESIZE:
                 script = batch_script(self.job, self._settings, self.run, is_rendered=False)
@@ -118,12 +118,12 @@ class BatchController(AllocationController):
 
     def _why_signalled(self) -> str:
         self.ask_slurm()
-        limit, used = (seconds_in(self.facts.get(key, "")) for key in ("TimeLimit", "RunTime"))
+        limit, used = self.limit_and_use
         if self.facts.get("Restarts") != self._restarts:
             return _REQUEUE
         if self.was_preempted:
             return PREEMPTION
-        return TIME_LIMIT if limit and (used or 0) >= limit else _CANCELLATION
+        return TIME_LIMIT if limit and used >= limit else _CANCELLATION
 
     def _attempts(self) -> list[Attempt]:
         history = self.run.attempts.history()

@@ -36,8 +36,8 @@ class SlurmJob:
     is_running: bool = False
     lost: str | None = None
     """The node to blame if Slurm requeues it now. While all is well, that is the script's own."""
-    idle_limits: int = 0
-    """How many time limits or refusals by srun it has met in a row, with no step gained."""
+    idle_starts: int = 0
+    """How many starts in a row have ended at the time limit or by srun's refusal, with no step."""
 
 
 def record_of(run: RunFolder) -> JsonFile[SlurmJob]:

@@ -99,14 +99,20 @@ class AllocationController(LauncherController):
     def was_preempted(self) -> bool:
         return self.facts.get("PreemptTime", "")[:1].isdigit()
 
+    @property
+    def limit_and_use(self) -> tuple[float | None, float]:
+        """The job's time limit, and how many seconds of it were gone when Slurm was last asked."""
+        limit, used = (seconds_in(self.facts.get(key, "")) for key in ("TimeLimit", "RunTime"))
+        return limit, used or 0
+
     def ask_slurm(self) -> None:
         """Learn of a preemption, and of the time limit, which an admin may have extended."""
         self._asked_at = time.monotonic()
         with contextlib.suppress(ClusterError):
             self.facts = commands.facts_of(self.job_id) or {}
-            limit, used = (seconds_in(self.facts.get(key, "")) for key in ("TimeLimit", "RunTime"))
+            limit, used = self.limit_and_use
             margin = self._save_seconds or min((limit or 0) / 5, _MOST_SECONDS_TO_SAVE)
-            self._save_at = self._asked_at + limit - (used or 0) - margin if limit else float("inf")
+            self._save_at = self._asked_at + limit - used - margin if limit else float("inf")
 
     def reconcile(self) -> None:
         if not self.leaving and self.job.plan.min_nodes > len(self.hosts):

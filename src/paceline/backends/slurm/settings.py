@@ -155,13 +155,32 @@ def batch_script(job: Job, settings: Settings, run: RunFolder, *, is_rendered: b
             "#!/bin/bash",
             *(f"#SBATCH {' '.join(map(_quoted, words))}" for words in directives),
             "set -e",
-            *(f"{line}\n[ $? = 0 ]" for line in settings.setup),  # -e lets `false && x` pass
+            *_setup_lines(job.name, settings.setup),
             "cd /",  # where no file of the user's shadows a module
             f"exec {shlex.join(command)} <<'JOB'",
             *carried,
             "JOB\n",
         ]
     )
+
+
+def _setup_lines(name: str, lines: list[str]) -> list[str]:
+    """They print into an unlinked file, which reaches the log once its secrets are masked."""
+    report = shlex.join([sys.executable, "-m", f"{__package__}.setup_report", name])
+    return [
+        "_held=$(mktemp)",
+        'exec {_out}>&1 {_err}>&2 {_said}<"$_held" >>"$_held" 2>&1',
+        'rm "$_held"',
+        "_report() {",
+        "  { local status=$?; set +x; } 2>/dev/null",
+        "  trap - EXIT",
+        "  exec >&$_out 2>&$_err",
+        f"  (cd / && {report} $status <&$_said)",
+        "}",
+        "trap '{ _report; } 2>/dev/null' EXIT",
+        *(f"{line}\n[ $? = 0 ]" for line in lines),  # -e lets `false && x` pass
+        "_report",
+    ] * bool(lines)
 
 
 def _quoted(word: str) -> str:

@@ -1,0 +1,29 @@
+"""Pass on what the batch script's set-up lines have printed, and notify if one has failed.
+
+It runs after them, so that it also knows the secrets which they have exported.
+"""
+
+import sys
+
+from paceline.common.redaction import mask, split_off_secrets
+from paceline.job.notification import notify
+from paceline.job.status import Cause, State
+
+_KILLED = 128
+
+
+def main(name: str, status: int) -> None:
+    last = ""
+    for data in sys.stdin.buffer:
+        # `set -x` also shows assignments that nothing exports.
+        line = mask(split_off_secrets([data.decode(errors="replace").rstrip("\n")])[0][0])
+        sys.stdout.buffer.write(f"{line}\n".encode())
+        last = line.strip() or last
+    if 0 < status < _KILLED:
+        cause = Cause("pod", f"a --setup line has failed{f': {last}' if last else '.'}")
+        if trouble := notify(name, State.FAILED, None, cause):
+            print(trouble, file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))
