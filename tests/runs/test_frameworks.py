@@ -65,6 +65,19 @@ def test_a_search_stops_the_worse_trials_of_a_trainer(cli):
     )
 
 
+def test_processes_that_share_a_ranks_output_print_whole_lines(cli):
+    script = """
+        import subprocess, sys
+        class Interrupted:
+            def __str__(self):
+                subprocess.run([sys.executable, "-c", "print('the', 'other')"])
+                return "own"
+        print("its", Interrupted())
+    """
+    lines = re.findall(r"(?m)(its .*|the .*)$", cli("run", write("a.py", script)))
+    assert lines[:2] == ["the other", "its own"]
+
+
 def test_ranks_that_never_meet_are_told_so(cli):
     script = "import torch; torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()"
     output = cli("run", write("a.py", script), "--nproc", 2)

@@ -42,6 +42,47 @@ TRIAL = """
 """
 
 
+TIDY = """
+    import os, pathlib, shutil, torch
+    from safetensors.torch import save_file
+    from paceline.pytorch import Loop
+
+    shutil.rmtree("plots", ignore_errors=True)
+    pathlib.Path("downloaded").touch()
+    log = open("log.csv", "w")
+    torch.manual_seed(0)
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loop = Loop()
+    model = loop.wrap_model(model)
+    for epoch in loop.epochs(9, keep=[optimizer]):
+        for batch in loop.batches(torch.utils.data.DataLoader(torch.ones(2, 1))):
+            model(batch).sum().backward()
+            optimizer.step()
+        torch.save(model.state_dict(), "best.pt")
+        save_file(model.state_dict(), "out/model.safetensors")
+        os.makedirs(f"out/epoch-{epoch}", exist_ok=True)
+        torch.save(model.state_dict(), f=f"out/epoch-{epoch}/draft")
+        os.replace(f"out/epoch-{epoch}/draft", "out/last.pt")
+        pathlib.Path("latest").unlink()
+        os.symlink(f"out/epoch-{epoch}", "latest")
+"""
+
+
+def test_the_files_of_a_real_run_come_through_unchanged(cli):
+    def contents():
+        paths = (path for path in Path().rglob("*") if "__pycache__" not in path.parts)
+        return {str(path): path.is_file() and path.read_bytes() for path in paths}
+
+    write("t.py", TIDY)
+    for name in ("best.pt", "log.csv", "plots/a/loss.png", "out/model.safetensors", "out/last.pt"):
+        write(name, f"the real {name}")
+    Path("latest").symlink_to("out/last.pt")
+    before = contents()
+    assert "identical: " in cli("verify", "t.py", "--steps", 6)
+    assert contents() == {**before, "downloaded": b""} and Path("latest").is_symlink()
+
+
 def test_a_sound_script_is_identical_and_leaves_nothing_behind(cli, tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))

@@ -36,6 +36,7 @@ from paceline.job.status import State
 from paceline.search.space import trial_plan
 from paceline.store.runs import Store
 from paceline.store.traces import TracedStep, TraceReader
+from paceline.store.undo import undone
 
 DEFAULT_STEPS, DEFAULT_TIMEOUT = 12, 600.0
 _SECONDS_TO_REACH_AN_EPOCH = 5.0
@@ -170,10 +171,15 @@ class _Runs:
         return trace
 
     def train(self, tracing: Tracing, hash_seed: int) -> Trace:
+        with undone(self._submission.job.plan.workdir) as variables:
+            if self.varies_hashes:
+                variables[_HASH_SEED] = str(hash_seed)
+            return self._train(tracing, variables)
+
+    def _train(self, tracing: Tracing, variables: Mapping[str, str]) -> Trace:
         submission, source = self._submission, self._submission.job.source
         self._submission = dataclasses.replace(submission, notes=[])  # which are told once
-        if self.varies_hashes:
-            source = dataclasses.replace(source, env={**source.env, _HASH_SEED: str(hash_seed)})
+        source = dataclasses.replace(source, env={**source.env, **variables})
         submission = submission.with_job(source=source).with_plan(
             tracing=tracing, max_restarts=len(tracing.kills), restarts_were_asked=False
         )

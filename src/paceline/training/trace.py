@@ -11,6 +11,7 @@ import torch
 
 from paceline.job.plan import Tracing
 from paceline.store.traces import Kind, TracedStep, TraceWriter, Values
+from paceline.store.undo import own_journal
 from paceline.training.checkpoint.writer import TIMER
 from paceline.training.current_run import current_run
 from paceline.training.parallel import unwrapped
@@ -54,6 +55,7 @@ class Tracer:
     def note_batch(self, batch: object, epoch: int, **roots: object) -> None:
         """Call this before each batch is trained on. `roots` hold the script's variables too."""
         if not self._training:
+            own_journal().note_training()
             self._epoch, self._roots = epoch, roots
             self._before = self._variables()
         if self._is_fresh:

@@ -7,6 +7,8 @@ framework starts. Transformers has no entry points, and Lightning's would load o
 import importlib
 import importlib.machinery
 import importlib.util
+import io
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,8 @@ _INTEGRATIONS = {
     "wandb": "trackers",
     "mlflow.tracking.client": "trackers",
 }
+if "PACELINE_UNDO_JOURNAL" in os.environ:  # under `paceline verify`
+    _INTEGRATIONS.update(dict.fromkeys(("os", "torch", "safetensors.torch"), "file_changes"))
 _HERE = Path(__file__).resolve().parent
 
 
@@ -54,6 +58,13 @@ class _Finder:
         return spec
 
 
+def _print_whole_lines() -> None:
+    """Ranks that a framework starts share one pipe, where unbuffered words would interleave."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
+
+
 def _run_the_next() -> None:
     """Run the `sitecustomize` that this one hides."""
     others = [entry for entry in sys.path if Path(entry).resolve() != _HERE]
@@ -63,5 +74,9 @@ def _run_the_next() -> None:
 
 
 sys.meta_path.insert(0, _Finder())
+_print_whole_lines()
+for _loaded in ("os", "torch"):  # torch is, in a forked rank
+    if _loaded in _INTEGRATIONS and _loaded in sys.modules:
+        _attach(sys.modules[_loaded])
 if __name__ == "sitecustomize":
     _run_the_next()
