@@ -78,7 +78,8 @@ class Saver:
     @property
     def is_snapshot_due(self) -> bool:
         """Never true while a checkpoint is written, since that reads one of the two slots."""
-        return not own_heartbeat().writing and self._snapshots.is_due
+        is_framework = self._state.adapter.is_framework
+        return not own_heartbeat().writing and self._snapshots.is_due(is_framework=is_framework)
 
     def raise_failure(self) -> NoReturn:
         """A collective: raise, on every rank, what `has_failed` has found on any."""
