@@ -69,14 +69,19 @@ def test_what_cannot_go_into_a_script_is_refused(options, message):
 
 def test_set_up_lines_print_no_secret_and_one_that_fails_is_posted():
     write("keys.sh", "export HF_TOKEN=dummy-exported-1\nDB_PASSWORD=dummy-assigned-2")
-    lines = ["set -x", ". ./keys.sh", 'echo "$HF_TOKEN" "$API_KEY" >&2', "absent-command && :"]
+    lines = [
+        "set -x; trap : EXIT",
+        ". ./keys.sh",
+        'echo "$HF_TOKEN" "$API_KEY" >&2',
+        "absent-command && :",
+    ]
     script = render(write("t.py", ""), to="sbatch", setup=lines).objects[0]["script"]
     with webhook() as hook:
         variables = {**os.environ, "API_KEY": "dummy-inherited-3", URL_VARIABLE: hook.url}
         done = subprocess.run(["bash", "-c", script], env=variables, capture_output=True, text=True)
     assert done.returncode == 1 and "dummy" not in done.stdout + done.stderr
     assert "\n******** ********\n" in done.stdout and "command not found" in done.stdout
-    assert [each["text"][:35] for each in hook.messages] == ["t Failed: a --setup line has failed"]
+    assert [each["text"][:35] for each in hook.messages] == ["t Failed: --setup line 4 has failed"]
 
 
 def test_a_store_that_only_this_machine_has_is_named_at_once(monkeypatch):

@@ -48,6 +48,8 @@ TIDY = """
     from paceline.pytorch import Loop
 
     shutil.rmtree("plots", ignore_errors=True)
+    if os.path.exists("results"):
+        os.rename("results", f"results-{os.getpid()}")
     pathlib.Path("downloaded").touch()
     log = open("log.csv", "w")
     torch.manual_seed(0)
@@ -77,6 +79,7 @@ def test_the_files_of_a_real_run_come_through_unchanged(cli):
     write("t.py", TIDY)
     for name in ("best.pt", "log.csv", "plots/a/loss.png", "out/model.safetensors", "out/last.pt"):
         write(name, f"the real {name}")
+    write("results/a/table.csv", "real")
     Path("latest").symlink_to("out/last.pt")
     before = contents()
     assert "identical: " in cli("verify", "t.py", "--steps", 6)

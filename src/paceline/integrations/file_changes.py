@@ -50,9 +50,11 @@ def _on_entry(file: Any, folder_fd: int | None = None) -> None:
 
 def _on_rename(old: Any, new: Any, old_fd: int, new_fd: int) -> None:
     if (source := _entry(old, old_fd)) and (target := _entry(new, new_fd)):
-        for each in _tree(source):
-            _journal.note(each)
-            _journal.note(target / each.relative_to(source))
+        restored = {each: _journal.note(each) for each in _tree(source)}
+        has_any = any(restored.values())
+        for each, is_restored in restored.items():
+            is_moved = is_restored or (has_any and each.is_dir())
+            _journal.note(target / each.relative_to(source), is_moved_here=is_moved)
 
 
 def _on_new(file: Any, folder_fd: int | None) -> None:

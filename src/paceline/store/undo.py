@@ -32,32 +32,37 @@ class Journal:
         """What is made before this, such as a downloaded dataset, stays."""
         (self.folder / "training").touch()
 
-    def note(self, path: Path) -> None:
-        """Call this before a file is made, replaced or deleted, or before a folder is made."""
+    def note(self, path: Path, *, is_moved_here: bool = False) -> bool:
+        """Call this before a file is made, replaced or deleted, or before a folder is made.
+
+        Return True if there is a file that will be restored.
+        """
         if str(path).startswith(self._skipped) or _CACHES.intersection(path.parts):
-            return
+            return False
         copy = self.folder / hashlib.sha256(os.fsencode(path)).hexdigest()
         with (self.folder / "lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # no rank may write while another still copies
             if (record := copy.with_suffix(".json")).exists():
-                return
+                return os.path.lexists(copy)
             if path.is_symlink() or path.is_file():
                 copy.unlink(missing_ok=True)
                 shutil.copy2(path, copy, follow_symlinks=False)
             elif path.exists():
-                return
-            entry = {"path": str(path), "in_training": (self.folder / "training").exists()}
+                return False
+            is_junk = is_moved_here or (self.folder / "training").exists()
+            entry = {"path": str(path), "is_junk": is_junk}
             (draft := copy.with_suffix(".draft")).write_text(json.dumps(entry))
             draft.rename(record)
+        return os.path.lexists(copy)
 
     def undo(self, workdir: Path) -> None:
-        """Restore what was replaced or deleted, and remove what training has made in `workdir`."""
+        """Restore what was replaced or deleted, and remove the junk that is new in `workdir`."""
         made, copies = [], {}
         for record in self.folder.glob("*.json"):
             entry = json.loads(record.read_text())
             if os.path.lexists(copy := record.with_suffix("")):
                 copies[Path(entry["path"])] = copy
-            elif entry["in_training"] and Path(entry["path"]).is_relative_to(workdir):
+            elif entry["is_junk"] and Path(entry["path"]).is_relative_to(workdir):
                 made.append(Path(entry["path"]))
         for path in sorted(made, reverse=True):
             with contextlib.suppress(OSError):  # a folder may have another's files by now

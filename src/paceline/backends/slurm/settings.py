@@ -175,11 +175,14 @@ def _setup_lines(name: str, lines: list[str]) -> list[str]:
         "  { local status=$?; set +x; } 2>/dev/null",
         "  trap - EXIT",
         "  exec >&$_out 2>&$_err",
-        f"  (cd / && {report} $status <&$_said)",
+        f"  (cd / && {report} $status $1 <&$_said)",
         "}",
-        "trap '{ _report; } 2>/dev/null' EXIT",
-        *(f"{line}\n[ $? = 0 ]" for line in lines),  # -e lets `false && x` pass
-        "_report",
+        *(
+            # A line may replace the trap, and -e lets `false && x` pass.
+            f"trap '{{ _report {number}; }} 2>/dev/null' EXIT\n{line}\n[ $? = 0 ]"
+            for number, line in enumerate(lines, start=1)
+        ),
+        "_report 0",
     ] * bool(lines)
 
 

@@ -1,4 +1,4 @@
-"""Pass on what the batch script's set-up lines have printed, and notify if one has failed.
+"""Pass on what the batch script's set-up lines have printed, and say if one has failed.
 
 It runs after them, so that it also knows the secrets which they have exported.
 """
@@ -12,7 +12,7 @@ from paceline.job.status import Cause, State
 _KILLED = 128
 
 
-def main(name: str, status: int) -> None:
+def main(name: str, status: int, number: int) -> None:
     last = ""
     for data in sys.stdin.buffer:
         # `set -x` also shows assignments that nothing exports.
@@ -20,10 +20,11 @@ def main(name: str, status: int) -> None:
         sys.stdout.buffer.write(f"{line}\n".encode())
         last = line.strip() or last
     if 0 < status < _KILLED:
-        cause = Cause("pod", f"a --setup line has failed{f': {last}' if last else '.'}")
+        cause = Cause("pod", f"--setup line {number} has failed{f': {last}' if last else '.'}")
+        sys.stdout.buffer.write(f"{cause.message}\n".encode())
         if trouble := notify(name, State.FAILED, None, cause):
             print(trouble, file=sys.stderr)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], *map(int, sys.argv[2:]))
