@@ -1,6 +1,7 @@
 """`paceline verify` on real runs: sound scripts pass, and each planted fault is named."""
 
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -214,13 +215,14 @@ def test_a_command_that_fails_or_stands_still_raises_and_is_cleaned_up(cli, tmp_
     assert not list(tmp_path.glob("paceline-verify-*"))
 
 
-def test_sigterm_ends_the_run_and_removes_the_scratch_store(cli, tmp_path, monkeypatch):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_ends_the_run_and_removes_the_scratch_store(cli, tmp_path, monkeypatch, number):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     running = cli.start("verify", "--", "sh", "-c", f"touch began; tail -f {os.devnull}")
     wait_for(Path("began").exists)
-    running.process.terminate()
-    running.finish(143)
-    assert not list(tmp_path.glob("paceline-verify-*"))
+    running.process.send_signal(number)
+    running.finish(128 + number)
+    assert not [*tmp_path.glob("paceline-verify-*"), *tmp_path.glob("paceline-undo-*")]
 
 
 def test_a_manifest_cannot_be_resumed():

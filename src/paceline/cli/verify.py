@@ -44,8 +44,10 @@ def verify(
     """
     from paceline import client
 
-    # As from CI's time limit. An exit removes the scratch store, which may hold large checkpoints.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(as_status(-number)))
+    # An exit puts the user's files back, and removes the scratch store.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda caught, _: sys.exit(as_status(-caught)))
     if timeout is not None:
         options["timeout"] = timeout
     wanted = what_to_run(call, target, context, module)

@@ -84,6 +84,8 @@ def report_exception(error: BaseException, files: RankFiles) -> None:
         kind=_KINDS.get(type(error)),
         is_consequence=_is_consequence(error),
     )
+    with contextlib.suppress(Exception):  # the script may have closed or replaced it
+        sys.stdout.flush()  # an unfinished line comes before the traceback
     files.write_error(record)
     if record.is_consequence:
         print("paceline: lost contact with another rank", file=sys.stderr)

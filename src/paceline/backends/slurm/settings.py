@@ -80,7 +80,9 @@ def _words(flag: str) -> list[str]:
 
 def _setup(text: str) -> str:
     if split_off_secrets([text])[1]:
-        raise ValueError("holds a secret, which would be stored. Export it, and use --secret.")
+        raise ValueError(
+            "holds a secret, which would be stored. Set it in your shell, and use --secret."
+        )
     return text.replace("\r\n", "\n")
 
 
