@@ -13,11 +13,11 @@ from paceline.store.undo import own_journal
 
 # These write from native code, which raises no audit event.
 _SAVERS = {"torch": ("save", "f"), "safetensors.torch": ("save_file", "filename")}
-_journal = own_journal()
 
 
 def attach(module: ModuleType) -> None:
     if module is os:
+        own_journal()  # before the script can change its environment
         sys.addaudithook(_on_event)
     else:
         name, keyword = _SAVERS[module.__name__]
@@ -38,28 +38,28 @@ def _on_open(file: Any, _mode: object, flags: int) -> None:
     """An append loses nothing, and NumPy maps a dataset of any size as "r+"."""
     path = _entry(file) if flags & (os.O_TRUNC | os.O_CREAT) else None
     if path and (flags & os.O_TRUNC or not path.exists()):
-        _journal.note(path.resolve())
+        own_journal().note(path.resolve())
 
 
 def _on_entry(file: Any, folder_fd: int | None = None) -> None:
     """Of a folder, each file is noted."""
     if path := _entry(file, folder_fd):
         for each in _tree(path):
-            _journal.note(each)
+            own_journal().note(each)
 
 
 def _on_rename(old: Any, new: Any, old_fd: int, new_fd: int) -> None:
     if (source := _entry(old, old_fd)) and (target := _entry(new, new_fd)):
-        restored = {each: _journal.note(each) for each in _tree(source)}
+        restored = {each: own_journal().note(each) for each in _tree(source)}
         has_any = any(restored.values())
         for each, is_restored in restored.items():
             is_moved = is_restored or (has_any and each.is_dir())
-            _journal.note(target / each.relative_to(source), is_moved_here=is_moved)
+            own_journal().note(target / each.relative_to(source), is_moved_here=is_moved)
 
 
 def _on_new(file: Any, folder_fd: int | None) -> None:
     if (path := _entry(file, folder_fd)) and not os.path.lexists(path):
-        _journal.note(path)
+        own_journal().note(path)
 
 
 def _entry(file: Any, folder_fd: int | None = None) -> Path | None:

@@ -5,6 +5,7 @@ A few steps of a throwaway run would otherwise replace the `best.pt` of a real o
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -101,6 +102,7 @@ def undone(workdir: str) -> Iterator[dict[str, str]]:
         shutil.rmtree(journal.folder)  # not if that has failed, since it has the only copies
 
 
+@functools.cache
 def own_journal() -> Journal:
     """Return that of the run which this process belongs to."""
     return Journal(Path(os.environ[JOURNAL_VARIABLE]))
