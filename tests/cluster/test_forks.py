@@ -38,6 +38,7 @@ def result_of(name):
     return run.files.output.read("bits"), [(r.group, r.step, r.metrics) for r in run.metrics()]
 
 
+@pytest.mark.thorough
 def test_a_fork_on_the_cluster_repeats_its_parents_bits_and_tells_of_its_end(
     cli, site, on_a_store, messages
 ):

@@ -75,6 +75,7 @@ UNLUCKY = """
 
 
 @pytest.mark.xdist_group("drains")
+@pytest.mark.thorough
 def test_a_pod_leaves_a_bad_node_and_every_pod_sees_the_others_output(cli, s3):
     flags = f"--on k8s {s3} --nodes 2 --max-restarts 3 --detach".split()
     cli("run", write("t.py", UNLUCKY), *flags)

@@ -77,6 +77,7 @@ def serving(cli, *words):
     command.finish()
 
 
+@pytest.mark.thorough
 def test_a_member_goes_from_s3_to_a_registered_model(cli, site, project, s3, room_for_operators):
     own, other = Site(f"p-{project}"), f"{project}-other"
     own.install_operator(cli)
