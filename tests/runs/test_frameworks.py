@@ -74,7 +74,7 @@ def test_processes_that_share_a_ranks_output_print_whole_lines(cli):
                 return "own"
         print("its", Interrupted())
     """
-    lines = re.findall(r"(?m)(its .*|the .*)$", cli("run", write("a.py", script)))
+    lines = re.findall(r"(?m)(its .*|the .*)$", cli("run", write("a.py", script), "--no-adapters"))
     assert lines[:2] == ["the other", "its own"]
 
 

@@ -88,10 +88,10 @@ def test_memory_is_lent_to_one_process_of_the_very_rank(lent):
 
 
 @pytest.mark.parametrize(
-    ("cost", "is_framework", "interval"),
-    [(0.0001, False, 0.2), (0.005, False, 0.5), (0.3, False, 30), (0.3, True, 60)],
+    ("cost", "share", "interval"),
+    [(0.0001, 0.01, 0.2), (0.005, 0.01, 0.5), (0.3, 0.01, 30), (0.3, 0.005, 60)],
 )
-def test_snapshots_keep_to_their_share_of_the_time(lent, monkeypatch, cost, is_framework, interval):
+def test_snapshots_keep_to_their_share_of_the_time(lent, monkeypatch, cost, share, interval):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(snapshots, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
@@ -103,7 +103,7 @@ def test_snapshots_keep_to_their_share_of_the_time(lent, monkeypatch, cost, is_f
         paced, waits = snapshots.Snapshots(context._replica), []
         for _ in range(5):
             began = clock.now
-            while not paced.is_due(is_framework=is_framework):
+            while not paced.is_due(share):
                 clock.now += 0.01
             waits.append(clock.now - began)
             paced.take(slow_state, None, is_checkpoint=True).is_valid.result()

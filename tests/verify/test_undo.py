@@ -38,3 +38,18 @@ def test_a_copy_that_cannot_be_put_back_is_kept_and_named(work, tmp_path):
         replace_by_a_folder()
     copy = str(error.value).rpartition("Copy it back from ")[2].rstrip(".")
     assert (tmp_path / copy).read_text() == "real"
+
+
+@pytest.mark.parametrize("name", [".", ".cache/project", "paceline-demo"])
+def test_the_working_folder_is_restored_wherever_it_lies(work, tmp_path, name):
+    (folder := tmp_path / name).mkdir(parents=True, exist_ok=True)
+    (best := folder / "best.pt").write_text("real")
+    with undone(str(folder)) as variables:
+        journal = Journal(tmp_path / variables[JOURNAL_VARIABLE])
+        journal.note_training()
+        stay = [folder / ".cache/kernel", tmp_path / "paceline-verify-1/trace"]
+        for path in (best, *stay):
+            path.parent.mkdir(exist_ok=True)
+            journal.note(path)
+            path.write_text("throwaway")
+    assert best.read_text() == "real" and all(path.exists() for path in stay)

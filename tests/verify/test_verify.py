@@ -83,7 +83,7 @@ def test_the_files_of_a_real_run_come_through_unchanged(cli):
     write("results/a/table.csv", "real")
     Path("latest").symlink_to("out/last.pt")
     before = contents()
-    assert "identical: " in cli("verify", "t.py", "--steps", 6)
+    assert "identical: " in cli("verify", "t.py", "--steps", 6, "--no-adapters")
     assert contents() == {**before, "downloaded": b""} and Path("latest").is_symlink()
 
 

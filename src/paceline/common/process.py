@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 
 LIFELINE_VARIABLE = "PACELINE_LIFELINE"
+FIRST_SIGNAL_STATUS = 128
 _PR_SET_PDEATHSIG = 1
 
 
@@ -33,7 +34,7 @@ def signal_name(number: int) -> str:
 
 def as_status(exit_code: int) -> int:
     """Return the status as a shell or a kubelet gives it: 128 plus the number of a signal."""
-    return 128 - exit_code if exit_code < 0 else exit_code
+    return FIRST_SIGNAL_STATUS - exit_code if exit_code < 0 else exit_code
 
 
 def describe_exit(exit_code: int, out_of_memory: bool = False) -> str:

@@ -15,13 +15,14 @@ from paceline.store.undo import own_journal
 _SAVERS = {"torch": ("save", "f"), "safetensors.torch": ("save_file", "filename")}
 
 
+def watch() -> None:
+    own_journal()  # before the script can change its environment
+    sys.addaudithook(_on_event)
+
+
 def attach(module: ModuleType) -> None:
-    if module is os:
-        own_journal()  # before the script can change its environment
-        sys.addaudithook(_on_event)
-    else:
-        name, keyword = _SAVERS[module.__name__]
-        wrap(module, name, functools.partial(_save, keyword))
+    name, keyword = _SAVERS[module.__name__]
+    wrap(module, name, functools.partial(_save, keyword))
 
 
 def _save(keyword: str, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -112,6 +112,7 @@ class Fit(Adapter):
     ) -> None:
         super().__init__()
         self.is_framework = self.runs_user_code = True
+        self.snapshot_share /= 2  # the adapter itself costs as much again
         self.rank_copies = {_KEY: (_KEY,)}
         self._cleanup, self.replica = cleanup, Replica(distributed, device)
         self.replica.models.append(model)

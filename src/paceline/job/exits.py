@@ -7,12 +7,11 @@ podFailurePolicy of an Indexed Job or a TrainJob is derived from it.
 import enum
 from dataclasses import dataclass
 
+from paceline.common.process import FIRST_SIGNAL_STATUS
 from paceline.common.retry import delay_before_retry
 from paceline.job.plan import EXIT_REPLACE_ME
 
 NOT_RESUMABLE = "paceline cannot resume this script, so it restarts it only with --max-restarts"
-
-_FIRST_RETRYABLE_EXIT_CODE = 128
 _QUICK_FAILURE_SECONDS = 10.0
 
 
@@ -35,7 +34,7 @@ class ExitPolicy:
         """A disrupted pod was ended by the cluster, so its exit code says nothing of the job."""
         if is_disrupted or (self.runs_launcher and exit_code == EXIT_REPLACE_ME):
             return ExitAction.IGNORE
-        if self.by_exit_code and exit_code is not None and exit_code < _FIRST_RETRYABLE_EXIT_CODE:
+        if self.by_exit_code and exit_code is not None and exit_code < FIRST_SIGNAL_STATUS:
             return ExitAction.FAIL_JOB
         return ExitAction.COUNT
 

@@ -148,9 +148,9 @@ def run_rank(plan: Plan, rank: int, files: RankFiles, edited: dict[str, str]) ->
         os.dup2(os.open(os.environ[TERMINAL_VARIABLE], os.O_RDONLY | os.O_NOCTTY), 0)
     if edited:
         launched_code.use_copies(edited, plan)
-    if plan.adapters:
-        paths = [str(_INTEGRATIONS_HOOK.parent), *python_path(os.environ)]
-        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    paths = [str(_INTEGRATIONS_HOOK.parent), *python_path(os.environ)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    os.environ["PACELINE_ADAPTERS"] = "1" if plan.adapters else ""
     if plan.program.kind == "command":
         _exec(_resolved(plan), files, edited)
     if not in_place:
@@ -158,8 +158,7 @@ def run_rank(plan: Plan, rank: int, files: RankFiles, edited: dict[str, str]) ->
         os.execv(sys.executable, [sys.executable, *argv])
     if edited:
         runpy.run_path(str(launched_code.HOOK))
-    if plan.adapters:
-        runpy.run_path(str(_INTEGRATIONS_HOOK))
+    runpy.run_path(str(_INTEGRATIONS_HOOK))
     status = _run(_resolved(plan), rank, files)
     # Not os._exit, which would skip atexit and lose what unclosed files have buffered; and not
     # SystemExit, which would unwind through the launcher's frames.

@@ -8,7 +8,7 @@ import signal
 from collections import Counter
 from collections.abc import Sequence
 
-from paceline.common.process import as_status, describe_exit, signal_name
+from paceline.common.process import FIRST_SIGNAL_STATUS, as_status, describe_exit, signal_name
 from paceline.job.plan import EXIT_REPLACE_ME
 from paceline.job.status import Cause
 from paceline.store.attempts import PodReport, RankReport
@@ -115,7 +115,8 @@ def _of_rank(rank: RankReport) -> Cause:
             base, kind="signal", message=message, signal=signal_name(-code), exit_code=None
         )
     # A shell reports its child's death by a signal as 128 and up. That may be bad luck twice.
-    return dataclasses.replace(base, message=message, place=f"exit {code}" if code < 128 else None)
+    place = f"exit {code}" if code < FIRST_SIGNAL_STATUS else None
+    return dataclasses.replace(base, message=message, place=place)
 
 
 def _of_assertion(rank: RankReport) -> Cause:

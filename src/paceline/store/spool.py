@@ -5,8 +5,6 @@ to have arrived, so what has been sent is noted on the disk, under a lock.
 """
 
 import contextlib
-import fcntl
-import functools
 import json
 import os
 import threading
@@ -16,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from paceline.common.console import tell
+from paceline.common.locks import locked
 from paceline.common.retry import retry_during_outage
 from paceline.common.threads import for_each
 from paceline.job.plan import MIRROR_VARIABLE, RUN_FOLDER_VARIABLE
@@ -35,12 +34,6 @@ class _Synced(NamedTuple):
     mtime: int
     etag: str | None
     time: float
-
-
-@functools.cache
-def _thread_lock(path: str, pid: int) -> threading.Lock:
-    """A lock on a file keeps out other processes, but no other thread."""
-    return threading.Lock()
 
 
 class _Mirror:
@@ -76,9 +69,7 @@ class _Mirror:
         """Take the lock, and yield the notes. What the block has noted is kept even if it fails."""
         beside, name = Folder.at(self.root.parent), f"{self.root.name}.json"
         self.root.mkdir(parents=True, exist_ok=True)
-        path = f"{self.root}.lock"
-        with _thread_lock(path, os.getpid()), Path(path).open("w") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)  # not flock, which a forked loader worker would share
+        with locked(Path(f"{self.root}.lock")):
             before = {k: _Synced(*v) for k, v in json.loads(beside.read(name) or b"{}").items()}
             synced = dict(before)
             try:

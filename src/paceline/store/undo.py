@@ -4,7 +4,6 @@ A few steps of a throwaway run would otherwise replace the `best.pt` of a real o
 """
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import json
@@ -14,11 +13,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from paceline.common.locks import locked
 from paceline.errors import PacelineError
 
 JOURNAL_VARIABLE = "PACELINE_UNDO_JOURNAL"
 
-_NOT_THE_USERS = ("/dev/", "/proc/", "/sys/")
+_NOT_THE_USERS = ("/proc/", "/sys/")
 _CACHES = {"__pycache__", ".cache"}
 
 
@@ -27,7 +27,8 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._skipped = (*_NOT_THE_USERS, str(folder.with_name("paceline-")))
+        self._workdir = Path((folder / "workdir").read_text(errors="surrogateescape"))
+        self._scratch = str(folder.with_name("paceline-"))
 
     def note_training(self) -> None:
         """What is made before this, such as a downloaded dataset, stays."""
@@ -38,11 +39,10 @@ class Journal:
 
         Return True if there is a file that will be restored.
         """
-        if str(path).startswith(self._skipped) or _CACHES.intersection(path.parts):
+        if not self._is_the_users(path):
             return False
         copy = self.folder / hashlib.sha256(os.fsencode(path)).hexdigest()
-        with (self.folder / "lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # no rank may write while another still copies
+        with locked(self.folder / "lock"):  # no rank may write while another still copies
             if (record := copy.with_suffix(".json")).exists():
                 return os.path.lexists(copy)
             if path.is_symlink() or path.is_file():
@@ -56,14 +56,22 @@ class Journal:
             draft.rename(record)
         return os.path.lexists(copy)
 
-    def undo(self, workdir: Path) -> None:
-        """Restore what was replaced or deleted, and remove the junk that is new in `workdir`."""
+    def _is_the_users(self, path: Path) -> bool:
+        """The working folder is theirs even if it lies in a cache, or is named like our scratch."""
+        is_scratch = str(path).startswith(self._scratch)
+        if path.is_relative_to(self._workdir):
+            is_scratch &= not str(self._workdir).startswith(self._scratch)
+            path = path.relative_to(self._workdir)
+        return not (is_scratch or str(path).startswith(_NOT_THE_USERS) or _CACHES & {*path.parts})
+
+    def undo(self) -> None:
+        """Restore what was replaced or deleted, and remove the junk in the working folder."""
         made, copies = [], {}
         for record in self.folder.glob("*.json"):
             entry = json.loads(record.read_text())
             if os.path.lexists(copy := record.with_suffix("")):
                 copies[Path(entry["path"])] = copy
-            elif entry["is_junk"] and Path(entry["path"]).is_relative_to(workdir):
+            elif entry["is_junk"] and Path(entry["path"]).is_relative_to(self._workdir):
                 made.append(Path(entry["path"]))
         for path in sorted(made, reverse=True):
             with contextlib.suppress(OSError):  # a folder may have another's files by now
@@ -94,11 +102,13 @@ def _is_unchanged(path: Path, copy: Path) -> bool:
 @contextlib.contextmanager
 def undone(workdir: str) -> Iterator[dict[str, str]]:
     """Yield the variables for a run. Its processes must have ended when the block does."""
-    journal = Journal(Path(tempfile.mkdtemp(prefix="paceline-undo-")).resolve())
+    folder = Path(tempfile.mkdtemp(prefix="paceline-undo-")).resolve()
+    (folder / "workdir").write_text(os.path.realpath(workdir), errors="surrogateescape")
+    journal = Journal(folder)
     try:
         yield {JOURNAL_VARIABLE: str(journal.folder)}
     finally:
-        journal.undo(Path(workdir).resolve())
+        journal.undo()
         shutil.rmtree(journal.folder)  # not if that has failed, since it has the only copies
 
 

@@ -85,6 +85,8 @@ class Adapter(Stateful):
         """`after_write` or `after_save` does something, so training waits for each save."""
         self.is_framework = False
         """A framework runs the loop. Its seeds, its gradients and its console are left to it."""
+        self.snapshot_share = 0.01
+        """The share of training's time that snapshots may take."""
         self.mismatch_hint = ""
         """Ends the message for a checkpoint with another number of models or optimizers."""
 

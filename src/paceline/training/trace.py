@@ -55,7 +55,8 @@ class Tracer:
     def note_batch(self, batch: object, epoch: int, **roots: object) -> None:
         """Call this before each batch is trained on. `roots` hold the script's variables too."""
         if not self._training:
-            own_journal().note_training()
+            if not self._process.steps:
+                own_journal().note_training()
             self._epoch, self._roots = epoch, roots
             self._before = self._variables()
         if self._is_fresh:

@@ -5,11 +5,10 @@ It runs after them, so that it also knows the secrets which they have exported.
 
 import sys
 
+from paceline.common.process import FIRST_SIGNAL_STATUS
 from paceline.common.redaction import mask, split_off_secrets
 from paceline.job.notification import notify
 from paceline.job.status import Cause, State
-
-_KILLED = 128
 
 
 def main(name: str, status: int, number: int) -> None:
@@ -19,7 +18,7 @@ def main(name: str, status: int, number: int) -> None:
         line = mask(split_off_secrets([data.decode(errors="replace").rstrip("\n")])[0][0])
         sys.stdout.buffer.write(f"{line}\n".encode())
         last = line.strip() or last
-    if 0 < status < _KILLED:
+    if 0 < status < FIRST_SIGNAL_STATUS:
         cause = Cause("pod", f"--setup line {number} has failed{f': {last}' if last else '.'}")
         sys.stdout.buffer.write(f"{cause.message}\n".encode())
         if trouble := notify(name, State.FAILED, None, cause):

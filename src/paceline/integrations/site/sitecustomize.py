@@ -1,7 +1,8 @@
-"""Attach an integration to each library as a rank imports it. Any interpreter may load this.
+"""Set up a rank's Python, and attach an integration to each library as that is imported.
 
 It is on the path only under `paceline run`, where it also reaches the Pythons that a command or a
-framework starts. Transformers has no entry points, and Lightning's would load outside a run too.
+framework starts, so any interpreter may load it. Transformers has no entry points, and Lightning's
+would load outside a run too.
 """
 
 import importlib
@@ -13,7 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-_INTEGRATIONS = {
+_ADAPTERS = {
     "transformers.trainer": "transformers",
     "lightning.pytorch": "lightning",
     "pytorch_lightning": "lightning",
@@ -22,17 +23,24 @@ _INTEGRATIONS = {
     "wandb": "trackers",
     "mlflow.tracking.client": "trackers",
 }
-if "PACELINE_UNDO_JOURNAL" in os.environ:  # under `paceline verify`
-    _INTEGRATIONS.update(dict.fromkeys(("os", "torch", "safetensors.torch"), "file_changes"))
+_SAVERS = {"torch": "file_changes", "safetensors.torch": "file_changes"}
+_IS_UNDER_VERIFY = "PACELINE_UNDO_JOURNAL" in os.environ
+_INTEGRATIONS = {
+    **(_ADAPTERS if os.environ.get("PACELINE_ADAPTERS") else {}),
+    **(_SAVERS if _IS_UNDER_VERIFY else {}),
+}
 _HERE = Path(__file__).resolve().parent
 
 
-def _attach(module: Any) -> None:
-    name = _INTEGRATIONS[module.__name__]
+def _call(integration: str, function: str, *args: Any) -> None:
     try:
-        importlib.import_module("paceline.integrations." + name).attach(module)
+        getattr(importlib.import_module("paceline.integrations." + integration), function)(*args)
     except ImportError as error:  # a command has started a Python of another environment
-        print(f"paceline: {module.__name__} is left alone in this Python: {error}", file=sys.stderr)
+        print(f"paceline: the {integration} hook is off in this Python: {error}", file=sys.stderr)
+
+
+def _attach(module: Any) -> None:
+    _call(_INTEGRATIONS[module.__name__], "attach", module)
 
 
 class _Finder:
@@ -75,8 +83,9 @@ def _run_the_next() -> None:
 
 sys.meta_path.insert(0, _Finder())
 _print_whole_lines()
-for _loaded in ("os", "torch"):  # torch is, in a forked rank
-    if _loaded in _INTEGRATIONS and _loaded in sys.modules:
-        _attach(sys.modules[_loaded])
+if _IS_UNDER_VERIFY:
+    _call("file_changes", "watch")
+    if "torch" in sys.modules:  # in a forked rank
+        _attach(sys.modules["torch"])
 if __name__ == "sitecustomize":
     _run_the_next()

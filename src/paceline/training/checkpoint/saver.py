@@ -78,8 +78,8 @@ class Saver:
     @property
     def is_snapshot_due(self) -> bool:
         """Never true while a checkpoint is written, since that reads one of the two slots."""
-        is_framework = self._state.adapter.is_framework
-        return not own_heartbeat().writing and self._snapshots.is_due(is_framework=is_framework)
+        share = self._state.adapter.snapshot_share
+        return not own_heartbeat().writing and self._snapshots.is_due(share)
 
     def raise_failure(self) -> NoReturn:
         """A collective: raise, on every rank, what `has_failed` has found on any."""

@@ -36,7 +36,6 @@ from paceline.training.replica import Replica
 
 T = TypeVar("T")
 
-_SHARE_OF_TIME = 0.01
 _SHORTEST_INTERVAL = 0.2
 _COSTS_REMEMBERED = 5
 _SPARE_SHARE, _SPARE_BYTES = 1 / 32, 2**20  # for small tensors that come and go
@@ -128,8 +127,7 @@ class Snapshots:
         self.divergence: str | None = None
         """What the last copy has shown to be wrong with the weights."""
 
-    def is_due(self, *, is_framework: bool) -> bool:
-        """A framework's take half the share, since its adapter costs as much again."""
+    def is_due(self, share_of_time: float) -> bool:
         if self._borrowed is None or not self._work.done():
             return False
         waited = time.monotonic() - self._taken_at
@@ -138,8 +136,7 @@ class Snapshots:
         if self._last_copy:
             self._costs[-1] += self._last_copy.gpu_seconds
             self._last_copy = None
-        share = _SHARE_OF_TIME / 2 if is_framework else _SHARE_OF_TIME
-        return waited >= statistics.median_low(self._costs) / share
+        return waited >= statistics.median_low(self._costs) / share_of_time
 
     def find(self, choose: Callable[[list[SnapshotInfo]], list[bool]]) -> OpenedSnapshot | None:
         """A collective: open the newest whole snapshot that all ranks have and `choose` accepts."""
