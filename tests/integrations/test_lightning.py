@@ -115,6 +115,41 @@ def test_the_best_checkpoint_outlives_the_folder_of_its_pod():
     assert job.history()[-1][:2] == ("test", 36) and "test_mean" in job.history()[-1][2]
 
 
+MID_STEP = {"accumulate_grad_batches": 2, "val_check_interval": 3, "max_epochs": 2}
+FINDS_UNUSED = {"strategy": "ddp_find_unused_parameters_true"}
+
+
+@pytest.mark.parametrize(
+    "options", [{"trainer": MID_STEP}, {"data": "stream", "workers": 2, "persistent": True}]
+)
+def test_the_best_checkpoint_has_the_weights_that_were_validated(options):
+    Job("t", script, options | {"folder": "saved", "worsens": True}).attempt()
+    (own,) = Path("t/saved").glob("epoch=0*.ckpt")
+    models.register("m", "t")
+    models.pull("m", "pulled")
+    expected = torch.load(own, weights_only=False)["state_dict"]
+    torch.testing.assert_close(load_file("pulled/model.safetensors"), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "ranks"),
+    [
+        ({"trainer": MID_STEP}, 1),
+        ({"trainer": MID_STEP, "width": 64}, 3),
+        ({"trainer": MID_STEP | FINDS_UNUSED, "branches": True}, 2),
+    ],
+)
+def test_a_restart_from_within_an_accumulation_is_exact(options, ranks):
+    options = options | {"worsens": True}
+    expected = Job("plain", script, options, ranks, is_run=False).attempt().results
+    job = Job("t", script, options, ranks)
+    job.attempt(stop_at=2)
+    shutil.rmtree(Path(job.run.path, "checkpoints", job.run.checkpoints()[-1].id))
+    ending = job.attempt()
+    assert ending.results == expected
+    assert [each.partition(" from")[0] for each in ending.notices] == ["resuming at step 1"]
+
+
 def test_a_frozen_part_is_stored_once_and_comes_with_the_checkpoint(cli):
     job = Job("t", script, {"frozen": True, "width": 1000, "trainer": {"max_epochs": 1}})
     job.through_stops([3, 6])

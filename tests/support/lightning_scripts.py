@@ -21,6 +21,8 @@ class Net(L.LightningModule):
         self.error, self.outputs, self.seen = torchmetrics.MeanAbsoluteError(), [], 0
         if options.get("teacher"):
             self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+        if options.get("branches"):
+            self.bias = torch.nn.Parameter(torch.zeros(()))
         if options.get("frozen"):
             self.net[4].requires_grad_(False)
 
@@ -50,6 +52,8 @@ class Net(L.LightningModule):
 
     def training_step(self, batch, index):
         loss = self.loss_of(batch) * (1 + index / 100)
+        if self.options.get("branches") and index % 2 == 0:
+            loss = loss + (self.bias - batch["x"].mean()) ** 2
         self.outputs.append(loss.detach())
         self.log("loss", loss, on_step=True, on_epoch=True, sync_dist=True, batch_size=4)
         self.log("error", self.error, on_step=False, on_epoch=True, batch_size=4)
@@ -66,6 +70,7 @@ class Net(L.LightningModule):
 
     def validation_step(self, batch):
         loss = torch.nn.functional.mse_loss(self.net(batch["x"]), batch["labels"])
+        loss += 10 * self.global_step * self.options.get("worsens", 0)
         self.log("val_loss", loss, sync_dist=True, batch_size=4)
 
     def test_step(self, batch):

@@ -25,8 +25,8 @@ class DdpState:
     def models(self) -> list[DistributedDataParallel]:
         return [] if self._ddp is None else [self._ddp]
 
-    def state(self) -> dict[str, Any]:
-        """A collective, between two optimizer steps."""
+    def state(self, *, is_mid_step: bool) -> dict[str, Any]:
+        """A collective, between two batches."""
         if (ddp := self._ddp) is None:
             return {}
         if self._order is None and ddp.process_group.size() > 2:
@@ -35,13 +35,21 @@ class DdpState:
                 places = {parameter: index for index, parameter in enumerate(self._parameters)}
                 buckets = ddp.reducer._get_zeros_like_grad_buckets()
                 self._order = [places[p] for bucket in buckets for p in bucket.parameters()]
-        return {"order": self._order, "shares_buffers": ddp.require_forward_param_sync}
+        tracks_use = is_mid_step and ddp.find_unused_parameters
+        used = [
+            i for i, each in enumerate(self._parameters) if tracks_use and each.grad is not None
+        ]
+        shares_buffers = ddp.require_forward_param_sync
+        return {"order": self._order, "shares_buffers": shares_buffers, "used": used}
 
     def load(self, state: dict[str, Any]) -> None:
         """A collective, before any gradient is restored."""
         if (ddp := self._ddp) is None or not state:
             return
         ddp.require_forward_param_sync = state["shares_buffers"]
+        for index in state.get("used", ()):  # DDP adds up only those that the step has used
+            (parameter := self._parameters[index]).backward(torch.zeros_like(parameter))
+            parameter.grad = None
         if not state["order"] or ddp._has_rebuilt_buckets:
             return
         if ddp.static_graph:

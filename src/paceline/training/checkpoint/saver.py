@@ -130,6 +130,10 @@ class Saver:
                 state.adapter.after_save(manifest.id)
         self._saved_step, self._saved_at = state.progress.step, time.monotonic()
 
+    def note_change(self) -> None:
+        """The state is no longer that of the last save, though the step may be."""
+        self._saved_step = self.writer.latest = None
+
     def wait(self) -> None:
         own_heartbeat().beat(Phase.SAVING)
         self.writer.wait()
