@@ -49,6 +49,13 @@ def test_whatever_preprocess_raises_is_put_down_to_the_inputs():
         models.load("m")(["other"])
 
 
+def test_a_handler_that_parses_its_strings_gives_any_number_of_rows():
+    handler = write("h.py", LETTERS.replace("len(word)", "int(word, 16)"))
+    signature = models.register("m", linear(1.0, 2.0), handler=handler).about["signature"]
+    assert [each["shape"] for each in signature["outputs"]] == [[-1], [-1, 2]]
+    assert not signature["batches"] and "fails on the made-up rows" in signature["notes"][-1]
+
+
 def test_padding_that_reaches_the_answer_keeps_requests_apart():
     padded = LETTERS.replace("float(len(word))", 'float(max(map(len, inputs["word"])))')
     version = models.register("m", linear(1.0, 2.0), handler=write("handler.py", padded))

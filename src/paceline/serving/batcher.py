@@ -38,9 +38,9 @@ class Batcher:
         threading.Thread(target=self._work, name="model", daemon=True).start()
 
     def submit(self, model: Model, inputs: Arrays) -> "asyncio.Future[Arrays]":
-        loop, rows, kind = asyncio.get_running_loop(), 1, None
+        loop, first, kind = asyncio.get_running_loop(), next(iter(inputs.values())), None
+        rows = len(first) if first.ndim else 1
         if model.signature.batches:
-            rows = len(next(iter(inputs.values())))
             kind = model.version.number, {name: array.shape[1:] for name, array in inputs.items()}
         if not self._arrived:  # the requests that the loop has at hand go over together
             loop.call_soon(self._hand_over)

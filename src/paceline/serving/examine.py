@@ -32,13 +32,20 @@ def examine(runner: Runner) -> Signature:
     is_random = not _are_alike(first, again, _OTHER_KERNELS)
     results, notes = [first, *map(runner.run, runner.examples[1:])], list(runner.notes)
     batches = doubles = False
+    reason = "a row's answer may depend on the others"
     if is_random:
         notes.append("it draws random numbers in eval mode, so its answers vary from call to call.")
     elif all(spec.shape[:1] == [FREE] for spec in runner.inputs):
-        with contextlib.suppress(Exception):
+        try:
             batches, doubles = _rows_are_independent(runner, results)
+        except Exception:
+            reason = f"it fails on the made-up rows that would show whether {reason}"
+            with contextlib.suppress(
+                Exception
+            ):  # to see which sizes of the outputs follow the rows
+                results.append(runner.run({k: np.concatenate([v, v]) for k, v in example.items()}))
     if not batches:
-        notes.append("requests are not batched, since a row's answer may depend on the others.")
+        notes.append(f"requests are not batched, since {reason}.")
     outputs = [
         TensorSpec(
             name,

@@ -23,7 +23,7 @@ from paceline.serving.runner import HANDLER_ADVICE, NotServable, Runner, not_cap
 from paceline.serving.signature import DATATYPES, FREE, GRAPH, Arrays, BadInput, TensorSpec
 from paceline.store.graphs import PROGRAM_FILE, Graph, Probe
 
-_FOR_OTHER_SIZES = "For other sizes, give a --handler FILE: see docs/serving.md."
+_FOR_OTHER_SIZES = "For other sizes, give a --handler FILE with a `load`: see docs/serving.md."
 
 
 def graph_runner(
