@@ -1,10 +1,13 @@
 """Save and restore optimizers whole, and let the settings that a user has changed take effect."""
 
+import bisect
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import ChainedScheduler, SequentialLR
 
 from paceline.errors import Changed
 from paceline.training.gradients import parameters_of
@@ -111,11 +114,26 @@ def take_changes(thing: Any, before: Settings | None, now: Settings | None) -> N
     if not isinstance(thing, Optimizer) and any(changes(before, now)):
         groups = thing.optimizer.param_groups
         # A cosine that has reached 0 would stay there, since each rate comes from the last.
-        if is_rescheduled and hasattr(thing, "_get_closed_form_lr"):
-            for group, rate in zip(groups, thing._get_closed_form_lr(), strict=False):
-                group["lr"] = rate
+        for group, rate in zip(groups, _on_schedule(thing) if is_rescheduled else (), strict=False):
+            group["lr"] = rate
         if hasattr(thing, "_last_lr"):
             thing._last_lr = [group["lr"] for group in groups]
+
+
+def _on_schedule(scheduler: Any) -> list[Any]:
+    """Return the rates that its settings give at its step, or none if it has no formula."""
+    if isinstance(scheduler, SequentialLR):
+        phase = bisect.bisect_right(scheduler._milestones, scheduler.last_epoch)
+        active = scheduler._schedulers[phase]
+        active.last_epoch = scheduler.last_epoch - [0, *scheduler._milestones][phase]
+        return _on_schedule(active)
+    if isinstance(scheduler, ChainedScheduler):
+        groups, parts = scheduler.optimizer.param_groups, map(_on_schedule, scheduler._schedulers)
+        return [
+            base and base * math.prod(rate / base for rate in rates)
+            for base, *rates in zip((each["initial_lr"] for each in groups), *parts, strict=False)
+        ]
+    return scheduler._get_closed_form_lr() if hasattr(scheduler, "_get_closed_form_lr") else []
 
 
 def inner_schedulers(scheduler: Any) -> list[Any]:

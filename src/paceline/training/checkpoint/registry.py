@@ -254,9 +254,11 @@ class _Settings(_Scoped):
             for thing, old in zip(things, before, strict=False):
                 new = self._initial.get(id(thing))
                 for _, key, was, now in optimizers.changes(old, new):
-                    if key != "base_lrs":
-                        name = key.removeprefix("initial_")
-                        named.append(f"{type(thing).__name__}'s {name}: {was} -> {now}")
+                    name = f"{type(thing).__name__}'s {key.removeprefix('initial_').lstrip('_')}"
+                    if key == "_schedule_phases":  # a list of dicts
+                        named.append(name)
+                    elif key != "base_lrs":
+                        named.append(f"{name}: {was} -> {now}")
                 optimizers.take_changes(thing, old, new)
         if named:
             what = "; ".join(dict.fromkeys(named))
