@@ -51,7 +51,7 @@ def test_a_fork_of_a_later_stage_takes_other_arguments_and_another_size(cli):
     write("stages.py", STAGES)
     cli("run", "stages.py", "--keep-checkpoints", 9, "--", 0.1)
     said = cli("fork", "stages", "--step", 4, "--name", "calm", "--nproc", 2, "--", 0.001)
-    assert "lr: 0.1 -> 0.001" in said
+    assert "lr: 0.1 -> 0.001" in said and "the arguments `0.001` replace all of `0.1`" in said
     parent, fork = history("stages"), history("calm")
     shared = sum((fit, step) <= (1, 4) for fit, _, step, _ in parent)
     assert (fork[:shared], len(fork)) == (parent[:shared], len(parent))

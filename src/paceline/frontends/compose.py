@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -107,7 +108,12 @@ def revise(job: Job, options: Options) -> Submission:
     frontend = (
         revise_manifest if job.manifest else revise_config if plan.experiment else revise_script
     )
-    return _finished(frontend(dataclasses.replace(job, plan=plan), options), options)
+    submission = _finished(frontend(dataclasses.replace(job, plan=plan), options), options)
+    before, now = plan.program.args, submission.job.plan.program.args
+    if before and before != now:
+        told = f"the arguments `{shlex.join(now)}` replace all of `{shlex.join(before)}`."
+        return submission.with_notes(told)
+    return submission
 
 
 def kind_of(target: object, context: Path | None) -> TargetKind:
