@@ -55,6 +55,8 @@ TIDY = """
     log = open("log.csv", "w")
     torch.manual_seed(0)
     model = torch.nn.Linear(1, 1)
+    torch.jit.script(model).save("scripted.pt")
+    torch.export.save(torch.export.export(model, (torch.ones(1),)), "exported.pt2")
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     loop = Loop()
     model = loop.wrap_model(model)
@@ -80,11 +82,23 @@ def test_the_files_of_a_real_run_come_through_unchanged(cli):
     write("t.py", TIDY)
     for name in ("best.pt", "log.csv", "plots/a/loss.png", "out/model.safetensors", "out/last.pt"):
         write(name, f"the real {name}")
-    write("results/a/table.csv", "real")
+    for name in ("results/a/table.csv", "scripted.pt", "exported.pt2"):
+        write(name, "real")
     Path("latest").symlink_to("out/last.pt")
     before = contents()
     assert "identical: " in cli("verify", "t.py", "--steps", 6, "--no-adapters")
     assert contents() == {**before, "downloaded": b""} and Path("latest").is_symlink()
+
+
+def test_a_folder_in_which_a_real_run_is_active_is_left_alone(cli):
+    run = paceline.submit(["sleep", "600"], name="real", detach=True)
+    try:
+        with pytest.raises(UsageError, match=r"the run real is active in .* Verify a copy"):
+            paceline.verify(write("t.py", "open('touched', 'w')"))
+    finally:
+        run.stop(kill=True)
+    assert not Path("touched").exists()
+    assert paceline.verify("t.py").outcome == "cannot be resumed"
 
 
 def test_a_sound_script_is_identical_and_leaves_nothing_behind(cli, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from paceline.backends.base import Backend, Handle
@@ -76,12 +77,26 @@ def list_runs(
     return sorted(statuses, key=lambda status: status.created)
 
 
+def active_in(store: Store, workdir: str) -> str | None:
+    """Return the name of an active run that works in this very folder, and not in a pod's copy."""
+    for entry in store.runs():
+        with contextlib.suppress(PacelineError):
+            if (
+                stored_status(entry).state.is_active
+                and Path(entry.plan().workdir).resolve() == Path(workdir).resolve()
+                and _has_its_files_here(entry)
+                and Run(*_open_entry(entry)).status().state.is_active
+            ):
+                return entry.name
+    return None
+
+
 def forget(name: str, *, store: PathLike | None = None) -> str:
     """Drop this machine's pointer to a run on a cluster, which is not touched. Returns its name."""
     entry, is_exact = _find(local_store(store), name)
     if not is_exact:
         raise InvalidValue(f"no run is named '{name}'. Did you mean '{entry.name}'?")
-    if (pointer := entry.pointer.read()) is None or not BACKENDS[pointer.backend].store_schemes:
+    if _has_its_files_here(entry):
         raise InvalidCall(
             f"{entry.name} is a local run, or has its files here. Leave out --forget to delete it."
         )
@@ -91,6 +106,10 @@ def forget(name: str, *, store: PathLike | None = None) -> str:
 
 def store_at_url(url: str) -> Store:
     return _backend_at_url(url).shared_store(to_write=False)
+
+
+def _has_its_files_here(entry: RunFolder) -> bool:
+    return (pointer := entry.pointer.read()) is None or not BACKENDS[pointer.backend].store_schemes
 
 
 def _located(store: Store, name: str, open_run: Callable[[RunFolder], _Opened]) -> Run:

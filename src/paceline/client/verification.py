@@ -22,11 +22,12 @@ from paceline.client.comparison import (
 )
 from paceline.client.configure import configure
 from paceline.client.locations import PathLike, store_here
+from paceline.client.lookup import active_in
 from paceline.client.run import Run
 from paceline.client.starting import start
 from paceline.client.submission import Target, composed, resolved
 from paceline.common.console import counted, tell
-from paceline.errors import InvalidValue, RunFailed, store_errors
+from paceline.errors import InvalidCall, InvalidValue, RunFailed, store_errors
 from paceline.frontends.compose import kind_of
 from paceline.job.notification import URL_VARIABLE
 from paceline.job.options import Options
@@ -171,7 +172,13 @@ class _Runs:
         return trace
 
     def train(self, tracing: Tracing, hash_seed: int) -> Trace:
-        with undone(self._submission.job.plan.workdir) as variables:
+        workdir = self._submission.job.plan.workdir
+        if other := active_in(self._home, workdir):
+            raise InvalidCall(
+                f"the run {other} is active in {workdir}, and verify could overwrite or roll back "
+                "the files that it writes. Verify a copy of that folder, or stop the run first."
+            )
+        with undone(workdir) as variables:
             if self.varies_hashes:
                 variables[_HASH_SEED] = str(hash_seed)
             return self._train(tracing, variables)

@@ -12,7 +12,10 @@ from paceline.integrations.patching import wrap
 from paceline.store.undo import own_journal
 
 # These write from native code, which raises no audit event.
-_SAVERS = {"torch": ("save", "f"), "safetensors.torch": ("save_file", "filename")}
+_SAVERS = {
+    "torch": ("f", ["save", "export.save", "jit.RecursiveScriptModule.save"]),
+    "safetensors.torch": ("filename", ["save_file"]),
+}
 
 
 def watch() -> None:
@@ -21,8 +24,10 @@ def watch() -> None:
 
 
 def attach(module: ModuleType) -> None:
-    name, keyword = _SAVERS[module.__name__]
-    wrap(module, name, functools.partial(_save, keyword))
+    keyword, functions = _SAVERS[module.__name__]
+    for *holders, name in (each.split(".") for each in functions):
+        if hasattr(owner := functools.reduce(getattr, holders, module), name):  # the JIT may be off
+            wrap(owner, name, functools.partial(_save, keyword))
 
 
 def _save(keyword: str, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
