@@ -375,9 +375,7 @@ class Fit(Adapter):
 
         def record(values: metrics.Numbers, group: str) -> None:
             metrics.record(values, step, group)
-            if (
-                group == VALIDATION and not has_best
-            ):  # or the script may have gone back to those weights
+            if group == VALIDATION and not has_best:  # or the script may have loaded the best
                 with metrics.never_fatal():
                     writer.note_validation(step, values, score(values))
 

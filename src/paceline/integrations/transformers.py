@@ -313,9 +313,7 @@ class _TrainerFit(Fit):
         return on_step_end(*args, **kwargs)
 
     def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (
-            self.has_resumed and self._is_before_epochs
-        ):  # eval_on_start, which the first start has done
+        if self.has_resumed and self._is_before_epochs:  # the first start has done eval_on_start
             return {}
         with self.validating(int(self._trainer.state.epoch or 0)):
             return evaluate(*args, **kwargs)

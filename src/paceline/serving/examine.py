@@ -40,9 +40,7 @@ def examine(runner: Runner) -> Signature:
             batches, doubles = _rows_are_independent(runner, results)
         except Exception:
             reason = f"it fails on the made-up rows that would show whether {reason}"
-            with contextlib.suppress(
-                Exception
-            ):  # to see which sizes of the outputs follow the rows
+            with contextlib.suppress(Exception):  # to see which sizes follow the rows
                 results.append(runner.run({k: np.concatenate([v, v]) for k, v in example.items()}))
     if not batches:
         notes.append(f"requests are not batched, since {reason}.")
