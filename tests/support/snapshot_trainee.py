@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from paceline import pytorch
 from paceline.common.shared_files import borrow_snapshot_memory
 from paceline.pytorch import Batch
-from paceline.training import vote
+from paceline.training import stateful, vote
 from paceline.training.checkpoint import slots, snapshots
 from support import fake_cuda
 from support.toy import fill_memory
@@ -213,7 +213,7 @@ def as_a_trial(options):
 
 
 def main(options):
-    snapshots._SHORTEST_INTERVAL, snapshots._SHARE_OF_TIME = 0, math.inf
+    snapshots._SHORTEST_INTERVAL, stateful._SNAPSHOT_SHARE = 0, math.inf
     vote._MOST_STEPS_BETWEEN_VOTES = 1
     if options.fakes_cuda:
         fake_cuda.install(setattr)

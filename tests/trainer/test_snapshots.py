@@ -18,6 +18,7 @@ from paceline import pytorch
 from paceline.common import hardware, shared_files
 from paceline.pytorch import Batch
 from paceline.store.runs import Store
+from paceline.training import stateful
 from paceline.training.checkpoint import copies, snapshots, state
 from paceline.training.checkpoint.portable import freeze
 from paceline.training.checkpoint.slots import Layout, Slot
@@ -130,7 +131,7 @@ def test_a_hook_for_checkpoints_is_called_for_checkpoints_only(lent, monkeypatch
 def test_a_checkpoint_whose_copy_is_torn_is_taken_again_and_never_written(lent, monkeypatch):
     fake_cuda.install(monkeypatch.setattr)
     monkeypatch.setattr(snapshots, "_SHORTEST_INTERVAL", 0)
-    monkeypatch.setattr(snapshots, "_SHARE_OF_TIME", float("inf"))
+    monkeypatch.setattr(stateful, "_SNAPSHOT_SHARE", float("inf"))
     may_copy, finish = threading.Event(), copies.Copy.finish
     monkeypatch.setattr(copies.Copy, "finish", lambda copy: may_copy.wait() and finish(copy))
     loop = pytorch.Loop(checkpoint_period=Batch([6]))

@@ -11,6 +11,8 @@ from paceline.store.folder import Folder
 
 State = dict[str, Any]
 
+_SNAPSHOT_SHARE = 0.01
+
 
 @dataclass(frozen=True)
 class Saved:
@@ -85,7 +87,7 @@ class Adapter(Stateful):
         """`after_write` or `after_save` does something, so training waits for each save."""
         self.is_framework = False
         """A framework runs the loop. Its seeds, its gradients and its console are left to it."""
-        self.snapshot_share = 0.01
+        self.snapshot_share = _SNAPSHOT_SHARE
         """The share of training's time that snapshots may take."""
         self.mismatch_hint = ""
         """Ends the message for a checkpoint with another number of models or optimizers."""
