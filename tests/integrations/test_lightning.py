@@ -119,9 +119,7 @@ MID_STEP = {"accumulate_grad_batches": 2, "val_check_interval": 3, "max_epochs":
 FINDS_UNUSED = {"strategy": "ddp_find_unused_parameters_true"}
 
 
-@pytest.mark.parametrize(
-    "options", [{"trainer": MID_STEP}, {"data": "stream", "workers": 2, "persistent": True}]
-)
+@pytest.mark.parametrize("options", [{"trainer": MID_STEP}, IDIOMS["a stream in workers"][0]])
 def test_the_best_checkpoint_has_the_weights_that_were_validated(options):
     Job("t", script, options | {"folder": "saved", "worsens": True}).attempt()
     (own,) = Path("t/saved").glob("epoch=0*.ckpt")
@@ -148,6 +146,14 @@ def test_a_restart_from_within_an_accumulation_is_exact(options, ranks):
     ending = job.attempt()
     assert ending.results == expected
     assert [each.partition(" from")[0] for each in ending.notices] == ["resuming at step 1"]
+
+
+@pytest.mark.parametrize("trainer", [{}, {"limit_train_batches": 2}])
+def test_a_stream_is_saved_exactly_before_its_persistent_workers_first_batches(trainer):
+    options = {"data": "stream", "workers": 6, "persistent": True, "trainer": trainer}
+    epoch = trainer.get("limit_train_batches", 10)
+    job = assert_exact(script, options, 1, stops=(epoch, 2 * epoch))
+    assert {each.step for each in job.run.checkpoints()} == {epoch, 2 * epoch, 3 * epoch}
 
 
 def test_a_frozen_part_is_stored_once_and_comes_with_the_checkpoint(cli):

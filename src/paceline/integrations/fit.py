@@ -127,7 +127,6 @@ class Fit(Adapter):
         self._batch: Any = None
         self._began: float | None = None
         """When the step that is under way began."""
-        self._has_new_best = False
         self._validation: metrics.Numbers | None = None
         self._early_reports: list[Report] | None = []
         self._at_top: State = {}
@@ -303,13 +302,15 @@ class Fit(Adapter):
             fetching = time.monotonic() - began
             session.progress.position = Position(epoch, steps=passes.place - count)
             self._batch, begins_step = batch, is_between_steps()
-            if begins_step and passes.can_save:
+            if begins_step:
                 self._between_steps()
-            elif self._has_new_best and not session.tracer:  # which compares whole steps
-                self._save_best()
+            elif session.progress.checkpoint_due and session.progress.step and not session.tracer:
+                # This step ends a best validation's weights. A tracer compares only whole steps.
+                self.find_optimizers()
+                session.save_if_due()
             if begins_step or self._began is None:
                 self._began = time.monotonic() - fetching
-            self._batch, self._has_new_best = None, False
+            self._batch = None
             heartbeat.begun_step = session.progress.step + 1
         if count and session.tracer:
             session.tracer.note_batch(batch, epoch)
@@ -342,8 +343,7 @@ class Fit(Adapter):
             if self._began is not None:  # the step's first batches may have changed buffers
                 session.saver.note_change()
             session.note_validation(found)
-            self._has_new_best |= progress.best_score != best
-            progress.checkpoint_due |= self._has_new_best
+            progress.checkpoint_due |= progress.best_score != best
             if session.early_stopping.is_stopped:
                 self.stop()
 
@@ -407,7 +407,6 @@ class Fit(Adapter):
             "state": self.framework_state(),
             "attributes": self._attributes.state(),
             "ddp": self._ddp.state(is_mid_step=self._began is not None),
-            "knows_workers": self.is_finished or self.passes.can_save,
             "at_top": self._at_top,
             "pass": pickle.dumps(self._state_of_pass()),
         }
@@ -418,11 +417,6 @@ class Fit(Adapter):
             return
         self.load_framework_state(own["state"], is_early=False)
         self._at_top, self._offset = own["at_top"], self.session.progress.step - self.global_step
-        if not own.get("knows_workers", True):
-            notice(
-                "this resume is not exact if the stream draws random numbers after an epoch's last "
-                "batch, since its persistent workers had not yet told of them."
-            )
         if lost := self._attributes.load(own["attributes"], self._weights()):
             notice(
                 f"this resume is not exact if training depends on {', '.join(lost[:8])}, which "
@@ -478,12 +472,6 @@ class Fit(Adapter):
             session.save_on_timer()
         if session.agreed.signal:
             session.finish()
-
-    def _save_best(self) -> None:
-        """Save where other saves would wait, since the next step changes what was validated."""
-        self.find_optimizers()
-        self.session.save_if_due()
-        self.session.progress.checkpoint_due = not self.passes.can_save  # an exact one follows
 
     def _weights(self) -> list[torch.Tensor]:
         return list(self.replica.models[0].parameters())

@@ -54,18 +54,13 @@ class Followed:
         self._token = next(_tokens)
         self._arrived: dict[int, collections.deque[tuple[Serial, bytes]]] = {}
         self._sent: collections.deque[tuple[int, Any]] = collections.deque()
+        self._read_early: collections.deque[tuple[int, Any]] = collections.deque()
         self._opening = Opening()
         self._is_first_pass, self._is_repeat, self._has_repeated = True, False, False
 
     @property
     def can_skip(self) -> bool:
         return not isinstance(self.loader.dataset, IterableDataset)
-
-    @property
-    def first_known_place(self) -> int:
-        """A stream's persistent workers may draw after their last batch, and tell with the next."""
-        is_late = self.loader.persistent_workers and not self.can_skip
-        return self.loader.num_workers if is_late else 0
 
     def begin(self, repeated: Opening | None) -> None:
         """Call this before an epoch's first `iter`."""
@@ -80,6 +75,7 @@ class Followed:
 
     def opening_at(self, place: int) -> Opening:
         """Return how to repeat the epoch from `place`, which is 0 or was not yet forgotten."""
+        self._hear_from_workers()
         states = dict(self._opening.workers)
         for worker, arrived in list(self._arrived.items()) if place else ():
             earlier = [state for serial, state in list(arrived) if serial < (self.passes, place)]
@@ -103,7 +99,7 @@ class Followed:
         vars(twin)[name] = _Sampler(self, vars(twin)[name])
         if twin.num_workers:
             _followed.pop(self._token, None)
-            self._token, self._arrived = next(_tokens), {}
+            self._token, self._arrived, self._read_early = next(_tokens), {}, collections.deque()
             _followed[self._token] = self
             worker = _Worker(self._token, twin.collate_fn, twin.worker_init_fn)
             twin.collate_fn, twin.worker_init_fn = worker.collate, worker.init
@@ -121,6 +117,29 @@ class Followed:
         if serial == (self._first_pass, _BEFORE):
             self._opening.workers = {**self._opening.workers, worker: state}
         self._arrived.setdefault(worker, collections.deque()).append((serial, state))
+
+    def _hear_from_workers(self) -> None:
+        """A stream's persistent workers may draw after their last batch, and tell with the next.
+
+        So read each one's first reply now, and hand it to the iterator when that asks.
+        """
+        iterator: Any = self.loader._iterator
+        if iterator is None or self.can_skip:
+            return
+        early, tasks = self._read_early, iterator._task_info
+
+        def is_awaited(task: int) -> bool:
+            is_open = len(tasks.get(task, ())) == 1 and iterator._workers_status[tasks[task][0]]
+            return is_open and all(task != read for read, _ in early)
+
+        def hand_over() -> tuple[int, Any]:
+            if len(early) == 1:
+                del iterator._get_data
+            return early.popleft()
+
+        while any(map(is_awaited, range(self.loader.num_workers))):
+            early.append(type(iterator)._get_data(iterator))
+            iterator._get_data = hand_over
 
     def _keys(self, keys: Iterator[Any]) -> Iterator[Any]:
         start, drawn, count = 0, dict[int, Any](), self.loader.num_workers

@@ -95,10 +95,6 @@ class Passes:
     def has_begun(self) -> bool:
         return bool(self._marks)
 
-    @property
-    def can_save(self) -> bool:
-        return all(self.place >= each.first_known_place for each in self.loaders.followed)
-
     def catch_up(self, fetch: Callable[[], object]) -> None:
         """Bring a repeat to the saved place. `fetch` takes one batch."""
         repeat, self.repeat = self.repeat, None
