@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -132,6 +133,9 @@ def _with_changes(
 ) -> Submission:
     """Store the code if it has changed, and name what differs from the last launch."""
     notes = save_code_if_changed(run, submission.job, files)
+    old, new = (shlex.join(job.plan.program.args) for job in (before, submission.job))
+    if old and old != new:
+        notes.append(f"the arguments `{new}` replace all of `{old}`.")
     return submission.with_notes(*notes, *changed_variables(before, submission.job))
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import re
-import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -108,12 +107,7 @@ def revise(job: Job, options: Options) -> Submission:
     frontend = (
         revise_manifest if job.manifest else revise_config if plan.experiment else revise_script
     )
-    submission = _finished(frontend(dataclasses.replace(job, plan=plan), options), options)
-    before, now = plan.program.args, submission.job.plan.program.args
-    if before and before != now:
-        told = f"the arguments `{shlex.join(now)}` replace all of `{shlex.join(before)}`."
-        return submission.with_notes(told)
-    return submission
+    return _finished(frontend(dataclasses.replace(job, plan=plan), options), options)
 
 
 def kind_of(target: object, context: Path | None) -> TargetKind:
