@@ -213,7 +213,7 @@ def as_a_trial(options):
 
 
 def main(options):
-    snapshots._SHORTEST_INTERVAL, stateful._SNAPSHOT_SHARE = 0, math.inf
+    snapshots._SHORTEST_INTERVAL, stateful.Adapter.snapshot_share = 0, math.inf
     vote._MOST_STEPS_BETWEEN_VOTES = 1
     if options.fakes_cuda:
         fake_cuda.install(setattr)

@@ -16,13 +16,14 @@ from support.toy import Toy
 
 from paceline import pytorch
 from paceline.common import hardware, shared_files
+from paceline.integrations.fit import Fit
 from paceline.pytorch import Batch
 from paceline.store.runs import Store
-from paceline.training import stateful
 from paceline.training.checkpoint import copies, snapshots, state
 from paceline.training.checkpoint.portable import freeze
 from paceline.training.checkpoint.slots import Layout, Slot
 from paceline.training.process_group import any_rank_shares
+from paceline.training.stateful import Adapter
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="snapshots need memfd")
 CPU = torch.device("cpu")
@@ -89,10 +90,10 @@ def test_memory_is_lent_to_one_process_of_the_very_rank(lent):
 
 
 @pytest.mark.parametrize(
-    ("cost", "share", "interval"),
-    [(0.0001, 0.01, 0.2), (0.005, 0.01, 0.5), (0.3, 0.01, 30), (0.3, 0.005, 60)],
+    ("cost", "adapter", "interval"),
+    [(0.0001, Adapter, 0.2), (0.005, Adapter, 0.5), (0.3, Adapter, 30), (0.3, Fit, 60)],
 )
-def test_snapshots_keep_to_their_share_of_the_time(lent, monkeypatch, cost, share, interval):
+def test_snapshots_keep_to_their_share_of_the_time(lent, monkeypatch, cost, adapter, interval):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(snapshots, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
@@ -104,7 +105,7 @@ def test_snapshots_keep_to_their_share_of_the_time(lent, monkeypatch, cost, shar
         paced, waits = snapshots.Snapshots(context._replica), []
         for _ in range(5):
             began = clock.now
-            while not paced.is_due(share):
+            while not paced.is_due(adapter.snapshot_share):
                 clock.now += 0.01
             waits.append(clock.now - began)
             paced.take(slow_state, None, is_checkpoint=True).is_valid.result()
@@ -131,7 +132,7 @@ def test_a_hook_for_checkpoints_is_called_for_checkpoints_only(lent, monkeypatch
 def test_a_checkpoint_whose_copy_is_torn_is_taken_again_and_never_written(lent, monkeypatch):
     fake_cuda.install(monkeypatch.setattr)
     monkeypatch.setattr(snapshots, "_SHORTEST_INTERVAL", 0)
-    monkeypatch.setattr(stateful, "_SNAPSHOT_SHARE", float("inf"))
+    monkeypatch.setattr(Adapter, "snapshot_share", float("inf"))
     may_copy, finish = threading.Event(), copies.Copy.finish
     monkeypatch.setattr(copies.Copy, "finish", lambda copy: may_copy.wait() and finish(copy))
     loop = pytorch.Loop(checkpoint_period=Batch([6]))

@@ -100,6 +100,7 @@ class Fit(Adapter):
     """A subclass tells it of the framework's state, and calls it from the framework's loop."""
 
     is_open: ClassVar[bool] = False
+    snapshot_share = Adapter.snapshot_share / 2  # the adapter itself costs as much again
 
     def __init__(
         self,
@@ -112,7 +113,6 @@ class Fit(Adapter):
     ) -> None:
         super().__init__()
         self.is_framework = self.runs_user_code = True
-        self.snapshot_share /= 2  # the adapter itself costs as much again
         self.rank_copies = {_KEY: (_KEY,)}
         self._cleanup, self.replica = cleanup, Replica(distributed, device)
         self.replica.models.append(model)

@@ -11,8 +11,6 @@ from paceline.store.folder import Folder
 
 State = dict[str, Any]
 
-_SNAPSHOT_SHARE = 0.01
-
 
 @dataclass(frozen=True)
 class Saved:
@@ -71,6 +69,9 @@ class Stateful:
 class Adapter(Stateful):
     """A training API's own state and hooks. Hooks run on every rank, unless they say otherwise."""
 
+    snapshot_share = 0.01
+    """The share of training's time that snapshots may take."""
+
     def __init__(self) -> None:
         self.modules: list[torch.nn.Module] = []
         """Modules that it saves itself, beside the wrapped models."""
@@ -87,8 +88,6 @@ class Adapter(Stateful):
         """`after_write` or `after_save` does something, so training waits for each save."""
         self.is_framework = False
         """A framework runs the loop. Its seeds, its gradients and its console are left to it."""
-        self.snapshot_share = _SNAPSHOT_SHARE
-        """The share of training's time that snapshots may take."""
         self.mismatch_hint = ""
         """Ends the message for a checkpoint with another number of models or optimizers."""
 
