@@ -61,6 +61,8 @@ class Session:
     ) -> None:
         """`settings` are a framework's, and help to tell this training from others in its loop."""
         own_heartbeat().beat(Phase.PREPARING)
+        # If threads share a process's first call to MKL's vector math, it may give other bits.
+        torch.ones(1, dtype=torch.float32, device="cpu").exp()
         self.replica, self.schedule = replica, schedule
         self.fit = by_chief(replica.distributed, lambda: _register(replica, settings))
         if replica.distributed.rank == 0:
