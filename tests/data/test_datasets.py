@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.cli import ROOT
-from support.servers import free_port, web_server
+from support.servers import reserved_port, web_server
 from support.trees import make_tree, tree
 
 from paceline import data
@@ -237,6 +237,6 @@ def test_an_outage_is_final_only_before_the_first_attempt(has_run, error):
     run = Store().run("line")
     if not has_run:
         (run.folder / "attempts").remove()
-    wishes = data_mounts([f"http://127.0.0.1:{free_port()}/f:{Path.cwd()}/copy"], 1)
-    with pytest.raises(error, match="could not be staged"):
+    with reserved_port() as port, pytest.raises(error, match="could not be staged"):
+        wishes = data_mounts([f"http://127.0.0.1:{port}/f:{Path.cwd()}/copy"], 1)
         stage(run, dataclasses.replace(run.plan(), data=wishes))

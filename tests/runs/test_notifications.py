@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from support.cli import wait_for, write
-from support.servers import free_port, webhook
+from support.servers import reserved_port, webhook
 
 import paceline
 from paceline.errors import UsageError
@@ -52,8 +52,9 @@ def test_a_busy_webhook_is_tried_again_and_a_refusal_is_named(
 
 @pytest.mark.thorough
 def test_a_webhook_that_is_down_does_not_fail_the_run(cli):
-    url = f"http://127.0.0.1:{free_port()}/hook"
-    assert "has not taken the message" in cli("run", write("t.py", ""), "--notify", url)
+    with reserved_port() as port:
+        url = f"http://127.0.0.1:{port}/hook"
+        assert "has not taken the message" in cli("run", write("t.py", ""), "--notify", url)
 
 
 @pytest.mark.parametrize("url", ["hooks.test/hush", "file:///hush", "https://a:hush@h.test/", ""])

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from support.cli import PACELINE, wait_for, write
+from support.servers import reserved_port
 
 import paceline
 
@@ -44,18 +45,30 @@ def test_a_module_a_command_and_a_shell_script_without_its_run_bit(cli):
 
 def test_a_script_spawns_ranks_that_meet_at_a_port_of_its_own():
     script = """
-        import os, socket, torch.distributed as dist, torch.multiprocessing as mp
+        import os, sys, torch.distributed as dist, torch.multiprocessing as mp
         def main(rank, port):
-            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
             dist.init_process_group("gloo", rank=rank, world_size=2)
             os.write(1, f"joined {rank}\\n".encode())
             dist.destroy_process_group()
         if __name__ == "__main__":
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                port = free.getsockname()[1]
-            mp.spawn(main, [port], nprocs=2)
+            mp.spawn(main, [sys.argv[1]], nprocs=2)
     """
-    assert {"joined 0", "joined 1"} <= set(printed(write("t.py", script)))
+    with reserved_port() as port:
+        assert {"joined 0", "joined 1"} <= set(printed(write("t.py", script), args=[port]))
+
+
+def test_a_lone_ranks_port_is_kept_for_it():
+    script = """
+        import errno, os, socket, torch.distributed as dist
+        try:
+            socket.socket().bind(("127.0.0.1", int(os.environ["MASTER_PORT"])))
+        except OSError as error:
+            print(errno.errorcode[error.errno])
+        dist.init_process_group("gloo")
+        print("joined")
+    """
+    assert {"EADDRINUSE", "joined"} <= set(printed(write("t.py", script)))
 
 
 def test_torchrun_on_each_node_finds_the_others_and_is_stopped_cleanly(cli):

@@ -3,7 +3,7 @@ import uuid
 
 import pytest
 from support.browser import checked_page, chromium
-from support.servers import free_port, program
+from support.servers import program, reserved_port
 from support.site import KEY_ID, SECRET_KEY, s3_client
 from ui.stores import dashboard
 
@@ -14,10 +14,10 @@ def installed(variable):
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
-    port, folder = free_port(), tmp_path_factory.mktemp("minio")
-    words = [installed("TEST_MINIO"), "server", "--address", f"127.0.0.1:{port}", folder]
+    words = [installed("TEST_MINIO"), "server", tmp_path_factory.mktemp("minio"), "--address"]
     own = {"ROOT_USER": KEY_ID, "ROOT_PASSWORD": SECRET_KEY, "UPDATE": "off", "BROWSER": "off"}
-    with program(words, port, **{f"MINIO_{name}": value for name, value in own.items()}) as url:
+    variables = {f"MINIO_{name}": value for name, value in own.items()}
+    with reserved_port() as port, program([*words, f"127.0.0.1:{port}"], port, **variables) as url:
         yield url
 
 
@@ -34,10 +34,11 @@ def bucket(minio, monkeypatch):
 @pytest.fixture
 def mlflow_server(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    words = [installed("TEST_MLFLOW"), "server", "--workers", 1, "--port", port := free_port()]
+    words = [installed("TEST_MLFLOW"), "server", "--workers", 1]
     words += ["--backend-store-uri", f"sqlite:///{tmp_path}/db"]
     words += ["--artifacts-destination", tmp_path / "artifacts"]
-    with program(words, port, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false") as url:
+    variables = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with reserved_port() as port, program([*words, "--port", port], port, **variables) as url:
         yield url
 
 

@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -24,8 +23,10 @@ from paceline.store.attempts import Attempts
 from paceline.training import call_site
 from paceline.training.current_run import current_run
 from support.cli import wait_for
+from support.servers import reserved_port
 
 PREEMPTED = "preempted"
+_KILLED = 9
 
 
 @dataclass
@@ -53,19 +54,23 @@ class Job:
     def attempt(self, stop_at=None, kill_at=None):
         """Train until the end, a SIGTERM or a SIGKILL."""
         self._attempts.append(SimpleNamespace(start=SimpleNamespace(time=time.time())))
-        with socket.create_server(("127.0.0.1", 0)) as reserved:
-            port = reserved.getsockname()[1]
-        with tempfile.TemporaryDirectory() as folder:
+        with reserved_port() as port, tempfile.TemporaryDirectory() as folder:
             start = multiprocessing.get_context("fork").Process
             processes = [
                 start(target=self._rank, args=(rank, port, Path(folder), stop_at, kill_at))
                 for rank in range(self.ranks)
             ]
+
+            def has_ended():
+                """After a failure, the other ranks may wait for ever."""
+                codes = {each.exitcode for each in processes}
+                return None not in codes or codes - {None, 0, _KILLED}
+
             try:
                 for process in processes:
                     process.start()
                 # Not `join`, which also waits for the loader workers that a rank leaves behind.
-                wait_for(lambda: not any(each.is_alive() for each in processes), pause=0.005)
+                wait_for(has_ended, pause=0.005)
             finally:
                 for process in processes:
                     with contextlib.suppress(ProcessLookupError):
@@ -106,7 +111,7 @@ class Job:
 
         def after_step(step):
             if step == kill_at:
-                os._exit(9)
+                os._exit(_KILLED)
             if stop_at and step >= stop_at and not signalled:
                 # From outside, as a loader's worker obeys its parent.
                 kill = ["sh", "-c", f"kill -TERM -{os.getpid()}"]

@@ -10,13 +10,16 @@ import socketserver
 import subprocess
 import threading
 
+from paceline.common.addresses import reserve_port
 from support.cli import wait_for
 from support.faulty_proxy import FaultyProxy
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+@contextlib.contextmanager
+def reserved_port():
+    """Nothing listens on it, and no other test is given it."""
+    with reserve_port("127.0.0.1") as reserved:
+        yield reserved.getsockname()[1]
 
 
 def accepts(port):

@@ -8,7 +8,6 @@ import math
 import os
 import pathlib
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -24,10 +23,7 @@ class LegFailed(Exception):
 def launcher(ranks):
     if ranks == 1:
         return [sys.executable]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    options = [f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    options = [f"--nproc_per_node={ranks}", "--standalone", "--local-addr=127.0.0.1"]
     return [sys.executable, "-m", "torch.distributed.run", *options]
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from botocore.session import Session
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
-from support.servers import free_port, program
+from support.servers import program, reserved_port
 
 ROUNDS = 5
 WORKLOADS = {"large": (1, 2**30), "shards": (16, 2**26), "small": (10_000, 4096)}
@@ -61,8 +61,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is ended too
     if not (aws := shutil.which("aws")):
         sys.exit("This needs `aws` on the PATH: pip install awscli, in an environment of its own.")
-    with tempfile.TemporaryDirectory() as folder:
-        port = free_port()
+    with tempfile.TemporaryDirectory() as folder, reserved_port() as port:
         server = [
             os.environ["TEST_MINIO"],
             "server",

@@ -5,12 +5,12 @@ Between attempts, launchers agree through the create-once files of `store/attemp
 
 import os
 import signal
-import socket
 import time
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from paceline.common.addresses import reserve_port
 from paceline.common.console import tell
 from paceline.common.hardware import oom_kills
 from paceline.common.process import when_parent_dies
@@ -22,6 +22,7 @@ from paceline.launch.attempt import Listeners, PodAttempt
 from paceline.launch.attempt_records import try_to_end
 from paceline.launch.bootstrap import preload
 from paceline.launch.membership import Membership
+from paceline.launch.tcp_store import BACKLOG
 from paceline.search.ranking import finalize_checkpoints
 from paceline.store.attempts import (
     Attempt,
@@ -199,10 +200,9 @@ class Launcher:
         # Hold the ports from here on, so that no other job can take them. They are kept if `create`
         # raises, since the file may have been written all the same.
         address = self._node.address
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        sockets = [
-            socket.create_server((address, 0), family=family, backlog=4096) for _ in ready[:2]
-        ]
+        sockets = [reserve_port(address) for _ in ready[:2]]
+        for for_link in sockets[1:]:
+            for_link.listen(BACKLOG)
         self._listeners, ports = Listeners(*sockets), [each.getsockname()[1] for each in sockets]
         start = Start(number, self._launch, self._clock.time(), ready, plan.nproc, address, *ports)
         if self._run.attempts.files(number).start.create(start):

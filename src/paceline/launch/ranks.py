@@ -22,7 +22,7 @@ from paceline.launch import bootstrap
 from paceline.launch.launched_code import edited_files
 from paceline.launch.processes import Child, kill_all_with
 from paceline.launch.rank_files import DUMP_SIGNAL, RankFiles
-from paceline.launch.tcp_store import open_tcp_store
+from paceline.launch.tcp_store import BACKLOG, open_tcp_store
 from paceline.store.attempts import PodId, RankError, RankReport, Start
 from paceline.store.log_pump import LineSink, LogPump
 from paceline.store.logs import LogWriter
@@ -158,13 +158,16 @@ class Ranks:
         scratch.mkdir(parents=True)
         self._tcp_store_output = scratch / "store-host.log"
         self._tcp_store: Child | None = None
-        # A lone rank, or a launcher of the user's, hosts its own store on the port that is freed.
+        self._reserved = listener
         if listener and plan.rank_variables and start.world_size > 1:
+            listener.listen(BACKLOG)
             output_file = os.open(self._tcp_store_output, os.O_WRONLY | os.O_CREAT, 0o600)
             self._tcp_store = Child(
                 functools.partial(_host_tcp_store, start, listener), output_file
             )
-        if listener:
+        # A lone rank hosts its own store on the port that stays reserved. A launcher of the user's
+        # gets it free, since it may bind it without SO_REUSEADDR.
+        if listener and (self._tcp_store or not plan.rank_variables):
             listener.close()
         # A first attempt follows its launch at once, unless the job has waited in a queue.
         is_first = start.number == 1 and not (plan.trial or plan.shipped or run.pointer.read())
@@ -238,6 +241,8 @@ class Ranks:
     def wait(self) -> None:
         for process in self._processes:
             process.wait()
+        if self._reserved:
+            self._reserved.close()
 
     @property
     def _processes(self) -> list[Child]:

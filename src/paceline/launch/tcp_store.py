@@ -5,6 +5,8 @@ import functools
 import socket
 from typing import Any
 
+BACKLOG = 4096
+"""For a socket that listens early, so that nobody who comes before its host is refused."""
 _TIMEOUT = datetime.timedelta(hours=24)  # leases tell of a node that never comes
 
 

@@ -4,6 +4,7 @@ import re
 import socket
 
 from paceline.backends.host.sandbox import LOOPBACK
+from paceline.common.addresses import reserve_port
 from paceline.kubeflow.pods import Stage, job_port, pod_host_pattern
 from paceline.kubeflow.torchrun import flag_pattern
 
@@ -68,11 +69,8 @@ class Network:
         return host if self._resolves_names and host in self.hosts else LOOPBACK
 
     def _port(self, wanted: str) -> str:
-        """Bind a port without listening: torch can take it, and no other job gets it."""
         if wanted == "0" or wanted in {str(held.getsockname()[1]) for held in self._held.values()}:
             return wanted
         if wanted not in self._held:
-            self._held[wanted] = socket.socket()
-            self._held[wanted].setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            self._held[wanted].bind((LOOPBACK, 0))
+            self._held[wanted] = reserve_port(LOOPBACK)
         return str(self._held[wanted].getsockname()[1])
