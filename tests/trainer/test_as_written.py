@@ -236,28 +236,36 @@ def test_a_changed_learning_rate_takes_effect_and_is_named_once(schedule, rate, 
     assert "changed" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("kind", "warm_up"), [("sequence", 2), ("sequence", 5), ("chain", 2)])
-def test_a_longer_schedule_of_several_parts_goes_on_as_if_it_had_always_been(kind, warm_up):
+def warm_up_and_cosine(optimizer, steps, warm_up):
+    return [
+        lr_scheduler.LinearLR(optimizer, 0.1, total_iters=warm_up),
+        lr_scheduler.CosineAnnealingLR(optimizer, steps),
+    ]
+
+
+SCHEDULES = {
+    "sequence": lambda o, n, w: lr_scheduler.SequentialLR(o, warm_up_and_cosine(o, n, w), [w]),
+    "chain": lambda o, n, w: lr_scheduler.ChainedScheduler(warm_up_and_cosine(o, n, w)),
+    "one cycle": lambda o, n, w: lr_scheduler.OneCycleLR(o, w / 10, n),
+    "cyclic": lambda o, n, w: lr_scheduler.CyclicLR(o, 0.01, w / 10, n),
+}
+
+
+@pytest.mark.parametrize("warm_up", [2, 5])
+@pytest.mark.parametrize("kind", SCHEDULES)
+def test_a_longer_schedule_goes_on_as_if_it_had_always_been(kind, warm_up):
     def rates(epochs, warm_up, resume=None):
         loop, model, optimizer, loader = small(resume, 0.1, **EVERY_STEP)
-        parts = [
-            lr_scheduler.LinearLR(optimizer, 0.1, total_iters=warm_up),
-            lr_scheduler.CosineAnnealingLR(optimizer, 4 * epochs),
-        ]
-        if kind == "chain":
-            scheduler = lr_scheduler.ChainedScheduler(parts)
-        else:
-            scheduler = lr_scheduler.SequentialLR(optimizer, parts, [warm_up])
-        used = []
+        scheduler, used = SCHEDULES[kind](optimizer, 4 * epochs, warm_up), []
         for _ in loop.epochs(epochs):
             for batch in loop.batches(loader):
-                used.append(optimizer.param_groups[0]["lr"])
+                used += [optimizer.param_groups[0][key] for key in ("lr", "momentum")]
                 step(model, optimizer, batch)
                 scheduler.step()
         return used
 
     rates(1, 2)
-    assert rates(3, warm_up, resume=4) == pytest.approx(rates(3, warm_up)[4:])
+    assert rates(3, warm_up, resume=4) == pytest.approx(rates(3, warm_up)[8:])
 
 
 class Slower(Toy):

@@ -3,11 +3,12 @@
 import bisect
 import copy
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import ChainedScheduler, SequentialLR
+from torch.optim.lr_scheduler import ChainedScheduler, CyclicLR, OneCycleLR, SequentialLR
 
 from paceline.errors import Changed
 from paceline.training.gradients import parameters_of
@@ -133,6 +134,12 @@ def _on_schedule(scheduler: Any) -> list[Any]:
             base and base * math.prod(rate / base for rate in rates)
             for base, *rates in zip((each["initial_lr"] for each in groups), *parts, strict=False)
         ]
+    if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch > scheduler.total_steps:
+        return []
+    if isinstance(scheduler, OneCycleLR | CyclicLR):
+        with warnings.catch_warnings():  # torch warns of any call outside `step`
+            warnings.simplefilter("ignore", UserWarning)
+            return list(scheduler.get_lr())
     return scheduler._get_closed_form_lr() if hasattr(scheduler, "_get_closed_form_lr") else []
 
 
