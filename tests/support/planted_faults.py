@@ -18,6 +18,10 @@ from paceline.pytorch import Loop
 
 FAULT = sys.argv[1]
 WORDS = {"alpha", "beta", "gamma", "delta", "epsilon", "zeta", "eta", "theta"}
+if FAULT == "now-and-then":  # verify leaves appended lines in place
+    with Path("starts").open("a") as starts:
+        IS_SECOND_START = starts.tell() == 1
+        starts.write("\n")
 
 
 class Points(Dataset):
@@ -36,6 +40,8 @@ class Points(Dataset):
             row += self.rng.random()
         if FAULT == "urandom":
             row += os.urandom(1)[0] / 255
+        if FAULT == "now-and-then":
+            row += IS_SECOND_START
         if FAULT == "stateful-dataset":
             row *= min(self.reads / 200, 1)
         if FAULT == "set-order":

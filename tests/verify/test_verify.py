@@ -124,6 +124,7 @@ def test_a_sound_script_is_identical_and_leaves_nothing_behind(cli, tmp_path, mo
                 ("unseeded-rng", "not repeatable", 1, "batch", "Give `loader.dataset.rng` a fixed"),
                 ("urandom", "not repeatable", 1, "batch", "os.urandom"),
                 ("set-order", "not repeatable", 1, "batch", "the order of a set"),
+                ("now-and-then", "not repeatable", 1, "batch", "IS_SECOND_START"),
                 ("clock", "not repeatable", 1, "learning rate", "not from the clock"),
                 ("torch-generator", "does not resume", 4, "weight", "random generator `noise`"),
                 ("python-random", "does not resume", 4, "weight", "random generator `coin`"),

@@ -112,14 +112,19 @@ def _judge(runs: "_Runs", steps: int | None, ignore: Sequence[str]) -> Verdict:
     count, last = len(first.chief), list(first.chief[-1].key)
     same = Tracing(count, last=last) if first.is_cut_short else Tracing(count + 1)
     tell(f"run 2 of 3: the same {counted(count, 'step')} again.")
-    comparison = Comparison(first, runs.undisturbed(same, hash_seed=2), ignore)
+    comparison = Comparison(first, runs.undisturbed(same, last_seed := 2), ignore)
     if (verdict := comparison.of_repeat()) is None:
         tell(f"run 3 of 3: with {counted(len(kills), 'kill')}.")
         killing = dataclasses.replace(same, kills=[[each.fit, each.step] for each in kills])
-        verdict = comparison.of_resume(runs.train(killing, hash_seed=3), kills)
+        verdict = comparison.of_resume(runs.train(killing, last_seed := 3), kills)
     if verdict.outcome is Outcome.NOT_REPEATABLE and runs.varies_hashes:
-        tell("they differ. Once more, to see whether the order of a set is the cause.")
-        if Comparison(first, runs.undisturbed(same, hash_seed=1), ignore).of_repeat() is None:
+        tell("they differ. Once or twice more, to see whether the order of a set is the cause.")
+
+        def agrees(hash_seed: int) -> bool:
+            return Comparison(first, runs.undisturbed(same, hash_seed), ignore).of_repeat() is None
+
+        # What differs only now and then would pass the first check alone.
+        if agrees(1) and not agrees(last_seed):
             return dataclasses.replace(verdict, suspects=[], fix=HASH_ORDER)
     return verdict
 
