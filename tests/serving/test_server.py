@@ -108,6 +108,13 @@ def test_waiting_requests_share_a_batch_and_a_bad_one_fails_alone(cli):
         assert "a batch of 5" in server.command.finish()
 
 
+def test_the_rows_of_a_model_that_is_not_batched_are_counted(cli):
+    register(2.0, GATED.replace('weights["factor"]', "x.sum()"))
+    with served(cli, "m") as server:
+        assert output_of(infer(server.url, tensor("x", [[1], [2], [3]]))).sum() == 36
+        assert metric(server.root, "batch_rows_sum") == 3
+
+
 def test_twenty_moves_of_an_alias_fail_no_request_and_a_bad_version_is_not_served(cli):
     for factor in (1.0, 2.0, 3.0):
         register(factor, alias="production")
