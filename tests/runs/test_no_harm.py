@@ -225,3 +225,21 @@ def test_one_damaged_file_costs_only_that_file(cli):
     assert "resuming at step 30" in cli("resume", "t")
     Path(run.path, "job.json").write_bytes(b"")
     cli("rm", "t")
+
+
+@pytest.mark.thorough
+def test_a_ranks_first_threaded_call_gives_the_bits_of_its_second(cli):
+    """Plain PyTorch with MKL fails about one fork in 50."""
+    script = """
+        import os, torch
+        odd = 0
+        for _ in range(400):
+            if not (pid := os.fork()):
+                torch.set_num_threads(2)
+                x = torch.rand(256, 256)
+                x @ x
+                os._exit(not torch.equal(x.tanh(), x.tanh()))
+            odd += os.waitpid(pid, 0)[1] != 0
+        print(odd, "differ")
+    """
+    assert "0 differ" in cli("run", write("t.py", script)).splitlines()

@@ -47,6 +47,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_CACHED_BLOCK = 64 * 2**20  # larger ones would leave holes that raise the peak
 _MOST_CACHED_BYTES = 512 * 2**20
 
+# If threads share a process's first call to MKL's vector math, it may give other bits. This runs on
+# import, since that call may be in the script's set-up, which a restart repeats.
+torch.ones(1, dtype=torch.float32, device="cpu").exp()
+
 
 class Session:
     """Every rank calls these methods at the same steps."""
@@ -61,8 +65,6 @@ class Session:
     ) -> None:
         """`settings` are a framework's, and help to tell this training from others in its loop."""
         own_heartbeat().beat(Phase.PREPARING)
-        # If threads share a process's first call to MKL's vector math, it may give other bits.
-        torch.ones(1, dtype=torch.float32, device="cpu").exp()
         self.replica, self.schedule = replica, schedule
         self.fit = by_chief(replica.distributed, lambda: _register(replica, settings))
         if replica.distributed.rank == 0:
