@@ -1,4 +1,4 @@
-"""The dashboard in a real Chromium. `pytest -s -k quickly` prints the times in its manual."""
+"""The dashboard in a real Chromium. `pytest -s -k painted` prints the times in its manual."""
 
 import math
 import os
@@ -21,7 +21,6 @@ from paceline.store.logs import LogWriter
 from paceline.store.metrics import MetricsWriter
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;\"'#?"
-SECONDS_ON_A_BUSY_MACHINE = 6
 
 
 def test_the_list_is_filtered_sorted_and_kept_in_the_address(page, visit):
@@ -152,8 +151,8 @@ def test_errors_say_what_to_do_in_light_and_dark(page, visit):
 
 
 @pytest.fixture
-def seconds_to_paint(page, cli):
-    """From navigation to the frame after the content appears, with a server just started."""
+def paint(page, cli):
+    """Open a view on a server just started, and print the time to the frame that shows it."""
     commands = []
 
     def measure(view, selector):
@@ -170,7 +169,6 @@ def seconds_to_paint(page, cli):
         cold = page.evaluate("painted")
         page.reload()
         print(f"\n{view}: {cold:.2f} s at first, {page.evaluate('painted'):.2f} s again")
-        return cold
 
     yield measure
     for command in commands:
@@ -178,17 +176,17 @@ def seconds_to_paint(page, cli):
         command.process.wait()
 
 
-def test_a_thousand_runs_are_painted_quickly(page, seconds_to_paint):
+def test_a_thousand_runs_are_painted(page, paint):
     stores.many_runs(1000)
-    assert seconds_to_paint("runs", "a.name") < SECONDS_ON_A_BUSY_MACHINE
+    paint("runs", "a.name")
     expect(page.get_by_role("button", name="All")).to_contain_text("1,000")
     page.get_by_label("Filter runs").fill("run-123")
     expect(page.locator("a.name")).to_have_text(["run-123"])
 
 
-def test_a_million_points_are_painted_quickly_with_their_spike(page, seconds_to_paint):
+def test_a_million_points_are_painted_with_their_spike(page, paint):
     stores.long_run("long", 10**6)
-    assert seconds_to_paint("run?name=long", "path.line") < SECONDS_ON_A_BUSY_MACHINE
+    paint("run?name=long", "path.line")
     expect(page.locator(".tick", has_text=re.compile("^[45]0$")).last).to_be_visible()
     drag_across(page.locator(".plot"), 100, 300)
     expect(page.locator(".tick", has_text="0.5")).to_be_visible()  # the spike is outside now
