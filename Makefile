@@ -33,7 +33,7 @@ test-services: setup
 # With CONTEXT=NAME IMAGE=NAME it uses that cluster of your kubeconfig, and otherwise starts its own.
 test-cluster: setup
 	tools/testcluster/bed "$(CONTEXT)" "$(IMAGE)" \
-		$(BIN)/python -m pytest tests/cluster --numprocesses 3 --dist loadgroup -m "$(SELECT)"
+		$(BIN)/python -m pytest tests/cluster --numprocesses 3 --dist loadgroup --timeout 900 -m "$(SELECT)"
 
 test-slurm: setup
 	tools/testslurm/bed $(BIN)/python -m pytest tests/slurm -m "$(SELECT)"

@@ -19,10 +19,13 @@ EVERYTHING = "jobs,pods,services,configmaps,secrets"
 SLEEPER = "import time; print('asleep'); time.sleep(3600)"
 
 
+@pytest.mark.parametrize(
+    "on_either_store", [pytest.param("claim", marks=pytest.mark.thorough), "s3"], indirect=True
+)
 def test_a_run_is_read_from_any_folder_after_its_pods_are_gone(
-    cli, site, on_a_store, monkeypatch, tmp_path
+    cli, site, on_either_store, monkeypatch, tmp_path
 ):
-    output = cli(*trainee(f"{on_a_store} --nodes 2"))
+    output = cli(*trainee(f"{on_either_store} --nodes 2"))
     assert "[rank 0] validation at step 30" in output
     assert "[rank 0] validation at step 30" in site.kubectl(
         "logs", "-l", "paceline/run", "--tail=-1"

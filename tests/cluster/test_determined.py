@@ -16,9 +16,8 @@ from support.experiments import (
 from support.site import IMAGE, KEY_ID, SECRET_KEY, s3_client, throwaway_only
 
 
-@pytest.mark.parametrize(
-    "launcher", ["torch_distributed", pytest.param("horovod", marks=pytest.mark.thorough)]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("launcher", ["torch_distributed", "horovod"])
 def test_the_tutorial_spreads_its_slots_over_nodes(launcher, cli, site):
     site.profile(on="k8s")
     check_tutorial(cli, launcher)

@@ -12,7 +12,6 @@ from support.site import trainee, wait_for_line
 import paceline
 
 
-@pytest.mark.timeout(900)
 @pytest.mark.xdist_group("drains")
 def test_the_example_ends_with_a_local_runs_bits_through_every_fault(
     cli, site, on_a_store, undisturbed

@@ -13,7 +13,6 @@ EXAMPLE = ROOT / "examples/frameworks/lora.py"
 
 
 @pytest.mark.thorough
-@pytest.mark.timeout(900)
 def test_a_lora_fine_tune_is_preempted_goes_on_and_loads_with_peft(cli, site, s3, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME")
     import peft

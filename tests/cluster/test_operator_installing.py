@@ -11,8 +11,6 @@ from support.manifests import UPSTREAM, upstream_manifests
 from support.operated import apply, job, pods_of, status_of, until, until_state
 from support.site import CONTEXT, OPERATOR_IMAGE
 
-pytestmark = pytest.mark.timeout(900)
-
 OWN_PODS = "app.kubernetes.io/name=paceline-operator"
 
 

@@ -22,7 +22,7 @@ from support.site import IMAGE
 
 import paceline
 
-pytestmark = [pytest.mark.usefixtures("operator"), pytest.mark.timeout(900)]
+pytestmark = pytest.mark.usefixtures("operator")
 
 MEMORY = {
     "container": {"volumeMounts": [{"name": "memory", "mountPath": "/paceline-memory"}]},

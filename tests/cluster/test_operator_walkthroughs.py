@@ -9,7 +9,7 @@ from support.cli import ROOT
 from support.operated import pods_of, until, until_state
 from support.site import CONTEXT, IMAGE
 
-pytestmark = [pytest.mark.usefixtures("operator"), pytest.mark.timeout(900)]
+pytestmark = pytest.mark.usefixtures("operator")
 
 EXAMPLES = ROOT / "examples/pytorchjob"
 

@@ -21,7 +21,7 @@ from support.cli import ROOT, wait_for, write
 from support.site import CONTEXT, IMAGE, Site, s3_client, throwaway_only
 from support.trees import tree
 
-pytestmark = [throwaway_only, pytest.mark.timeout(900)]
+pytestmark = throwaway_only
 MEMBER = "Ada+ml@example.com"
 
 

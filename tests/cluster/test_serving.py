@@ -13,8 +13,6 @@ from support.site import IMAGE
 
 from paceline import models
 
-pytestmark = pytest.mark.timeout(900)
-
 # Clients that keep their connections and never try twice. They print each version that they meet.
 LOAD = """
 import http.client, json, os, threading

@@ -39,7 +39,7 @@ def test_every_option_that_may_be_in_a_profile_is_taken_from_it_unless_a_keyword
 
 
 def test_resume_takes_the_options_that_may_change_and_refuses_the_others(cli):
-    run = paceline.submit(write("t.py", ""), paused=True)
+    run = paceline.submit(["true"], paused=True)
     names = [name for name in IN_THE_PLAN if OPTIONS[name].on_resume and name != "nproc"]
     run.resume(**{name: value_for(name) for name in names}).wait()
     assert all(planned(run, name) == value_for(name) for name in names)
@@ -48,7 +48,7 @@ def test_resume_takes_the_options_that_may_change_and_refuses_the_others(cli):
 
 
 def test_a_resume_takes_options_only_from_a_profile_that_it_names(cli):
-    run = paceline.submit(write("t.py", ""), paused=True, hang_timeout=9)
+    run = paceline.submit(["true"], paused=True, hang_timeout=9)
     write("paceline.toml", "[profiles.default]\nhang_timeout = 8\n[profiles.p]\nseed = 3")
     run.resume().wait()
     assert planned(run, "hang_timeout") == 9

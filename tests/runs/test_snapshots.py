@@ -46,6 +46,7 @@ def test_a_cut_off_or_poisoned_snapshot_costs_one_snapshot_and_no_bit(cli):
     assert outcome == expected
 
 
+@pytest.mark.thorough
 def test_shards_come_back_from_memory_on_every_node_and_from_the_store_once_one_is_lost(cli):
     options = {"shard": True, "save_every": 10}
     _, expected = train_with_snapshots(cli, "calm", "--nproc 2 --no-snapshots", **options)

@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.usefixtures("minio"), pytest.mark.timeout(600)]
 EXAMPLE = ROOT / "examples/language_model/train.py"
 
 
+@pytest.mark.thorough
 def test_it_stops_on_two_ranks_resumes_on_three_and_loads_with_transformers(cli, monkeypatch):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

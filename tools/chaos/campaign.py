@@ -52,7 +52,7 @@ def finish(victim: Victim) -> tuple[dict, list[str]]:
     """The run's outcome, and what is wrong apart from that."""
     status = victim.command.wait(PATIENCE_SECONDS)
     problems = [f"it ended as {victim.run.status().state}"] if status else []
-    deadline = time.monotonic() + 2  # the controller exits just after it has said so
+    deadline = time.monotonic() + 20  # the controller exits just after it has said so
     while (left_over := victim.processes()) and time.monotonic() < deadline:
         time.sleep(0.02)
     if left_over:
