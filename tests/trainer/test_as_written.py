@@ -248,6 +248,9 @@ SCHEDULES = {
     "chain": lambda o, n, w: lr_scheduler.ChainedScheduler(warm_up_and_cosine(o, n, w)),
     "one cycle": lambda o, n, w: lr_scheduler.OneCycleLR(o, w / 10, n),
     "cyclic": lambda o, n, w: lr_scheduler.CyclicLR(o, 0.01, w / 10, n),
+    "another mode": lambda o, n, w: lr_scheduler.CyclicLR(
+        o, 0.01, 0.1, 3, mode="exp_range" if n > 4 else "triangular", gamma=1 / w
+    ),
 }
 
 

@@ -113,6 +113,7 @@ def take_changes(thing: Any, before: Settings | None, now: Settings | None) -> N
             values[key] = copy.deepcopy(new)
         is_rescheduled |= key != "base_lrs"
     if not isinstance(thing, Optimizer) and any(changes(before, now)):
+        thing.load_state_dict(thing.state_dict())  # CyclicLR picks its mode's function there
         groups = thing.optimizer.param_groups
         # A cosine that has reached 0 would stay there, since each rate comes from the last.
         for group, rate in zip(groups, _on_schedule(thing) if is_rescheduled else (), strict=False):
