@@ -14,8 +14,10 @@ SELECT = not thorough
 setup: .venv/.ready
 	@$(BIN)/python -m compileall -q src tests/support
 
-.venv/.ready: pyproject.toml constraints.txt
+.venv/bin/pip:
 	$(PYTHON) -m venv .venv
+
+.venv/.ready: pyproject.toml constraints.txt | .venv/bin/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
 	touch $@
 
