@@ -16,6 +16,7 @@ import paceline
 from paceline.client.stores import folder_at
 
 
+@pytest.mark.thorough
 def test_a_dataset_goes_from_s3_into_a_job_and_the_model_comes_back(cli, site, s3):
     shutil.copytree(ROOT / "examples/fashion_mnist", "code", ignore=lambda *_: ["sample"])
     with Path("code/train.py").open("a") as script:

@@ -48,6 +48,7 @@ def test_a_job_with_a_range_starts_without_the_pod_that_finds_no_node(cli, site)
     assert cli.json("describe", "t")["attempts"][0]["ranks"] == 2
 
 
+@pytest.mark.thorough
 def test_a_run_goes_from_the_laptop_to_the_cluster_and_back(cli, on_a_store):
     cli(*trainee("--nodes 2", name="unbroken"))
     cli(*trainee("--nodes 2 --detach", mishaps=[["wait", 0, 7], ["wait", 0, 17]]))

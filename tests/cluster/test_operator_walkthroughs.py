@@ -18,6 +18,7 @@ def accuracy_in(log):
     return float(re.findall(r"accuracy ([0-9.]+)", log)[-1])
 
 
+@pytest.mark.thorough
 def test_a_master_and_three_workers_with_kubectl(site):
     file, name = EXAMPLES / "master-and-workers.yaml", "pytorch-mnist-ddp-cpu"
     site.create(

@@ -172,6 +172,7 @@ def in_kernel(address, token, cells):
     channel.close()
 
 
+@pytest.mark.thorough
 def test_a_notebook_in_a_pod_trains_and_then_sends_its_function_to_three_workers(cli, project):
     own = Site(f"p-{project}")
     notebook = json.loads((ROOT / "examples/notebook.ipynb").read_text())

@@ -38,6 +38,7 @@ def test_a_save_may_take_longer_than_thirty_seconds(cli):
     assert "resuming at step 7 " in cli(*words)
 
 
+@pytest.mark.thorough
 def test_ctrl_c_suspends_and_resume_gives_the_same_bits(cli, undisturbed):
     command = cli.start(*trainee("--nproc 3", mishaps=[("wait", 2, 5)]))
     wait_for_mishap("wait-5")

@@ -33,6 +33,7 @@ ENVIRONMENT = """
 """
 
 
+@pytest.mark.thorough
 def test_a_plain_script_sees_what_it_sees_under_torchrun(cli, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     write("code/helper.py", "")

@@ -68,6 +68,7 @@ def in_cgroup(group, cli, **options):
     return cli(*snapshot_trainee("t", save_every=10, steps=20, **options), cgroup=group)
 
 
+@pytest.mark.thorough
 def test_under_a_tight_limit_a_run_says_so_and_restarts_from_checkpoints(small_cgroup, cli):
     output = in_cgroup(small_cgroup, cli, width=2048, mishaps=[("kill", 0, 17)])
     assert resumes(output) == [(10, "checkpoint")]

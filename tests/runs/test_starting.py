@@ -43,6 +43,7 @@ def test_a_module_a_command_and_a_shell_script_without_its_run_bit(cli):
     assert printed(write("job.sh", "[[ -n $1 ]] && echo $1"), args=["a b"]) == ["a b"]
 
 
+@pytest.mark.thorough
 def test_a_script_spawns_ranks_that_meet_at_a_port_of_its_own():
     script = """
         import os, sys, torch.distributed as dist, torch.multiprocessing as mp

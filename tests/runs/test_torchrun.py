@@ -137,7 +137,7 @@ def outcome(launcher, folder, script, ending):
 @pytest.mark.parametrize(
     ("script", "ending"),
     [
-        pytest.param(script, ending, marks=[pytest.mark.thorough] * ((row + 1) % 4 != column))
+        pytest.param(script, ending, marks=[pytest.mark.thorough] * (row != 2 * column))
         for row, script in enumerate(SCRIPTS)
         for column, ending in enumerate(ENDINGS)
     ],

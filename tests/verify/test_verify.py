@@ -147,6 +147,7 @@ def test_a_planted_fault_is_named(cli, fault, outcome, step, kind, named):
     assert named in str(verdict)
 
 
+@thorough
 def test_a_fault_on_one_rank_is_put_down_to_it(cli):
     output = cli("verify", PLANTED, PLANTED.parent, "--nproc", 2, "--", "rank-1", status=1)
     assert "does not resume: " in output and "on 2 ranks" in output
