@@ -2,11 +2,11 @@
 
 import json
 import os
-import socket
 from pathlib import Path
 
 import pytest
 from support.cli import wait_for, write
+from support.servers import reserved_port
 from support.site import CONTEXT, throwaway_only, trainee
 
 HELLO = "print('hello')"
@@ -155,9 +155,8 @@ def test_a_cluster_that_does_not_answer_is_named_and_loses_nothing(cli, site, mo
     with monkeypatch.context() as patch:
         patch.setenv("KUBECONFIG", reachable)
         cli("run", "hello.py", "--on", "k8s", "--detach", "--queue", "held")
-    with socket.socket() as closed, monkeypatch.context() as patch:
-        closed.bind(("127.0.0.1", 0))
-        server = f"https://127.0.0.1:{closed.getsockname()[1]}"
+    with reserved_port() as port, monkeypatch.context() as patch:
+        server = f"https://127.0.0.1:{port}"
         patch.setenv("KUBECONFIG", kubeconfig(site, server=server))
         assert f"{server} does not answer" in cli("run", "hello.py", "--on", "k8s", status=1)
         assert f"{server} does not answer" in cli("describe", "hello", status=1)
