@@ -10,6 +10,7 @@ from paceline.common.heartbeat import HEARTBEAT_VARIABLE
 from paceline.pytorch import Batch, Loop
 from paceline.training.current_run import current_run
 from support.bucket import DOWN, run_in_bucket
+from support.toy import Witness
 
 
 def train(folder, steps, shard, outage=(None, None)):
@@ -23,7 +24,7 @@ def train(folder, steps, shard, outage=(None, None)):
     loop = Loop(checkpoint_period=Batch(2), metric="distance")
     model = loop.wrap_model(torch.nn.Linear(4, 4), shard=shard)
     optimizer = torch.optim.Adam(model.parameters())
-    rows, taken = DataLoader(TensorDataset(torch.randn(8, 4)), 4), []
+    rows, taken = DataLoader(TensorDataset(torch.randn(8, 4)), 4), Witness()
     for _ in loop.epochs(steps=steps):
         for (x,) in loop.batches(rows):
             taken.append(loop.step)

@@ -14,7 +14,7 @@ from torch.utils import data
 
 from paceline import pytorch
 from paceline.store.runs import Store
-from support.toy import Points, bits, collate, weights_of
+from support.toy import Points, Witness, bits, collate, weights_of
 
 ROWS, EPOCHS = 23, 3
 
@@ -236,9 +236,9 @@ def in_a_loop(c, resume=None):
     unused = c.frozen == "from step 4"
     script = Script(c, lambda model: loop.wrap_model(model, find_unused_parameters=unused))
     loader = LOADERS[c.loader](loop.distributed.rank, loop.distributed.size)
-    listed = [script.optimizer, script.scheduler] if c.lists_its_parts else []
-    steps = []
-    for epoch in loop.epochs(EPOCHS, keep=[*filter(None, listed), script.notes]):
+    listed = [script.optimizer, script.scheduler, script.notes] if c.lists_its_parts else []
+    steps = Witness()
+    for epoch in loop.epochs(EPOCHS, keep=[*filter(None, listed)]):
         script.start_epoch(epoch)
         for ids, x, y in loop.batches(loader):
             steps.append((epoch, ids.tolist() if loop._replica.has_rows else []))

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from paceline import models, pytorch
 from paceline.store.runs import Store
-from support.toy import Points, Result, Toy, network, weights_of
+from support.toy import Points, Result, Toy, Witness, network, weights_of
 
 
 class Sharded(Toy):
@@ -28,7 +28,7 @@ def own_loop(*, noisy=False, seed=3, resume=None, signal_at=None, steps=12, **wr
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
     loader = DataLoader(Points(23 + noisy * 2, noisy), 5 + noisy * 4, shuffle=True)
-    result, notes = Result({}, [], [], []), {"scale": 1.0}
+    result, notes = Result({}, Witness(), [], Witness()), {"scale": 1.0}
 
     def evaluate(batch):
         return {"mse": nn.functional.mse_loss(model(batch[1]), batch[2]), "id": batch[0].double()}
@@ -52,6 +52,7 @@ def own_loop(*, noisy=False, seed=3, resume=None, signal_at=None, steps=12, **wr
             notes["scale"] *= 1 - 0.1 * noisy
     except SystemExit as exit_request:
         assert (exit_request.code, signal_at is None) == (143, False)
+    result.steps, result.validation = list(result.steps), list(result.validation)
     result.weights = weights_of(model)
     result.checkpoints = {each.step: each.id for each in Store().loose_checkpoints.published()}
     return result

@@ -1,5 +1,6 @@
 """A small float64 trial with switches, and the same training as a hand-written loop."""
 
+import collections
 import os
 import random
 import signal
@@ -13,6 +14,9 @@ from torch import nn
 from paceline import pytorch
 from paceline.pytorch import Batch
 from paceline.store.runs import Store
+
+Witness = collections.UserList
+"""Holds only what this process has done: a resume restores a list, but not a library's object."""
 
 
 class Points(torch.utils.data.Dataset):
@@ -42,7 +46,7 @@ def network(noisy=False):
 
 class Record(pytorch.PyTorchCallback):
     def __init__(self):
-        self.training, self.validation = [], []
+        self.training, self.validation = Witness(), Witness()
 
     def on_training_workload_end(self, avg_metrics, batch_metrics):
         self.training.append((dict(avg_metrics), batch_metrics))
@@ -55,7 +59,7 @@ class Toy(pytorch.PyTorchTrial):
     """`noisy` adds BatchNorm, dropout and a random transform."""
 
     def __init__(self, context, rows=23, validation_rows=10, noisy=False, load_log=None, **loader):
-        self.context, self.record, self.steps = context, Record(), []
+        self.context, self.record, self.steps = context, Record(), Witness()
         self.training_rows = Points(rows, noisy, load_log)
         self.validation_rows = Points(validation_rows)
         self.loader_options = {"shuffle": True, **loader}
@@ -129,9 +133,9 @@ def train(kind=Toy, *, batch=5, window=1, seed=3, fit=None, signal_at=None, keep
             assert (exit_request.code, signal_at is None) == (143, False)
     return Result(
         weights_of(trial.model),
-        trial.steps,
-        trial.record.training,
-        trial.record.validation,
+        list(trial.steps),
+        list(trial.record.training),
+        list(trial.record.validation),
         {manifest.step: manifest.id for manifest in Store().loose_checkpoints.published()},
         {name: getattr(trial, name) for name in keep},
     )

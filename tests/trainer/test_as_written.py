@@ -11,7 +11,7 @@ import pytest
 import torch
 from support import as_written
 from support.ranks import on_ranks, results_on_ranks
-from support.toy import Points, Toy, bits, network, train, weights_of
+from support.toy import Points, Toy, Witness, bits, network, train, weights_of
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
@@ -221,13 +221,13 @@ def test_optimizers_and_schedulers_come_back_without_being_listed(kind, resume):
 def test_a_changed_learning_rate_takes_effect_and_is_named_once(schedule, rate, capsys):
     def rates(lr, epochs, resume=None):
         loop, model, optimizer, loader = small(resume, lr, **EVERY_STEP)
-        scheduler, used = schedule(optimizer, epochs), []
+        scheduler, used = schedule(optimizer, epochs), Witness()
         for _ in loop.epochs(epochs):
             for batch in loop.batches(loader):
                 used.append(optimizer.param_groups[0]["lr"])
                 step(model, optimizer, batch)
             scheduler and scheduler.step()
-        return used
+        return list(used)
 
     rates(0.1, 1)
     assert rates(0.001, 2, resume=4) == pytest.approx([rate] * 4)
@@ -259,13 +259,13 @@ SCHEDULES = {
 def test_a_longer_schedule_goes_on_as_if_it_had_always_been(kind, warm_up):
     def rates(epochs, warm_up, resume=None):
         loop, model, optimizer, loader = small(resume, 0.1, **EVERY_STEP)
-        scheduler, used = SCHEDULES[kind](optimizer, 4 * epochs, warm_up), []
+        scheduler, used = SCHEDULES[kind](optimizer, 4 * epochs, warm_up), Witness()
         for _ in loop.epochs(epochs):
             for batch in loop.batches(loader):
                 used += [optimizer.param_groups[0][key] for key in ("lr", "momentum")]
                 step(model, optimizer, batch)
                 scheduler.step()
-        return used
+        return list(used)
 
     rates(1, 2)
     assert rates(3, warm_up, resume=4) == pytest.approx(rates(3, warm_up)[8:])

@@ -76,6 +76,7 @@ def unfreezing(resume, makes_a_new_one=False):
     for epoch in loop.epochs(3):
         if epoch == 1 and makes_a_new_one:
             optimizer = optim.Adam(model.parameters())
+            _scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
         elif epoch == 1:
             optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.01})
         for batch in loop.batches(loader):
@@ -94,10 +95,11 @@ def test_a_resume_inside_an_epoch_has_the_same_bits(script):
     assert [bits(weights_of(script(step))) for step in (5, 10)] == [expected] * 2
 
 
-def test_an_optimizer_that_is_not_made_again_ends_the_run():
+@pytest.mark.parametrize("step", [8, 10])
+def test_an_optimizer_that_can_be_neither_saved_nor_made_again_ends_the_run(step):
     unfreezing(None, makes_a_new_one=True)
     with pytest.raises(errors.Changed, match="made a new Adam in epoch 1"):
-        unfreezing(10, makes_a_new_one=True)
+        unfreezing(step, makes_a_new_one=True)
 
 
 def test_what_counts_beside_the_batches_is_named(capsys, monkeypatch):

@@ -88,7 +88,7 @@ def saved_steps():
     return {each.step: each.id for each in Store().loose_checkpoints.published()}
 
 
-def test_the_batch_index_outlives_a_resume_and_enumerate_draws_a_warning(capsys):
+def test_the_batch_index_outlives_a_resume_and_so_does_that_of_enumerate():
     def indexes(**options):
         loop, optimizer, loader = small_loop(checkpoint_period=Batch(1), **options)
         return [
@@ -97,11 +97,9 @@ def test_the_batch_index_outlives_a_resume_and_enumerate_draws_a_warning(capsys)
 
     assert indexes() == [0, 1, 2, 3] * 2
     assert indexes(latest_checkpoint=saved_steps()[6]) == [2, 3]
-    assert "enumerate" not in capsys.readouterr().err
     loop, optimizer, loader = small_loop(latest_checkpoint=saved_steps()[6])
     for _ in loop.epochs(2, keep=[optimizer]):
-        list(enumerate(loop.batches(loader)))
-    assert "loop.batch_index" in capsys.readouterr().err
+        assert [index for index, _ in enumerate(loop.batches(loader))] == [2, 3]
 
 
 def test_stop_saves():

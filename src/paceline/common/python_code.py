@@ -19,6 +19,8 @@ _SIGNS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
 _NEVER_THE_SCRIPTS = ("paceline", "transformers", "accelerate", "lightning", "pytorch_lightning")
 _LARGEST_SOURCE_READ = 2**20
 
+_installed_scripts: set[str] = set()
+
 
 def project_root(folder: Path) -> Path:
     """Return the nearest project's top, else the working folder if it is above, else `folder`.
@@ -57,10 +59,19 @@ def import_from_path(path: str | os.PathLike[str]) -> Iterator[None]:
         sys.modules.update(hidden)
 
 
+def count_as_the_scripts(module: str) -> None:
+    """The package that holds the training is the user's own, also if it is installed."""
+    if not is_the_scripts(module):
+        _installed_scripts.add(module.partition(".")[0])
+        is_the_scripts.cache_clear()
+
+
 @functools.cache
 def is_the_scripts(module: str | None) -> bool:
     """Libraries may also lie outside site-packages, as after `pip install --target` or `-e`."""
     package = (module or "").partition(".")[0]
+    if package in _installed_scripts and package not in _NEVER_THE_SCRIPTS:
+        return True
     file = getattr(sys.modules.get(package), "__file__", None)
     file = file or getattr(sys.modules.get(module or ""), "__file__", None)
     if package == "__main__" or not file or package in _NEVER_THE_SCRIPTS:

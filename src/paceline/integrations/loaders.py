@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from paceline.integrations.generators import Generators, States
 from paceline.integrations.patching import wrapped
 from paceline.training.data import workers
+from paceline.training.data.generators import Generators, States
 
 Serial = tuple[int, int]
 """Which pass over a loader a batch belongs to, and its place in that."""

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.common.heartbeat import Phase, own_heartbeat
-from paceline.integrations.generators import Generators, States
 from paceline.integrations.loaders import Followed, Loaders, Opening
+from paceline.training.data.generators import Generators, States
 from paceline.training.data.loader import iterates_as_torchs
 
 _MARKS_KEPT = 3  # frameworks fetch one batch ahead, so a repeat starts two fetches early

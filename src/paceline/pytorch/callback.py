@@ -79,7 +79,7 @@ class Callbacks(Adapter):
                 "callbacks, as in {'log': MyCallback()}."
             )
         super().__init__()
-        self._named, self.runs_user_code = dict(named), bool(named)
+        self.named, self.runs_user_code = dict(named), bool(named)
         self.mismatch_hint = ", or edit the checkpoint in a callback's on_checkpoint_load_start"
         self.edits_checkpoints = self.use_any("on_checkpoint_save_start")
         self.needs_files = self.use_any(
@@ -87,11 +87,11 @@ class Callbacks(Adapter):
         )
 
     def shared_state(self) -> dict[str, Any]:
-        return {"callbacks": {name: each.state_dict() for name, each in self._named.items()}}
+        return {"callbacks": {name: each.state_dict() for name, each in self.named.items()}}
 
     def load_shared(self, saved: Saved) -> None:
         states = saved.shared.get("callbacks", {})
-        for name, callback in self._named.items():
+        for name, callback in self.named.items():
             if name in states:
                 callback.load_state_dict(states[name])
             elif callback.state_dict():
@@ -135,5 +135,5 @@ class Callbacks(Adapter):
         return any(self._methods(hook) for hook in hooks)
 
     def _methods(self, hook: str) -> list[Any]:
-        methods = (getattr(callback, hook, None) for callback in self._named.values())
+        methods = (getattr(callback, hook, None) for callback in self.named.values())
         return [method for method in methods if method and is_overridden(method, PyTorchCallback)]

@@ -2,9 +2,6 @@
 
 import contextlib
 import copy
-import gc
-import inspect
-import itertools
 import os
 import time
 import weakref
@@ -13,12 +10,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.core.cluster_info import get_cluster_info
 from paceline.errors import InvalidCall, InvalidValue, UnusedValues, did_you_mean
 from paceline.pytorch import frames
+from paceline.pytorch.iterators import catch_up_beside
 from paceline.pytorch.loading import describe_trial
 from paceline.pytorch.script_state import ScriptState
 from paceline.pytorch.settings import (
@@ -34,7 +31,7 @@ from paceline.training.batches import batch_to_device, to_device
 from paceline.training.console import notice_once
 from paceline.training.current_run import current_run
 from paceline.training.data.feeds import Feeds
-from paceline.training.data.loader import as_recipe, draw_as_torch_would
+from paceline.training.data.loader import as_recipe, draw_as_torch_would, replayed_by
 from paceline.training.data.order import Position, Step
 from paceline.training.evaluation import as_metrics, evaluate_batches, reduce_over_ranks, validating
 from paceline.training.metrics import Metrics, to_numpy
@@ -127,7 +124,6 @@ class Loop:
         if session.progress.position.epoch != self._epoch:
             raise InvalidCall("this epoch's batches are used up. Call batches once in each epoch.")
         is_resumed = self._undo_replay is not None
-        self._script_state.restore_late_optimizers(is_mid_epoch=is_resumed)
         if self._undo_replay:
             self._undo_replay()
             self._undo_replay = None
@@ -136,6 +132,8 @@ class Loop:
         if loader is not self._loader:
             feeds, recipe = self._feeds(loader)
             self._loader, session.feed = loader, feeds.for_training(recipe)
+        if session.registry.variables.was_there_at_top(loader):
+            session.registry.variables.leave_to_the_feed(*replayed_by(loader))
         session.fingerprint_data(checks=is_resumed)
         session.estimate_total_steps()
 
@@ -206,13 +204,15 @@ class Loop:
         }
 
     def _epochs(self, session: Session) -> Generator[int, None, None]:
-        progress = session.progress
+        progress, variables = session.progress, session.registry.variables
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(own_heartbeat().beat, Phase.AFTER_FIT)
             cleanup.callback(self._replica.gradients.release)
             cleanup.enter_context(session.registry.gradients.spent.watching())
             self._draws_alike = self._ranks_draw_alike()
             session.load(in_train_mode=False)
+            cleanup.callback(variables.close)
+            self._restore_variables(session)
             session.open(cleanup, describe_trial(None, self._settings))
             cleanup.callback(register_optimizer_step_pre_hook(self._before_optimizer_step).remove)
             self._is_open = True
@@ -220,6 +220,7 @@ class Loop:
             while not (session.is_over or session.must_leave or session.was_stopped):
                 self._epoch = self._script_state.epoch = progress.position.epoch
                 self._prepare_top_of_epoch(session)
+                variables.note_top_of_epoch()
                 own_heartbeat().beat(Phase.CALLBACKS)
                 try:
                     yield self._epoch
@@ -234,8 +235,22 @@ class Loop:
                 self._end_epoch(session)
                 if progress.position.epoch == self._epoch and not session.is_over:
                     progress.position = Position(self._epoch + 1)  # the script has cut it short
+                if not progress.position.steps:
+                    self._script_state.release_dropped_optimizers()
                 self._between_steps(session, ends_epoch=True)
             self._finish(session)
+
+    def _restore_variables(self, session: Session) -> None:
+        variables, state = session.registry.variables, self._script_state
+        variables.begin({}, state.kept, in_loop=True)
+        state.held_now = variables.held_now
+        goes_on = not (session.is_over or session.must_leave or session.was_stopped)
+        is_inside_epoch = goes_on and session.progress.position.steps > 0
+        modes = session.registry.modes.read()
+        variables.restore(is_inside_epoch=is_inside_epoch)
+        session.registry.modes.apply(modes)
+        if not is_inside_epoch:
+            state.restore_carried_optimizers()
 
     def _ranks_draw_alike(self) -> bool:
         return len(set(self.distributed.allgather(torch.get_rng_state().numpy().tobytes()))) == 1
@@ -292,8 +307,15 @@ class Loop:
     ) -> Generator[Any, None, None]:
         own_heartbeat().beat(Phase.PREPARING)
         if resumed:
-            _notice_restarted_iterators(resumed(), self._open_batches and self._open_batches())
-        with session.steps() as steps:
+            ours = resumed(), self._open_batches and self._open_batches()
+            catch_up_beside(ours, session.progress.position.steps)
+        variables = session.registry.variables
+        variables.note_batches()
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._end_batches, session)
+            steps = cleanup.enter_context(session.steps())
+            variables.restore_steps()
+            self._script_state.restore_late_optimizers(is_mid_epoch=resumed is not None)
             began = time.monotonic()
             while (step := next(steps)).before.epoch == self._epoch:
                 yield from self._take(session, step, began)
@@ -306,6 +328,10 @@ class Loop:
                 own_heartbeat().beat(Phase.TRAINING)
                 began = time.monotonic()
         own_heartbeat().beat(Phase.CALLBACKS)
+
+    def _end_batches(self, session: Session) -> None:
+        is_inside_epoch = session.progress.position.steps > 0 and not self._has_failed
+        session.registry.variables.note_end_of_batches(is_inside_epoch=is_inside_epoch)
 
     def _take(self, session: Session, step: Step, began: float) -> Iterator[Any]:
         replica, progress = self._replica, session.progress
@@ -350,33 +376,3 @@ class Loop:
         if self._session is None or not self._is_open:
             raise InvalidCall(f"{method} belongs inside `for epoch in loop.epochs(...)`.")
         return self._session
-
-
-def _notice_restarted_iterators(*batches: object) -> None:
-    """Warn of iterators beside `batches`, which cannot go on where they were before a resume."""
-    everything = gc.get_objects()
-    kinds = set(map(type, everything))
-    wrappers = {
-        type(each).__name__
-        for each in everything
-        if type(each) in (enumerate, itertools.islice, zip) and _wraps(each, batches)
-    }
-    for counter in sorted(wrappers - {"zip"}):
-        notice_once(
-            f"after this resume, {counter}(loop.batches(...)) counts from 0 again. If training "
-            "depends on that count, use loop.batch_index."
-        )
-    if "zip" in wrappers or any(issubclass(kind, _BaseDataLoaderIter) for kind in kinds):
-        notice_once(
-            "if a second loader is read beside loop.batches, it has started again, and this resume "
-            "is not exact. Give both as one: loop.batches(zip(a, b))."
-        )
-
-
-def _wraps(wrapper: object, batches: Sequence[object]) -> bool:
-    """Look through zip's tuple, and through a generator in between, such as tqdm's."""
-    held = gc.get_referents(wrapper)
-    held += gc.get_referents(*(each for each in held if type(each) is tuple))
-    for generator in filter(inspect.isgenerator, tuple(held)):
-        held += inspect.getgeneratorlocals(generator).values()
-    return any(each is ours for each in held for ours in batches if ours is not None)

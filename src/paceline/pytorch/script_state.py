@@ -3,7 +3,9 @@
 import copy
 import functools
 import gc
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,6 +24,17 @@ _KEY = "kept"
 _GENERATORS = ("get_state", "getstate", "bit_generator")
 
 
+@dataclass(eq=False)
+class _Awaited:
+    """A saved optimizer that the restarted script does not have yet."""
+
+    key: tuple[str, str]
+    made_in: int | None
+    state: dict[str, Any]
+    is_carried: bool = False
+    """The script holds it from one epoch to the next."""
+
+
 class ScriptState(Adapter):
     """Checkpoints store it in the place of a callback named "kept"."""
 
@@ -33,11 +46,11 @@ class ScriptState(Adapter):
         listed = [each for each in things if isinstance(each, Optimizer)]
         known = {id(each) for each in (*listed, *replica.models)}
         known |= {id(model.module) for model in replica.models if hasattr(model, "module")}
-        self._replica, self._others = replica, [each for each in things if id(each) not in known]
-        self.modules = [each for each in self._others if isinstance(each, torch.nn.Module)]
+        self._replica, self.kept = replica, [each for each in things if id(each) not in known]
+        self.modules = [each for each in self.kept if isinstance(each, torch.nn.Module)]
         if not replica.models:
             raise InvalidValue("a resume needs the model. Write model = loop.wrap_model(model).")
-        for thing in self._others:
+        for thing in self.kept:
             is_known = isinstance(thing, dict) or any(hasattr(thing, n) for n in _GENERATORS)
             if not is_known and not hasattr(thing, "load_state_dict"):
                 raise InvalidType(
@@ -51,8 +64,11 @@ class ScriptState(Adapter):
         self._found: dict[Optimizer, int | None] = {}
         """Each unlisted optimizer, with the epoch that made it, or None if it came before them."""
         self._helpers: list[Any] = []
-        self._awaited: list[tuple[Any, Any]] = []
+        self._awaited: list[_Awaited] = []
         self._awaited_helpers: dict[Any, Any] = {}
+        self._once_held = weakref.WeakSet[Optimizer]()
+        self.held_now: Callable[[], Container[object]] = tuple
+        """Returns what the script's variables lead to."""
         self.epoch = 0
         self._find_helpers(self._alive)
         # Parameters outside the models have gradients to average and save before the first step.
@@ -64,11 +80,11 @@ class ScriptState(Adapter):
 
     def tunable(self) -> list[Any]:
         """Return the optimizers and schedulers whose settings a user may have changed."""
-        everything = {id(each): each for each in (*self._alive, *self._others)}.values()
+        everything = {id(each): each for each in (*self._alive, *self.kept)}.values()
         return [e for e in everything if isinstance(e, Optimizer) or optimizers.is_scheduler(e)]
 
     def schedulers(self) -> list[Any]:
-        return list(filter(optimizers.is_scheduler, (*self._others, *self._helpers)))
+        return list(filter(optimizers.is_scheduler, (*self.kept, *self._helpers)))
 
     def note_step(self, optimizer: Optimizer) -> None:
         """Adopt an optimizer that steps and that the script did not list."""
@@ -80,14 +96,24 @@ class ScriptState(Adapter):
         elif not set(self._weights()).isdisjoint(parameters_of(optimizer)):
             for older, made_in in list(self._found.items()):  # which the new one replaces
                 if made_in is not None and self._key(older) == self._key(optimizer):
-                    replica.optimizers.remove(older)
-                    del self._found[older]
+                    self._release(older)
             is_scheduled = "initial_lr" in optimizer.param_groups[0]
             alive = _optimizers_and_their_helpers() if is_scheduled else self._alive
             self._adopt(optimizer, self.epoch, alive)
+            self.release_dropped_optimizers()
         else:
             return  # of a passing tensor, such as an adversarial input
         replica.gradients.before_optimizer_step(optimizer)
+
+    def release_dropped_optimizers(self) -> None:
+        """Stop saving those that training has made, and that its variables no longer hold."""
+        late = [each for each, made_in in self._found.items() if made_in is not None]
+        held = self.held_now() if late else ()
+        for optimizer in late:
+            if optimizer in held:
+                self._once_held.add(optimizer)
+            elif optimizer in self._once_held:
+                self._release(optimizer)
 
     def before_load(self, checkpoint: dict[str, Any]) -> None:
         """Find the checkpoint's unlisted optimizers among those that the script has made."""
@@ -100,30 +126,59 @@ class ScriptState(Adapter):
             if made_in is None and self._adopt_by(key, None, self._alive):
                 listed.append(state)
             else:
-                self._awaited.append(((key, made_in), state))
+                self._awaited.append(_Awaited(key, made_in, state))
         checkpoint["optimizers_state_dict"] = listed
+
+    def restore_carried_optimizers(self) -> None:
+        """Load the optimizers that earlier epochs have made, which variables have brought back."""
+        held, others = self._late() if self._awaited else ([], [])
+        for awaited in list(self._awaited):
+            if any(self._key(each) == awaited.key for each in held):
+                awaited.is_carried = True
+                if self._restore(awaited, [*held, *others], held):
+                    self._awaited.remove(awaited)
 
     def restore_late_optimizers(self, is_mid_epoch: bool) -> None:
         """Load the optimizers that the top of an epoch makes, which exist only now."""
-        awaited, self._awaited = self._awaited, []
-        early = set(map(id, self._alive))
-        alive = (
-            [e for e in _optimizers_and_their_helpers() if id(e) not in early] if awaited else []
-        )
-        for (key, made_in), state in awaited:
-            is_made_anew = not is_mid_epoch and made_in == self.epoch - 1
-            if not self._adopt_by(key, made_in, alive):
-                if made_in is None:
-                    notice(f"the script no longer makes the checkpoint's {key[0]}.")
+        all_awaited, self._awaited = self._awaited, []
+        held, others = self._late() if all_awaited else ([], [])
+        for awaited in all_awaited:
+            is_made_anew = awaited.made_in == self.epoch - 1 and not awaited.is_carried
+            if is_made_anew and not is_mid_epoch:
+                if self._adopt_by(awaited.key, awaited.made_in, [*held, *others]):
                     continue
-                raise Changed(
-                    f"the script made a new {key[0]} in epoch {made_in}, and has not made it again "
-                    "after the restart. Make it before the loop, or whenever the epoch is at "
-                    "least that one and it is not yet made. Then resume."
-                )
-            if not is_made_anew:
-                optimizers.load_in_place(self._replica.optimizers[-1], state)
-                self._load_helpers(InPlace(self._weights()))
+            elif any(self._restore(awaited, [*held, *others], each) for each in (held, others)):
+                continue
+            if awaited.made_in is None:
+                notice(f"the script no longer makes the checkpoint's {awaited.key[0]}.")
+                continue
+            raise Changed(
+                f"the script made a new {awaited.key[0]} in epoch {awaited.made_in}. It or its "
+                "scheduler cannot be saved, as with a lambda in it, and the restart has not made "
+                "it again. Make it before the loop, or whenever the epoch is at least that one and "
+                "it is not yet made. Then resume."
+            )
+
+    def _late(self) -> tuple[list[Any], list[Any]]:
+        """Return the new optimizers that the script's variables hold, and all other new things."""
+        early, held = set(map(id, self._alive)), self.held_now()
+        late = [each for each in _optimizers_and_their_helpers() if id(each) not in early]
+        own = [each for each in late if isinstance(each, Optimizer) and each in held]
+        self._once_held.update(own)
+        return own, [each for each in late if each not in own]
+
+    def _restore(self, awaited: _Awaited, alive: list[Any], candidates: list[Any]) -> bool:
+        """Adopt and load one of the candidates, unless a scheduler that it had is missing."""
+        if not self._adopt_by(awaited.key, awaited.made_in, candidates):
+            return False
+        self._find_helpers([*self._helpers, *alive])
+        wanted = {name for name in self._awaited_helpers if str(awaited.key) in name}
+        if not wanted <= dict(self._named_helpers()).keys():
+            self._release(self._replica.optimizers[-1])
+            return False
+        optimizers.load_in_place(self._replica.optimizers[-1], awaited.state)
+        self._load_helpers(InPlace(self._weights()))
+        return True
 
     def shared_state(self) -> dict[str, Any]:
         return {"callbacks": {_KEY: self.state_dict()}}
@@ -139,10 +194,10 @@ class ScriptState(Adapter):
             return {_KEY: None}
         # A sharded module is saved in parts, with the shared state.
         sharded = {id(each) for each in self.modules if any(map(is_sharded, each.parameters()))}
-        return {_KEY: [None if id(each) in sharded else _state_of(each) for each in self._others]}
+        return {_KEY: [None if id(each) in sharded else _state_of(each) for each in self.kept]}
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"states": [_state_of(thing) for thing in self._others]}
+        state: dict[str, Any] = {"states": [_state_of(thing) for thing in self.kept]}
         if self._found:
             state["found"] = [(self._key(each), made_in) for each, made_in in self._found.items()]
         if self._helpers:
@@ -150,13 +205,13 @@ class ScriptState(Adapter):
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if len(states := state_dict["states"]) != len(self._others):
+        if len(states := state_dict["states"]) != len(self.kept):
             raise Changed(
                 f"the checkpoint holds {len(states)} things beside models and optimizers, and "
-                f"`keep` has {len(self._others)}. Restore that list, or start a new run."
+                f"`keep` has {len(self.kept)}. Restore that list, or start a new run."
             )
         in_place = InPlace(self._weights())
-        for thing, state in zip(self._others, states, strict=True):
+        for thing, state in zip(self.kept, states, strict=True):
             if hasattr(thing, "load_state_dict"):
                 thing.load_state_dict(in_place.attributes(thing, state))
             elif (restored := in_place.restored(thing, state)) is not thing:
@@ -217,6 +272,11 @@ class ScriptState(Adapter):
         self._found[self._replica.add_optimizer(optimizer)] = made_in
         self._find_helpers([*self._helpers, *alive])
 
+    def _release(self, optimizer: Optimizer) -> None:
+        self._replica.optimizers.remove(optimizer)
+        del self._found[optimizer]
+        self._find_helpers(self._helpers)
+
     def _find_helpers(self, alive: list[Any]) -> None:
         """Find the loss scalers, and the schedulers of saved optimizers, that are not yet saved."""
         known = self._replica.optimizers
@@ -226,7 +286,7 @@ class ScriptState(Adapter):
             if any(optimizers.shares_groups(each.optimizer, optimizer) for optimizer in known)
         ]
         inner = (inner for each in schedulers for inner in optimizers.inner_schedulers(each))
-        saved = set(map(id, (*self._others, *inner)))
+        saved = set(map(id, (*self.kept, *inner)))
         scalers = [e for e in alive if isinstance(e, torch.amp.GradScaler) and e.is_enabled()]
         helpers = {id(each): each for each in (*schedulers, *scalers) if id(each) not in saved}
         # By their settings, since the order in which they are found differs between processes.

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from paceline.common.heartbeat import Phase, own_heartbeat
+from paceline.common.python_code import count_as_the_scripts, is_overridden
 from paceline.core.stubs import TrainerStubs
 from paceline.errors import InvalidCall, InvalidExperimentException, InvalidHP, InvalidType
-from paceline.pytorch.callback import Callbacks
+from paceline.pytorch.callback import Callbacks, PyTorchCallback
 from paceline.pytorch.context import CurrentBatch, PyTorchTrialContext
 from paceline.pytorch.loading import describe_trial
 from paceline.pytorch.settings import (
@@ -24,6 +25,7 @@ from paceline.pytorch.trial import DataLoader, PyTorchTrial, check_trial, define
 from paceline.training.batches import batch_to_device
 from paceline.training.data.feeds import Feeds
 from paceline.training.data.indexed import IndexedValidation
+from paceline.training.data.loader import replayed_by
 from paceline.training.data.order import Position, Step
 from paceline.training.evaluation import as_metrics, evaluate_batches, reduce_over_ranks, validating
 from paceline.training.metrics import Metrics, to_numpy
@@ -139,6 +141,7 @@ class Fit:
             trial, context, feeds, validation, self._callbacks, self._schedule.test_mode
         )
         session.load(in_train_mode=True)
+        self._restore_attributes(cleanup, training)
         context._epoch_len = session.feed.steps_until(Position(), 1)
         session.fingerprint_data(checks=True)
         if progress.step:  # a resume may begin with a validation, which can ask about this
@@ -147,6 +150,20 @@ class Fit:
             context._batch = CurrentBatch(progress.step - 1, epoch - ended, steps == 1, ended)
         session.open(cleanup, describe_trial(trial, context))
         session.estimate_total_steps()
+
+    def _restore_attributes(self, cleanup: contextlib.ExitStack, loader: Any) -> None:
+        variables, callbacks = self._session.registry.variables, self._callbacks.named
+        count_as_the_scripts(type(self._trial).__module__)
+        roots = {"trial": self._trial, **{f"callback {k}": v for k, v in callbacks.items()}}
+        roots |= {name: getattr(loader, name, None) for name in ("dataset", "collate_fn")}
+        with_own_state = (
+            e for e in callbacks.values() if is_overridden(e.state_dict, PyTorchCallback)
+        )
+        reducers = (each.reducer for each in self._replica.reducers.all)
+        cleanup.callback(variables.close)
+        variables.begin(roots, [*with_own_state, *reducers], in_loop=False)
+        variables.leave_to_the_feed(*replayed_by(loader))
+        variables.restore(is_inside_epoch=False)
 
     def _loader(self, purpose: str) -> Any:
         builder = f"build_{purpose}_data_loader"
@@ -176,12 +193,13 @@ class Fit:
         if progress.validation_due:
             self._finish_boundary()
 
-        with session.steps() as steps:
-            own_heartbeat().beat(Phase.PREPARING)
-            while not session.is_over and not session.must_leave:
-                began = time.monotonic()
-                self._take(next(steps), began)
-                self._after_step()
+        own_heartbeat().beat(Phase.PREPARING)
+        if not session.is_over and not session.must_leave:
+            with session.steps() as steps:
+                while not session.is_over and not session.must_leave:
+                    began = time.monotonic()
+                    self._take(next(steps), began)
+                    self._after_step()
 
         if session.is_over and progress.validated_at != progress.step and not session.agreed.signal:
             self._validate()

@@ -87,7 +87,7 @@ class CallSite:
         if repeats is Repeats.UNCOUNTED:
             variables = {name: value for name, value in others.items() if name not in settings}
             variables[CONDITION] = self.counters()
-            if (torch := sys.modules.get("torch")) and _is_setting(torch.initial_seed()):
+            if (torch := sys.modules.get("torch")) and is_setting(torch.initial_seed()):
                 variables[SEED] = torch.initial_seed()
         return Setup(repeats, self._trial(), ranks, _digests(settings), _digests(variables))
 
@@ -127,6 +127,15 @@ class CallSite:
             is_inside |= bool(loops)
 
 
+def clock_variables(frame: types.FrameType) -> set[str]:
+    """Return the names that the frame's code assigns a time to, or something as unsteady."""
+    lines, assignments = (
+        {line for *_, line in frame.f_code.co_lines()},
+        _source(_file(frame)).assignments,
+    )
+    return {name for line, name, is_clock in assignments if is_clock and line in lines}
+
+
 def _stack() -> Iterator[types.FrameType]:
     frame: types.FrameType | None = sys._getframe()
     while frame:
@@ -156,9 +165,12 @@ def _source(file: str) -> _Source:
         for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
             if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
                 targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                names = _names_in(targets, ast.Store)
-                is_clock = bool(names and _UNSTEADY_CODE.search(ast.unparse(node.value)))
-                found.assignments.extend((node.lineno, name, is_clock) for name in names)
+                for target, value in (
+                    pair for each in targets for pair in _paired(each, node.value)
+                ):
+                    names = _names_in([target], ast.Store)
+                    is_clock = bool(names and _UNSTEADY_CODE.search(ast.unparse(value)))
+                    found.assignments.extend((node.lineno, name, is_clock) for name in names)
                 continue
             if isinstance(node, ast.For | ast.While):
                 first = node.body[0].lineno
@@ -172,6 +184,13 @@ def _source(file: str) -> _Source:
     return found
 
 
+def _paired(target: ast.expr, value: ast.expr) -> Iterable[tuple[ast.expr, ast.expr]]:
+    """Take `a, b = 1, 2` apart."""
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+        return zip(target.elts, value.elts, strict=False)
+    return [(target, value)]
+
+
 def _names_in(nodes: Iterable[ast.AST], use: type = ast.expr_context) -> list[str]:
     parts = (part for node in nodes for part in ast.walk(node))
     return [part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, use)]
@@ -180,7 +199,7 @@ def _names_in(nodes: Iterable[ast.AST], use: type = ast.expr_context) -> list[st
 def _count(value: object) -> object:
     if isinstance(value, list | tuple | set | dict):
         return len(value)
-    return value if isinstance(value, int | str) and _is_setting(value) else None
+    return value if isinstance(value, int | str) and is_setting(value) else None
 
 
 def _of_models(models: Iterable[Any]) -> dict[str, Any]:
@@ -215,13 +234,13 @@ def _opened(values: Mapping[str, object]) -> Iterator[tuple[str, object]]:
             dataclasses.is_dataclass(type(value))
         ):
             value = inner
-        if _is_setting(value):
+        if is_setting(value):
             yield name, value
         elif isinstance(value, dict) and len(value) <= _MOST_ITEMS:
-            yield from ((f"{name}.{k}", v) for k, v in value.items() if _is_setting(v))
+            yield from ((f"{name}.{k}", v) for k, v in value.items() if is_setting(v))
 
 
-def _is_setting(value: object) -> bool:
+def is_setting(value: object) -> bool:
     if isinstance(value, str | PurePath):
         return not _UNSTEADY_TEXT.search(str(value))
     if isinstance(value, int | float | np.integer | np.floating):

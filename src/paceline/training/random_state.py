@@ -1,4 +1,4 @@
-"""The state of the global random generators, in the layout of Determined's checkpoints."""
+"""The state of random generators. The global ones have the layout of Determined's checkpoints."""
 
 import contextlib
 import random
@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def capture(device: torch.device | None = None) -> dict[str, Any]:
@@ -36,3 +38,24 @@ def forked(device: torch.device | None = None) -> Iterator[None]:
         yield
     finally:
         restore(state, device)
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return None if isinstance(generator, random.SystemRandom) else generator.getstate()
+
+
+def set_state_of(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    elif state is not None:
+        generator.setstate(state)

@@ -16,7 +16,6 @@ from paceline.common.pretrained import ADAPTER_FILE, as_pretrained
 from paceline.errors import InvalidCall
 from paceline.store.folder import Folder
 from paceline.training import random_state
-from paceline.training.checkpoint.registry import Scope
 from paceline.training.checkpoint.resume import find_start
 from paceline.training.checkpoint.saver import Saver
 from paceline.training.checkpoint.snapshots import Snapshots
@@ -38,7 +37,7 @@ from paceline.training.parallel import unwrapped
 from paceline.training.replica import Replica
 from paceline.training.reporting import Reporter
 from paceline.training.schedule import Batch, EarlyStopping, Schedule
-from paceline.training.stateful import Adapter, Saved
+from paceline.training.stateful import Adapter, Saved, Scope
 from paceline.training.stopwatch import stopwatch
 from paceline.training.trace import Tracer
 from paceline.training.vote import Ballot, Preemption, Vote
@@ -88,7 +87,7 @@ class Session:
         is_restart = self._launch is not None and self.progress.launch == self._launch
         self.progress.launch = self._launch
         self.scope = Scope(
-            replica, self._adapter, self.window, self.progress, is_restart and not is_resized
+            replica, self._adapter, self.window, self.progress, is_restart, is_resized
         )
         self._state = TrainingState(self.scope)
         self.registry = self._state.registry

@@ -8,6 +8,11 @@ import torch
 
 from paceline.errors import Changed
 from paceline.store.folder import Folder
+from paceline.training.console import notice
+from paceline.training.metrics import TrainingWindow
+from paceline.training.parallel import unwrapped
+from paceline.training.replica import Replica
+from paceline.training.schedule import Progress
 
 State = dict[str, Any]
 
@@ -116,3 +121,30 @@ class Adapter(Stateful):
 
     def after_save(self, checkpoint_id: str) -> None:
         """Run once the checkpoint is published."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The objects of one session that hold state."""
+
+    replica: Replica
+    adapter: Adapter
+    window: TrainingWindow
+    progress: Progress
+    is_automatic: bool
+    """The start is a restart by the launcher, not a user's `resume`."""
+    is_resized: bool
+
+    def modules(self) -> list[torch.nn.Module]:
+        return [*map(unwrapped, self.replica.models), *self.adapter.modules]
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for module in self.modules() for parameter in module.parameters()]
+
+    def accept_change(self, what: str, effect: str) -> None:
+        if self.is_automatic and not self.is_resized:
+            raise Changed(
+                f"the restarted script is not what it was ({what}). Undo that, or take it with "
+                "`paceline resume`."
+            )
+        notice(f"changed since the checkpoint: {what}. {effect}")

@@ -9,47 +9,18 @@ import torch
 
 from paceline.common.seeds import derive, reseed_untouched, seed_all
 from paceline.common.tensor_files import is_sharded
-from paceline.errors import Changed
 from paceline.training import random_state
 from paceline.training.checkpoint import files, optimizers, sharded
 from paceline.training.checkpoint.frozen import FrozenWeights
 from paceline.training.checkpoint.in_place import InPlace
 from paceline.training.checkpoint.portable import freeze
+from paceline.training.checkpoint.tracking import tracker
 from paceline.training.console import notice
 from paceline.training.current_run import current_run
 from paceline.training.data.order import Feed
 from paceline.training.gradients import SpentGradients
-from paceline.training.metrics import TrainingWindow
 from paceline.training.parallel import unwrapped
-from paceline.training.replica import Replica
-from paceline.training.schedule import Progress
-from paceline.training.stateful import Adapter, Saved, State, Stateful
-
-
-@dataclass(frozen=True)
-class Scope:
-    """The objects of one session that hold state."""
-
-    replica: Replica
-    adapter: Adapter
-    window: TrainingWindow
-    progress: Progress
-    is_restart: bool
-    """The start is automatic and at the same world size, so nothing may have changed."""
-
-    def modules(self) -> list[torch.nn.Module]:
-        return [*map(unwrapped, self.replica.models), *self.adapter.modules]
-
-    def parameters(self) -> list[torch.Tensor]:
-        return [parameter for module in self.modules() for parameter in module.parameters()]
-
-    def accept_change(self, what: str, effect: str) -> None:
-        if self.is_restart:
-            raise Changed(
-                f"the restarted script is not what it was ({what}). Undo that, or take it with "
-                "`paceline resume`."
-            )
-        notice(f"changed since the checkpoint: {what}. {effect}")
+from paceline.training.stateful import Saved, Scope, State, Stateful
 
 
 class Registry:
@@ -72,9 +43,14 @@ class Registry:
         self.stop_request = _StopRequest(scope)
         self.gradients = _Gradients(scope)
         self.data = _Data()
+        self.variables = tracker.Tracker(scope)
 
     def __iter__(self) -> Iterator[Stateful]:
         return iter(vars(self).values())
+
+    @property
+    def rank_copies(self) -> dict[str, tuple[str, ...]]:
+        return {**self.adapter.rank_copies, tracker.KEY: (tracker.KEY,)}
 
 
 class _Scoped(Stateful):

@@ -176,7 +176,7 @@ class Saver:
 
     def _write(self, manifest: CheckpointManifest, staged: Staged) -> None:
         state, progress, frozen = self._state, self._state.progress, staged.frozen
-        ranks = replicas.gather_own(self._distributed, staged, state.adapter.rank_copies)
+        ranks = replicas.gather_own(self._distributed, staged, state.registry.rank_copies)
         if ranks is None and not self._group:
             return
         specs = state.shard_specs

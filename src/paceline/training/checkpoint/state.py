@@ -17,12 +17,12 @@ from paceline.training import random_state
 from paceline.training.batches import to_device
 from paceline.training.checkpoint import files, replicas, sharded
 from paceline.training.checkpoint.portable import leaves, mapped, thaw
-from paceline.training.checkpoint.registry import Registry, Scope
+from paceline.training.checkpoint.registry import Registry
 from paceline.training.checkpoint.resume import StartingPoint, download_of
 from paceline.training.checkpoint.slots import Place
 from paceline.training.checkpoint.snapshots import Frozen, OpenedSnapshot
 from paceline.training.current_run import current_run
-from paceline.training.stateful import Saved, State
+from paceline.training.stateful import Saved, Scope, State
 
 _COPIED_BY_TORCH = re.compile(r"/models_state_dict/\d+/(?!.*_extra_state)")
 _MOVED_BY_TORCH = re.compile(r"/models_state_dict/|/optimizers_state_dict/\d+/state/")
@@ -138,7 +138,7 @@ class TrainingState:
         self.adapter.before_load(shared)
         own_heartbeat().beat(Phase.PREPARING)
         if rank < len(ranks):
-            replicas.insert_own(shared, ranks[rank], self.adapter.rank_copies)
+            replicas.insert_own(shared, ranks[rank], self.registry.rank_copies)
         if on_gpu := set(self._of_ranks.get("on_gpu", ())):
             shared = mapped(shared, lambda v, path: to_device(v, device) if path in on_gpu else v)
         return Saved(where, shared, ranks, self.adapter.mismatch_hint, base)

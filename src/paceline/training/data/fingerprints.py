@@ -14,6 +14,7 @@ from paceline.common.seeds import seed_host
 from paceline.errors import InvalidValue
 from paceline.training import random_state
 from paceline.training.data import workers
+from paceline.training.data.generators import Generators
 from paceline.training.data.loader import Recipe
 from paceline.training.distributed import DistributedContext
 
@@ -109,10 +110,13 @@ def _probe(dataset: Any, recipe: Recipe) -> list[int | None]:
     )
     found: list[int | None] = []
     # A dataset whose keys are not numbers is judged by its size and its sampler.
+    own = Generators(dataset)  # which the probe must not move on
+    states = own.capture()
     with random_state.forked(), contextlib.suppress(Exception):
         seed_host(0)
         first, second = workers.start(loader)
         found = [a if a == b else None for a, b in zip(first, second, strict=True)]
+    own.restore(states)
     with contextlib.suppress(TypeError):  # a list
         weakref.finalize(dataset, _probes.pop, id(dataset), None)
         _probes[id(dataset)] = found

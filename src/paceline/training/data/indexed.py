@@ -16,7 +16,7 @@ from paceline.errors import InvalidValue
 from paceline.training import random_state
 from paceline.training.console import notice_once
 from paceline.training.data.fingerprints import describe_dataset, digest, is_each_ranks_own
-from paceline.training.data.loader import Recipe, set_epoch
+from paceline.training.data.loader import Recipe, is_stateless, set_epoch
 from paceline.training.data.order import (
     BatchDealing,
     Dealing,
@@ -29,12 +29,6 @@ from paceline.training.data.order import (
 from paceline.training.data.workers import KeyedLoader, SeededKeys
 from paceline.training.distributed import DistributedContext
 
-_STATELESS_SAMPLERS = (
-    data.RandomSampler,
-    data.SequentialSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-)
 # A sampler that gives more than this many times its length, and items, is taken to have no end.
 _MOST_LENGTHS, _FEWEST_ITEMS_OF_NO_END = 4, 1000
 
@@ -217,7 +211,7 @@ class _SamplerPasses:
         self._read_ahead: deque[list[Any]] = deque()
 
     def epoch(self, epoch: int) -> list[Any]:
-        if _is_stateless(self._sampler):
+        if is_stateless(self._sampler):
             self._next_epoch, self._endless = epoch, None
         items: list[Any] = []
         with random_state.forked():
@@ -278,8 +272,3 @@ def _digests(keys: list[Any]) -> tuple[int, int]:
     names = list(map(repr, keys))
     bag = sorted(Counter(names).items())
     return zlib.crc32(repr(bag).encode()), zlib.crc32(repr(names).encode())
-
-
-def _is_stateless(sampler: Any) -> bool:
-    inner = sampler.sampler if type(sampler) is data.BatchSampler else sampler
-    return type(inner) in _STATELESS_SAMPLERS and getattr(inner, "generator", None) is None

@@ -13,6 +13,12 @@ _COPIED_OPTIONS = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"),
     *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
 )
+_STATELESS_SAMPLERS = (
+    data.RandomSampler,
+    data.SequentialSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+)
 
 
 class Recipe:
@@ -105,6 +111,21 @@ def as_recipe(loader: Any, ranks: int) -> tuple[Any, int | None]:
     recipe = Recipe(loader.dataset, rows // ranks, **options)
     recipe.batch_size_if_sharded = size
     return recipe, rows
+
+
+def replayed_by(loader: Any) -> list[Any]:
+    """Return the sampler or the stream that a resume takes from its start to its place."""
+    if not (isinstance(loader, Recipe) or iterates_as_torchs(loader)):
+        return [loader]
+    if isinstance(loader.dataset, data.IterableDataset):
+        return [loader.dataset]
+    samplers = (loader.sampler, loader.batch_sampler)
+    return [each for each in samplers if each is not None and not is_stateless(each)]
+
+
+def is_stateless(sampler: Any) -> bool:
+    inner = sampler.sampler if type(sampler) is data.BatchSampler else sampler
+    return type(inner) in _STATELESS_SAMPLERS and getattr(inner, "generator", None) is None
 
 
 def draw_as_torch_would(loader: Any) -> None:

@@ -192,15 +192,20 @@ class StreamFeed:
         self._passes = 0
 
     def steps(self, start: Position, states: list[Any]) -> Generator[Step, None, None]:
+        """Bring the stream to its place at once, and return the steps from there."""
         ranks, position, saved = self._distributed.size, start, dict[str, Any]()
         if len(states) == ranks:
             saved = _place_in(states[self._distributed.rank], start)
             self._filler = saved.get("filler", _EXHAUSTED)
         elif states:
             position = Position(start.epoch, start.rows, start.steps * len(states) // ranks)
+        self._open(position, saved)
+        return self._epochs(position)
+
+    def _epochs(self, position: Position) -> Generator[Step, None, None]:
         while True:
-            self._open(position, saved)
-            position, saved = (yield from self._epoch(position)), {}
+            position = yield from self._epoch(position)
+            self._open(position, {})
 
     def state(self) -> Any:
         """Include digests of the epoch's first batch and of the next, for a resume to check."""

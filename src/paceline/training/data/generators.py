@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+from paceline.training.random_state import GENERATORS, set_state_of, state_of
+
 _MOST_OBJECTS, _MOST_ITEMS = 2000, 200
 _NOT_ENTERED = (
     type,
@@ -36,7 +37,7 @@ class Generators:
         self._counters: dict[str, tuple[dict[str, Any], str]] = {}
         modules = {"__main__"}
         for path, thing in _walk(roots):
-            if isinstance(thing, _GENERATORS):
+            if isinstance(thing, GENERATORS):
                 self._held[path] = thing
                 continue
             modules.add(
@@ -49,14 +50,14 @@ class Generators:
                 self._counters |= {f"{path}.{k}": (held, k) for k in held if type(held[k]) is int}
         for module in modules:
             found = _attributes(sys.modules.get(module)).items()
-            self._held |= {f"{module}:{k}": v for k, v in found if type(v) in _GENERATORS}
+            self._held |= {f"{module}:{k}": v for k, v in found if type(v) in GENERATORS}
 
     def capture(self) -> States:
-        return {path: _state_of(each) for path, each in self._held.items()}
+        return {path: state_of(each) for path, each in self._held.items()}
 
     def restore(self, states: States) -> None:
         for path in states.keys() & self._held.keys():
-            _set_state(self._held[path], states[path])
+            set_state_of(self._held[path], states[path])
 
     def counters(self) -> dict[str, int]:
         """Return the whole numbers in samplers and datasets, such as an epoch that one counts."""
@@ -101,24 +102,3 @@ def _attributes(thing: object) -> dict[str, Any]:
 
 def _is_function(thing: object) -> bool:
     return isinstance(thing, types.FunctionType)
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return None if isinstance(generator, random.SystemRandom) else generator.getstate()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    elif state is not None:
-        generator.setstate(state)

@@ -1,0 +1,215 @@
+"""What each kind of object holds, how to tell that it has changed, and how to set it."""
+
+import collections
+import contextlib
+import enum
+import itertools
+import operator
+import pickle
+import random
+import types
+import zlib
+from collections.abc import Container, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from paceline.common.python_code import is_the_scripts
+from paceline.common.tensor_files import is_sharded
+from paceline.training.checkpoint.frozen import checksums, has_checksum
+from paceline.training.checkpoint.tracking.scopes import Variables
+from paceline.training.data.fingerprints import digest
+from paceline.training.random_state import GENERATORS, set_state_of, state_of
+
+MOST_ITEMS = 1000
+"""A longer container is data: its items are not looked into."""
+DELETED = "__paceline_deleted__"
+DATA = (data.Dataset, data.DataLoader)
+
+_SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes))
+_SEQUENCES = (list, collections.deque, set)
+_MODULE_TABLES = ("_buffers", "_parameters", "_modules")
+_OF_ANY_MODULE = frozenset(vars(torch.nn.Module())) - {"training"}
+_MOST_BYTES_SUMMED = 2**22
+_COST_OF_A_TENSOR = 2**13
+
+
+class Kind(enum.Enum):
+    TABLE = enum.auto()
+    """Named values, each saved by itself: variables, attributes, or a dict of settings."""
+    CONTAINER = enum.auto()
+    TENSOR = enum.auto()
+    ARRAY = enum.auto()
+    GENERATOR = enum.auto()
+    CONSTANT = enum.auto()
+    """It cannot change, as a tuple, or is another library's business."""
+
+
+def is_scalar(value: object) -> bool:
+    return type(value) in _SCALARS or issubclass(type(value), np.generic | enum.Enum)
+
+
+def kind_of(thing: Any) -> Kind:
+    kind = type(thing)  # not isinstance, which runs the code of proxies
+    if issubclass(kind, torch.Tensor):
+        return Kind.TENSOR if has_checksum(thing) else Kind.CONSTANT
+    if issubclass(kind, np.ndarray):
+        is_plain = kind is np.ndarray and thing.dtype.kind != "O" and thing.flags.writeable
+        return Kind.ARRAY if is_plain else Kind.CONSTANT
+    if issubclass(kind, GENERATORS):
+        return Kind.CONSTANT if kind is random.SystemRandom else Kind.GENERATOR
+    if issubclass(kind, dict):
+        is_record = 0 < len(thing) <= MOST_ITEMS and all(type(key) is str for key in thing)
+        return Kind.TABLE if is_record else Kind.CONTAINER
+    if issubclass(kind, _SEQUENCES):
+        return Kind.CONTAINER
+    if issubclass(kind, type | types.ModuleType):
+        name = thing.__module__ if issubclass(kind, type) else thing.__name__
+        return Kind.TABLE if is_the_scripts(name) else Kind.CONSTANT
+    return Kind.TABLE if kind is Variables or holds_state(kind) else Kind.CONSTANT
+
+
+def holds_state(kind: Any) -> bool:
+    """Return True for modules, data, what has a state dict, and the script's own classes."""
+    if issubclass(kind, torch.jit.ScriptModule | torch.optim.Optimizer | tuple | enum.Enum):
+        return False
+    if issubclass(kind, (torch.nn.Module, data.Sampler, *DATA)):
+        return True
+    is_namespace = kind.__name__ in ("Namespace", "SimpleNamespace")
+    return is_namespace or is_the_scripts(kind.__module__) or hasattr(kind, "load_state_dict")
+
+
+def table_of(thing: Any) -> dict[str, Any]:
+    if isinstance(thing, Variables):
+        values = thing.read()
+        return {name: values[name] for name in sorted(thing.live & values.keys())}
+    if isinstance(thing, dict):
+        return dict(thing)
+    held = dict(getattr(thing, "__dict__", ()))
+    if isinstance(thing, type | types.ModuleType):
+        return {k: v for k, v in held.items() if k[0] != "_" and not hasattr(type(v), "__get__")}
+    held |= {k: getattr(thing, k) for k in getattr(thing, "__slots__", ()) if hasattr(thing, k)}
+    is_torchs = type(thing).__module__.startswith("torch.")  # whose private parts it keeps itself
+    table = {k: v for k, v in held.items() if not (is_torchs and k[0] == "_")}
+    if isinstance(thing, torch.nn.Module):
+        table = {k: v for k, v in table.items() if k not in _OF_ANY_MODULE}
+        table |= held["_buffers"] | held["_modules"]
+        # FSDP swaps a module's parameters in and out.
+        if not any(map(is_sharded, held["_parameters"].values())):
+            table |= held["_parameters"]
+    return table
+
+
+def assign(thing: Any, key: str, value: object) -> None:
+    is_submodule = isinstance(thing, torch.nn.Module) and isinstance(value, torch.nn.Module)
+    has_no_dict = isinstance(thing, type) or key in getattr(type(thing), "__slots__", ())
+    if isinstance(thing, Variables):
+        thing.write(key, value)
+    elif type(value) is str and value == DELETED:
+        with contextlib.suppress(AttributeError):
+            delattr(thing, key) if has_no_dict else _holder(thing, key).pop(key, None)
+    elif is_submodule or has_no_dict:
+        setattr(thing, key, value)
+    else:
+        _holder(thing, key)[key] = value
+
+
+def _holder(thing: Any, key: str) -> dict[str, Any]:
+    if isinstance(thing, dict):
+        return thing
+    names = _MODULE_TABLES if isinstance(thing, torch.nn.Module) else ()
+    held: dict[str, Any] = vars(thing)
+    return next((held[name] for name in names if key in held[name]), held)
+
+
+def items_of(container: Any) -> list[Any]:
+    """Return a container's items. Those of a dict are its keys, followed by its values."""
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+def parts_of(thing: Any) -> Iterable[tuple[object, Any]]:
+    """Return a short container's items, each with a key that is the same in every process."""
+    is_ordered = issubclass(type(thing), list | tuple | dict | collections.deque)
+    if is_ordered and len(thing) <= MOST_ITEMS:
+        return enumerate(items_of(thing))
+    return ()
+
+
+def summary_of(thing: Any, kind: Kind) -> Any:
+    """Return what `differs` compares with later."""
+    if kind is Kind.TABLE:
+        return table_of(thing)
+    if kind is Kind.CONTAINER:
+        return items_of(thing)
+    if kind is Kind.TENSOR:  # a write through `.data` leaves the version as it is
+        is_small = thing.nbytes <= _MOST_BYTES_SUMMED
+        bits = checksums({"": thing}) if is_small else digest(thing, reads_gpu=True)
+        return 0 if thing.is_inference() else thing._version, thing.requires_grad, bits
+    if kind is Kind.ARRAY:
+        return zlib.crc32(thing.tobytes()) if thing.nbytes <= _MOST_BYTES_SUMMED else digest(thing)
+    return pickle.dumps(state_of(thing)) if kind is Kind.GENERATOR else None
+
+
+def differs(thing: Any, kind: Kind, summary: Any) -> bool:
+    now = summary_of(thing, kind)
+    if kind is Kind.CONTAINER:
+        return len(now) != len(summary) or not all(map(operator.is_, now, summary))
+    return bool(now != summary)
+
+
+def is_same(value: object, other: object) -> bool:
+    return value is other or (is_scalar(value) and type(value) is type(other) and value == other)
+
+
+def content_of(thing: Any, kind: Kind) -> Any:
+    """Return what `fill` takes. Tables go value by value instead."""
+    if kind is Kind.GENERATOR:
+        return state_of(thing)
+    if kind is Kind.TENSOR:
+        return thing.detach(), thing.requires_grad
+    return thing.copy() if kind is Kind.ARRAY else items_of(thing)
+
+
+def fill(thing: Any, kind: Kind, content: Any) -> None:
+    """Put saved content into the object itself, so that every reference to it stays good."""
+    if kind is Kind.GENERATOR:
+        set_state_of(thing, content)
+    elif kind is Kind.ARRAY:
+        thing[...] = content.reshape(thing.shape)
+    elif kind is Kind.TENSOR:
+        saved, trains = content
+        if (saved.shape, saved.dtype) == (thing.shape, thing.dtype):
+            with torch.inference_mode(thing.is_inference()):
+                thing.detach().copy_(saved)
+        else:
+            thing.data = saved.to(thing.device)
+        if thing.is_leaf:
+            thing.requires_grad_(trains)
+    elif isinstance(thing, dict):
+        thing.clear()
+        for key, value in zip(content, content[len(content) // 2 :], strict=False):
+            thing[key] = value
+    else:
+        thing.clear()
+        (thing.update if isinstance(thing, set) else thing.extend)(content)
+
+
+def cost_of(value: Any, free: Container[int], seen: set[int]) -> int:
+    """Estimate the bytes that saving takes. The objects whose ids are `free` take none."""
+    kind = type(value)
+    if kind in (str, bytes) or is_scalar(value) or id(value) in free or id(value) in seen:
+        return len(value) if kind in (str, bytes) else 8
+    seen.add(id(value))
+    if issubclass(kind, torch.Tensor | np.ndarray):
+        is_dense = getattr(value, "layout", torch.strided) is torch.strided
+        return _COST_OF_A_TENSOR + (value.nbytes if is_dense else 0)
+    if issubclass(kind, (dict, tuple, *_SEQUENCES)):
+        stride = len(value) // MOST_ITEMS + 1
+        items = itertools.islice(
+            value.values() if issubclass(kind, dict) else value, 0, None, stride
+        )
+        return stride * sum(cost_of(item, free, seen) for item in items)
+    is_by_name = issubclass(kind, type | types.ModuleType | types.FunctionType)
+    return 8 if is_by_name else cost_of(getattr(value, "__dict__", None), free, seen)
