@@ -9,10 +9,12 @@ import functools
 import random
 import time
 import types
+import warnings
 
 import numpy as np
 import torch
 from torch import nn, optim
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, Subset, WeightedRandomSampler
 from tqdm import tqdm
 
@@ -327,19 +329,97 @@ def a_teacher_from_the_top_of_the_epoch(loop, model, loader):
     return scores
 
 
+@habit
+def a_warm_up_in_the_first_epoch(loop, model, loader):
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    for epoch in loop.epochs(3):
+        if epoch <= 1:
+            kind = optim.lr_scheduler.CosineAnnealingLR if epoch else optim.lr_scheduler.LinearLR
+            scheduler = kind(optimizer, 8 if epoch else 0.01)
+        for batch in loop.batches(loader):
+            descend(optimizer, loss_of(model, batch))
+            scheduler.step()
+
+
+@habit
+def optimizers_that_step_late_or_once_an_epoch(loop, model, loader):
+    head = optim.Adam(model.module[-1].parameters())
+    body, multiplier = optim.Adam(model.module[0].parameters()), torch.ones((), requires_grad=True)
+    dual, scheduler = optim.Adam([multiplier], 0.1), optim.lr_scheduler.StepLR(head, 1, 0.5)
+    for epoch in loop.epochs(3):
+        for batch in loop.batches(loader):
+            (loss_of(model, batch) * multiplier.detach()).backward()
+            if epoch == 2:
+                head.step()
+        body.step()
+        descend(dual, multiplier * score(model.module))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the optimizer has not stepped
+            scheduler.step()
+
+
+@habit
+def kept_objects_that_hold_the_model_and_the_optimizer(loop, model, loader):
+    optimizer, holder = optim.SGD(model.parameters(), 0.1), types.SimpleNamespace(model=model)
+    kept = {"holder": holder, "scheduler": optim.lr_scheduler.StepLR(optimizer, 1, 0.9)}
+    for epoch in loop.epochs(3, keep=[kept]):
+        for batch in loop.batches(loader):
+            descend(optimizer, loss_of(holder.model, batch))
+            kept["scheduler"].step()
+        if epoch == 0:
+            kept["scheduler"] = optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
+
+
+class Labelled(Points):
+    def __getitem__(self, index):
+        return *super().__getitem__(index)[:2], self.labels[index]
+
+
+@habit
+def pseudo_labels(loop, model, loader):
+    optimizer, rows = optim.SGD(model.parameters(), 0.1), Labelled(8)
+    inputs, loader = next(iter(DataLoader(Points(8), 8)))[1], DataLoader(rows, 2)
+    for _ in loop.epochs(3):
+        rows.labels = 2 * model.module(inputs).detach()
+        for batch in loop.batches(loader):
+            descend(optimizer, loss_of(model, batch))
+
+
+@habit
+def pruning(loop, model, loader):
+    optimizer = optim.Adam(model.parameters())
+    for epoch in loop.epochs(3):
+        if epoch:
+            prune.l1_unstructured(model.module[0], "weight", 0.3)
+        for batch in loop.batches(loader):
+            descend(optimizer, loss_of(model, batch))
+
+
+@habit
+def a_dataset_that_draws_in_workers(loop, model, loader):
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    loader = DataLoader(Augmented(), 2, num_workers=2, persistent_workers=True)
+    for _ in loop.epochs(3):
+        for batch in loop.batches(loader):
+            descend(optimizer, loss_of(model, batch))
+
+
 def fine_tuning(loop, model, loader, when):
     def unfrozen():
         made = optim.Adam(model.parameters(), 0.01)
         return made, optim.lr_scheduler.StepLR(made, 1, 0.9)
 
     optimizer = optim.SGD(model.module[-1].parameters(), 0.1, momentum=0.9)
-    scheduler, is_unfrozen = optim.lr_scheduler.StepLR(optimizer, 1, 0.5), False
+    scheduler, is_unfrozen, decay = optim.lr_scheduler.StepLR(optimizer, 1, 0.5), False, 0.9
     for epoch in loop.epochs(4):
         if (when == "at_the_top" and epoch == 1) or when == "each_epoch":
             optimizer, scheduler = unfrozen()
-        if when == "with_a_lambda" and epoch >= 1 and not is_unfrozen:
+        if when == "with_a_lambda" and epoch == 1:
+            optimizer = optim.Adam(model.parameters(), 0.01)
+            scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: decay**step)
+        if when == "that_is_lost" and epoch >= 1 and not is_unfrozen:
             optimizer, is_unfrozen = optim.Adam(model.parameters(), 0.01), True
-            scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+            scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.9**epoch)  # noqa: B023
         for batch in loop.batches(loader):
             if when == "inside_an_epoch" and loop.step == 6:
                 optimizer, scheduler = unfrozen()
@@ -353,5 +433,8 @@ def fine_tuning(loop, model, loader, when):
             optimizer, scheduler = unfrozen()
 
 
-for when in ("at_the_top", "at_the_end", "inside_an_epoch", "each_epoch", "twice", "with_a_lambda"):
+for when in (
+    *("at_the_top", "at_the_end", "inside_an_epoch", "each_epoch", "twice"),
+    *("with_a_lambda", "that_is_lost"),
+):
     HABITS[f"a_new_optimizer_{when}"] = functools.partial(fine_tuning, when=when)

@@ -1,4 +1,7 @@
-"""A training loop with one of the mistakes that keep a script from resuming, named in argv."""
+"""A training loop with one of the mistakes that keep a script from resuming, named in argv.
+
+A resume finds the state in variables and attributes, so the faults hide theirs in closures.
+"""
 
 import copy
 import itertools
@@ -34,7 +37,7 @@ class Points(Dataset):
         return len(self.rows)
 
     def __getitem__(self, index):
-        self.reads += 1
+        self.reads += 1  # beside a cache, so not restored
         row = self.cache.setdefault(index, self.rows[index]) + torch.rand(4) / 10
         if FAULT == "unseeded-rng":
             row += self.rng.random()
@@ -49,76 +52,80 @@ class Points(Dataset):
         return row, self.rows[index].sum()[None]
 
 
-class Mixer:
+def mixer():
     """Mixes each batch with the one before it."""
+    last = torch.zeros(4)
 
-    def __init__(self):
-        self.last = torch.zeros(4)
-
-    def __call__(self, rows):
+    def collate(rows):
+        nonlocal last
         x, y = torch.utils.data.default_collate(rows)
-        mixed, self.last = x + self.last / 10, x.mean(0)
+        mixed, last = x + last / 10, x.mean(0)
         return mixed, y
 
+    return collate
 
-class LossScaler:
-    def __init__(self):
-        self.scale = 1.0
 
-    def update(self):
-        self.scale *= 1.1
+def growing(value, factor=1, by=0):
+    def grow():
+        nonlocal value
+        value = value * factor + by
+        return value
+
+    return grow
+
+
+def holding(held):
+    return lambda: held
 
 
 def main():
     torch.manual_seed(0)
     loop = Loop()
     network = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
-    average = copy.deepcopy(network).requires_grad_(False)
+    average = holding(copy.deepcopy(network).requires_grad_(False))
     model = loop.wrap_model(network)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
-    collate = Mixer() if FAULT == "stateful-collate" else None
+    collate = mixer() if FAULT == "stateful-collate" else None
     loader = DataLoader(Points(), 8, shuffle=True, collate_fn=collate)
-    noise, coin, scaler = torch.Generator().manual_seed(1), random.Random(1), LossScaler()
+    noise, coin = holding(torch.Generator().manual_seed(1)), holding(random.Random(1))
+    next_step, next_epoch, next_scale = growing(0, by=1), growing(0, by=1), growing(1.0, 1.1)
     extra = itertools.cycle(DataLoader(torch.arange(7.0), 1)) if FAULT == "second-loader" else None
-    step, epochs_done, state, began = 0, 0, {"seen": 0}, time.time()
-    keep = [state, *([average, noise, coin] if FAULT == "none" else [])]
+    seen, began = 0, time.time()
+    keep = [average(), noise(), coin()] if FAULT == "none" else []
 
     for _ in loop.epochs(10**6, keep=keep):
         for x, y in loop.batches(loader):
             if FAULT in ("none", "torch-generator") or (
                 FAULT == "rank-1" and loop.distributed.rank == 1
             ):
-                x = x + torch.randn(x.shape, generator=noise)
+                x = x + torch.randn(x.shape, generator=noise())
             if FAULT in ("none", "python-random"):
-                x = x * coin.random()
+                x = x * coin().random()
             if FAULT == "second-loader":
                 x = x + next(extra)
             if FAULT in ("step-counter", "late-milestone"):
-                step += 1
+                step = next_step()
                 share = step / 100 if FAULT == "step-counter" else 0.1 ** (step > 5000)
                 optimizer.param_groups[0]["lr"] = 0.01 * share
             if FAULT == "clock":
                 optimizer.param_groups[0]["lr"] = 0.01 / (1 + time.time() - began)
             if FAULT == "first-step-only" and loop.step == 1:
-                offset = y.mean()
+                offset = (y.mean() for _ in itertools.count())
             loss = nn.functional.mse_loss(
-                model(x), y + (offset if FAULT == "first-step-only" else 0)
+                model(x), y + (next(offset) if FAULT == "first-step-only" else 0)
             )
             optimizer.zero_grad()
-            (loss * scaler.scale).backward()
+            (loss * (next_scale() if FAULT == "scaler" else 1)).backward()
             optimizer.step()
-            if FAULT == "scaler":
-                scaler.update()
             if FAULT in ("none", "ema"):
-                for mean, weight in zip(average.parameters(), network.parameters(), strict=True):
+                for mean, weight in zip(average().parameters(), network.parameters(), strict=True):
                     mean.lerp_(weight.detach(), 0.1)
-            state["seen"] += len(x)
+            seen += len(x)
             loop.log(loss=loss, seconds=time.time() - began)
         scheduler.step()
         if FAULT == "epoch-counter":
-            epochs_done += 1
-            network[1].p = 0.2 / (1 + epochs_done)
+            network[1].p = 0.2 / (1 + next_epoch())
         loop.validate(loader.dataset.rows.split(20), lambda rows: {"mean": model(rows).mean()})
         if FAULT == "none":
             paceline.models.register("planted", network.state_dict())

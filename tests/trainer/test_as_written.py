@@ -1,6 +1,8 @@
 """Scripts as users write them train what they say, and come back from a checkpoint as they were."""
 
 import copy
+import dataclasses
+import functools
 import math
 import pickle
 import random
@@ -243,11 +245,35 @@ def warm_up_and_cosine(optimizer, steps, warm_up):
     ]
 
 
+def decay(step, steps):
+    return 1 - step / steps
+
+
+def halving(step):
+    return 0.5**step
+
+
+def constant(step):
+    return 1
+
+
+@dataclasses.dataclass
+class Decay:
+    steps: int
+
+    def __call__(self, step):
+        return decay(step, self.steps)
+
+
 SCHEDULES = {
     "sequence": lambda o, n, w: lr_scheduler.SequentialLR(o, warm_up_and_cosine(o, n, w), [w]),
     "chain": lambda o, n, w: lr_scheduler.ChainedScheduler(warm_up_and_cosine(o, n, w)),
     "one cycle": lambda o, n, w: lr_scheduler.OneCycleLR(o, w / 10, n),
     "cyclic": lambda o, n, w: lr_scheduler.CyclicLR(o, 0.01, w / 10, n),
+    "a lambda": lambda o, n, w: lr_scheduler.LambdaLR(o, lambda step: (n - step) / n / w),
+    "a partial": lambda o, n, w: lr_scheduler.LambdaLR(o, functools.partial(decay, steps=n)),
+    "an object": lambda o, n, w: lr_scheduler.LambdaLR(o, Decay(n)),
+    "another function": lambda o, n, w: lr_scheduler.LambdaLR(o, halving if n > 4 else constant),
     "another mode": lambda o, n, w: lr_scheduler.CyclicLR(
         o, 0.01, 0.1, 3, mode="exp_range" if n > 4 else "triangular", gamma=1 / w
     ),

@@ -76,7 +76,7 @@ def unfreezing(resume, makes_a_new_one=False):
     for epoch in loop.epochs(3):
         if epoch == 1 and makes_a_new_one:
             optimizer = optim.Adam(model.parameters())
-            _scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+            _scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.9**epoch)  # noqa: B023
         elif epoch == 1:
             optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.01})
         for batch in loop.batches(loader):

@@ -27,4 +27,4 @@ def checkpoints():
 def test_a_resume_ends_as_an_unbroken_run(name, steps, capsys):
     expected, saved = train(HABITS[name]), checkpoints()
     assert [step for step in steps if train(HABITS[name], saved[step]) != expected] == []
-    assert ("not exact" in capsys.readouterr().err) == ("lambda" in name)
+    assert ("not exact" in capsys.readouterr().err) == ("is_lost" in name)

@@ -20,9 +20,15 @@ TRIAL = """
     import torch
     from paceline import pytorch
 
+    def counter(calls=0):
+        def count():
+            nonlocal calls
+            return (calls := calls + 1)
+        return count
+
     class Line(pytorch.PyTorchTrial):
         def __init__(self, context):
-            self.context, self.calls = context, 0
+            self.context, self.count = context, counter()
             self.model = context.wrap_model(torch.nn.Linear(1, 1))
             rate = context.get_hparam("rate")
             self.optimizer = context.wrap_optimizer(torch.optim.SGD(self.model.parameters(), rate))
@@ -33,8 +39,7 @@ TRIAL = """
         build_validation_data_loader = build_training_data_loader
 
         def train_batch(self, batch, epoch_idx, batch_idx):
-            self.calls += 1
-            self.context.backward(loss := (self.model(batch) - 1).square().mean() / self.calls)
+            self.context.backward(loss := (self.model(batch) - 1).square().mean() / self.count())
             self.context.step_optimizer(self.optimizer)
             return loss
 
@@ -117,7 +122,13 @@ def test_a_sound_script_is_identical_and_leaves_nothing_behind(cli, tmp_path, mo
 @pytest.mark.parametrize(
     ("fault", "outcome", "step", "kind", "named"),
     [
-        ("step-counter", "does not resume", 4, "learning rate", "the number `step` (0, not 3)"),
+        (
+            "step-counter",
+            "does not resume",
+            4,
+            "learning rate",
+            "`next_step.value` (0, not 3)",
+        ),
         *(
             pytest.param(*case, marks=thorough)
             for case in [
@@ -126,14 +137,14 @@ def test_a_sound_script_is_identical_and_leaves_nothing_behind(cli, tmp_path, mo
                 ("set-order", "not repeatable", 1, "batch", "the order of a set"),
                 ("now-and-then", "not repeatable", 1, "batch", "IS_SECOND_START"),
                 ("clock", "not repeatable", 1, "learning rate", "not from the clock"),
-                ("torch-generator", "does not resume", 4, "weight", "random generator `noise`"),
-                ("python-random", "does not resume", 4, "weight", "random generator `coin`"),
+                ("torch-generator", "does not resume", 4, "weight", "generator `noise.held`"),
+                ("python-random", "does not resume", 4, "weight", "generator `coin.held`"),
                 ("second-loader", "does not resume", 4, "weight", "the iterator `extra`"),
                 ("stateful-dataset", "does not resume", 4, "batch", "`loader.dataset.reads`"),
                 ("stateful-collate", "does not resume", 4, "batch", "`loader.collate_fn.last`"),
-                ("scaler", "does not resume", 4, "weight", "the number `scaler.scale`"),
-                ("epoch-counter", "does not resume", 6, "weight", "the number `epochs_done`"),
-                ("ema", "loses state", 4, "tensor", "the tensor `average`"),
+                ("scaler", "does not resume", 4, "weight", "the number `next_scale.value`"),
+                ("epoch-counter", "does not resume", 11, "weight", "the number `next_epoch.value`"),
+                ("ema", "loses state", 4, "tensor", "the tensor `average.held`"),
                 ("late-milestone", "loses state", 4, "number", "pass --ignore step"),
             ]
         ),
@@ -151,7 +162,7 @@ def test_a_planted_fault_is_named(cli, fault, outcome, step, kind, named):
 def test_a_fault_on_one_rank_is_put_down_to_it(cli):
     output = cli("verify", PLANTED, PLANTED.parent, "--nproc", 2, "--", "rank-1", status=1)
     assert "does not resume: " in output and "on 2 ranks" in output
-    assert "Not restored: the random generator `noise` on rank 1." in output
+    assert "Not restored: the random generator `noise.held` on rank 1." in output
 
 
 @thorough
@@ -162,7 +173,7 @@ def test_a_restart_that_crashes_does_not_resume(cli):
 
 
 @thorough
-def test_a_search_is_verified_by_one_trial_whose_attribute_is_named(cli):
+def test_a_search_is_verified_by_one_trial_whose_counter_is_named(cli):
     config = """
         entrypoint: line:Line
         hyperparameters: {global_batch_size: 4, rate: {type: double, minval: 0.01, maxval: 0.1}}
@@ -171,7 +182,7 @@ def test_a_search_is_verified_by_one_trial_whose_attribute_is_named(cli):
     write("line.py", TRIAL)
     found = cli.json("verify", write("search.yaml", config), ".", status=1)
     assert (found["outcome"], found["steps"]) == ("does not resume", 10)
-    assert [each["name"] for each in found["suspects"]] == ["trial.calls"]
+    assert [each["name"] for each in found["suspects"]] == ["trial.count.calls"]
     assert "callback's state_dict" in found["fix"]
 
 

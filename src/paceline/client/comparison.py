@@ -21,8 +21,8 @@ _CLOCK_VALUES = 10**9
 """A number above this is likely to be a time or a drawn seed."""
 
 _HOW_TO_KEEP = {
-    "loop": "list it in loop.epochs(..., keep=[...]); a number or a tensor goes into a kept dict",
-    "trial": "save and load it in a callback's state_dict and load_state_dict",
+    "loop": "hold it in a variable of the loop's function, or list it in loop.epochs(keep=[...])",
+    "trial": "make it an attribute of the trial, or save it in a callback's state_dict",
     "framework": "make it an attribute of the model or of a callback, which are saved",
 }
 _SEED_IT = (

@@ -10,11 +10,14 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from paceline.training.console import notice_once
 
+_OF_ITERTOOLS = (itertools.cycle, itertools.islice)
 
-def catch_up_beside(batches: Sequence[object], steps: int) -> None:
+
+def catch_up_beside(batches: Sequence[object], source: object, steps: int) -> None:
     """Move each `enumerate` on by the steps that are done, and warn of what cannot be moved."""
     everything = gc.get_objects()
-    kinds = set(map(type, everything))
+    kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, _BaseDataLoaderIter)}
+    loaders = (each for each in everything if type(each) in kinds)
     wrappers = {
         type(each).__name__
         for each in everything
@@ -27,7 +30,7 @@ def catch_up_beside(batches: Sequence[object], steps: int) -> None:
             f"after this resume, {counter}(loop.batches(...)) counts from 0 again. If training "
             "depends on that count, use loop.batch_index."
         )
-    if "zip" in wrappers or any(issubclass(kind, _BaseDataLoaderIter) for kind in kinds):
+    if "zip" in wrappers or any(not _wraps(source, [each]) for each in loaders):
         notice_once(
             "if a second loader is read beside loop.batches, it has started again, and this resume "
             "is not exact. Give both as one: loop.batches(zip(a, b))."
@@ -51,6 +54,7 @@ def _wraps(wrapper: object, batches: Sequence[object]) -> bool:
     """Look through zip's tuple, and through a generator in between, such as tqdm's."""
     held = gc.get_referents(wrapper)
     held += gc.get_referents(*(each for each in held if type(each) is tuple))
+    held += gc.get_referents(*(each for each in held if type(each) in _OF_ITERTOOLS))
     for generator in filter(inspect.isgenerator, tuple(held)):
         held += inspect.getgeneratorlocals(generator).values()
     return any(each is ours for each in held for ours in batches if ours is not None)

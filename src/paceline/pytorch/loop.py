@@ -78,6 +78,7 @@ class Loop:
         self._logged: dict[str, Any] | None = None
         self._open_batches: weakref.ref[Generator[Any, None, None]] | None = None
         self._has_failed = self._is_closing = False
+        self._own_random: tuple[dict[str, Any], int] | None = None
         self._undo_replay: Callable[[], None] | None = None
         """Set while the top of an epoch runs a second time, after a resume inside that epoch."""
 
@@ -121,9 +122,14 @@ class Loop:
     def batches(self, loader: Any) -> frames.ForLoop[Any]:
         """Yield this rank's share of each step that is left in the epoch, on its device."""
         session = self._open_session("batches")
+        if type(loader).__module__.startswith("tqdm") and loader.iterable is not None:
+            # A bar must not turn a loader into a stream. It may serve more than one epoch.
+            loader.iterable = self.batches(vars(loader).setdefault("_loader", loader.iterable))
+            return loader  # type: ignore[no-any-return]
         if session.progress.position.epoch != self._epoch:
             raise InvalidCall("this epoch's batches are used up. Call batches once in each epoch.")
         is_resumed = self._undo_replay is not None
+        self._draw_apart()
         if self._undo_replay:
             self._undo_replay()
             self._undo_replay = None
@@ -244,6 +250,7 @@ class Loop:
         variables, state = session.registry.variables, self._script_state
         variables.begin({}, state.kept, in_loop=True)
         state.held_now = variables.held_now
+        state.adopt_held_optimizers()
         goes_on = not (session.is_over or session.must_leave or session.was_stopped)
         is_inside_epoch = goes_on and session.progress.position.steps > 0
         modes = session.registry.modes.read()
@@ -261,11 +268,27 @@ class Loop:
         if self._draws_alike and self.distributed.size > 1:
             random_state.restore(self.distributed.broadcast(random_state.capture()))
 
+    def _draw_alike(self, own: dict[str, Any]) -> None:
+        """Above `batches`, ranks that the script has seeded alike draw as the chief does.
+
+        So a `randperm` up there is one order, whose rows are dealt out.
+        """
+        if self._draws_alike and self.distributed.size > 1:
+            random_state.restore_torchs(self.distributed.broadcast(own), self.device)
+            self._own_random = (own, torch.initial_seed()) if self.distributed.rank else None
+
+    def _draw_apart(self) -> None:
+        """Go back to this rank's own numbers, for dropout, unless the script has just seeded it."""
+        if self._own_random and self._own_random[1] == torch.initial_seed():
+            random_state.restore_torchs(self._own_random[0], self.device)
+        self._own_random = None
+
     def _prepare_top_of_epoch(self, session: Session) -> None:
         """After a resume inside an epoch, let the lines above `batches` rerun without effect."""
         registry, random = session.registry, random_state.capture(self.device)
         if not session.progress.position.steps:
-            registry.random.at_epoch_start = random
+            self._draw_alike(random)
+            registry.random.at_epoch_start = random_state.capture(self.device)
             return
         # A zero_grad up there must not wipe the gradients that are being accumulated.
         pending = filter(registry.gradients.spent.is_pending, self._replica.gradients.parameters())
@@ -283,6 +306,7 @@ class Loop:
         random_state.restore(registry.random.at_epoch_start or random, self.device)
 
     def _end_epoch(self, session: Session) -> None:
+        self._draw_apart()
         if batches := self._open_batches and self._open_batches():
             self._is_closing = True
             batches.close()  # the script has left it, and still holds it
@@ -308,7 +332,7 @@ class Loop:
         own_heartbeat().beat(Phase.PREPARING)
         if resumed:
             ours = resumed(), self._open_batches and self._open_batches()
-            catch_up_beside(ours, session.progress.position.steps)
+            catch_up_beside(ours, self._loader, session.progress.position.steps)
         variables = session.registry.variables
         variables.note_batches()
         with contextlib.ExitStack() as cleanup:

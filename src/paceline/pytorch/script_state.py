@@ -83,8 +83,16 @@ class ScriptState(Adapter):
         everything = {id(each): each for each in (*self._alive, *self.kept)}.values()
         return [e for e in everything if isinstance(e, Optimizer) or optimizers.is_scheduler(e)]
 
-    def schedulers(self) -> list[Any]:
-        return list(filter(optimizers.is_scheduler, (*self.kept, *self._helpers)))
+    def helpers(self) -> list[Any]:
+        return [*filter(optimizers.is_scheduler, self.kept), *self._helpers]
+
+    def adopt_held_optimizers(self) -> None:
+        """Save the models' optimizers from the start, since a schedule may run before they step."""
+        held, weights = self.held_now(), set(self._weights())
+        unused = (e for e in self._alive if isinstance(e, Optimizer) and e in held and not e.state)
+        for optimizer in sorted(unused, key=self._key):
+            if weights.issuperset(parameters_of(optimizer)) and not self._is_saved(optimizer):
+                self._adopt(optimizer, None, self._alive)
 
     def note_step(self, optimizer: Optimizer) -> None:
         """Adopt an optimizer that steps and that the script did not list."""
@@ -154,9 +162,9 @@ class ScriptState(Adapter):
                 continue
             raise Changed(
                 f"the script made a new {awaited.key[0]} in epoch {awaited.made_in}. It or its "
-                "scheduler cannot be saved, as with a lambda in it, and the restart has not made "
-                "it again. Make it before the loop, or whenever the epoch is at least that one and "
-                "it is not yet made. Then resume."
+                "scheduler could not be saved, and the restart has not made it again. Make it "
+                "before the loop, or whenever the epoch is at least that one and it is not yet "
+                "made. Then resume."
             )
 
     def _late(self) -> tuple[list[Any], list[Any]]:
@@ -210,7 +218,7 @@ class ScriptState(Adapter):
                 f"the checkpoint holds {len(states)} things beside models and optimizers, and "
                 f"`keep` has {len(self.kept)}. Restore that list, or start a new run."
             )
-        in_place = InPlace(self._weights())
+        in_place = InPlace(self._weights(), self._replica.optimizers)
         for thing, state in zip(self.kept, states, strict=True):
             if hasattr(thing, "load_state_dict"):
                 thing.load_state_dict(in_place.attributes(thing, state))
@@ -226,11 +234,15 @@ class ScriptState(Adapter):
         for optimizer in self._replica.optimizers:
             vars(optimizer)["add_param_group"] = functools.partial(_add_group_once, optimizer)
         shared = {id(each): each for each in (*self._replica.optimizers, *self._weights())}
-        return groups, *copy.deepcopy((settings, self.state_dict()), shared)
+        buffers = {name: buffer.clone() for name, buffer in self._buffers().items()}
+        return groups, buffers, *copy.deepcopy((settings, self.state_dict()), shared)
 
     def undo_since(self, remembered: tuple[Any, ...]) -> None:
         """Undo what the top of an epoch has done for a second time, such as a scheduler's step."""
-        groups, settings, state = remembered
+        groups, buffers, settings, state = remembered
+        for name, buffer in self._buffers().items():
+            if name in buffers and buffers[name].shape == buffer.shape:
+                buffer.detach().copy_(buffers[name])
         for optimizer in self._replica.optimizers:
             vars(optimizer).pop("add_param_group", None)
         for group, before in zip(groups, settings, strict=True):
@@ -251,6 +263,10 @@ class ScriptState(Adapter):
     def _weights(self) -> list[torch.Tensor]:
         models = (*self._replica.models, *self.modules)
         return [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
+
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        models = enumerate(self._replica.models)
+        return {k: v for index, model in models for k, v in model.named_buffers(str(index))}
 
     def _key(self, optimizer: Optimizer) -> tuple[str, str]:
         """Identify it across processes, by its class and the parameters of its first group."""

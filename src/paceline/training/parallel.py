@@ -46,6 +46,7 @@ class ParallelModel(DistributedDataParallel):
         ignored = self.parameters_to_ignore
         self._ignored = {p for name, p in module.named_parameters() if name in ignored}
         self.share_buffers()
+        self._is_built = True
 
     @property
     def _has_fixed_buckets(self) -> bool:
@@ -67,6 +68,14 @@ class ParallelModel(DistributedDataParallel):
             return super().__getattr__(name)
         except AttributeError:
             return getattr(super().__getattr__("module"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Set what `__getattr__` reads, so that `model.temperature = 2` works as on one rank."""
+        is_inner = "_is_built" in vars(self) and name not in vars(self) and name[0] != "_"
+        if is_inner and name in vars(self.module):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the communication hooks, which cannot be pickled."""

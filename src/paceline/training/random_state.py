@@ -23,9 +23,13 @@ def capture(device: torch.device | None = None) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any], device: torch.device | None = None) -> None:
-    torch.set_rng_state(state["cpu_rng_state"])
     np.random.set_state(state["np_rng_state"])
     random.setstate(state["random_rng_state"])
+    restore_torchs(state, device)
+
+
+def restore_torchs(state: dict[str, Any], device: torch.device | None) -> None:
+    torch.set_rng_state(state["cpu_rng_state"])
     if device is not None and device.type == "cuda" and "gpu_rng_state" in state:
         torch.cuda.set_rng_state(state["gpu_rng_state"], device)
 
@@ -59,3 +63,12 @@ def set_state_of(generator: Any, state: Any) -> None:
         generator.set_state(state)
     elif state is not None:
         generator.setstate(state)
+
+
+def seed_with(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32)

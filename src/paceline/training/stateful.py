@@ -96,8 +96,8 @@ class Adapter(Stateful):
         self.mismatch_hint = ""
         """Ends the message for a checkpoint with another number of models or optimizers."""
 
-    def schedulers(self) -> list[Any]:
-        """Return the schedulers that it saves itself."""
+    def helpers(self) -> list[Any]:
+        """Return the schedulers and loss scalers that it saves itself."""
         return []
 
     def tunable(self) -> list[Any]:

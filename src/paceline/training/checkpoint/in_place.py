@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 from paceline.common.tensor_files import is_sharded
+from paceline.training.checkpoint.optimizers import is_scheduler, with_inner
 
 
 class InPlace:
-    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+    def __init__(self, weights: Iterable[torch.Tensor], optimizers: Iterable[Any] = ()) -> None:
         """A tensor that is an alias of one of `weights` is replaced, not written through."""
+        self._optimizers = list(optimizers)
         self._written = {weight.data_ptr() for weight in weights if _is_plain(weight)}
         self._restored: dict[int, tuple[Any, Any]] = {}
 
@@ -22,14 +24,23 @@ class InPlace:
         """Return `live` filled with the content of `saved` or, if that cannot be done, `saved`."""
         if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
             return self._tensor(live, saved)
-        if type(live) is not type(saved) or live is saved:
-            return saved
+        # A wrapped model is pickled as the plain one.
+        is_wrapped = isinstance(saved, torch.nn.Module) and isinstance(live, type(saved))
+        if (type(live) is not type(saved) and not is_wrapped) or live is saved:
+            return self._reattached(saved)
         if id(live) in self._restored:  # two names for one object may have parted since
             return live if self._restored[id(live)][1] is saved else saved
         self._restored[id(live)] = live, saved  # first, since it may hold itself
         if (result := self._overwritten(live, saved)) is not live:
             del self._restored[id(live)]
         return result
+
+    def _reattached(self, saved: Any) -> Any:
+        """A scheduler that training has made comes with a copy of its optimizer."""
+        for each in with_inner(saved) if is_scheduler(saved) else ():
+            alike = (e for e in self._optimizers if _layout(e) == _layout(each.optimizer))
+            each.optimizer = next(alike, each.optimizer)
+        return saved
 
     def _overwritten(self, live: Any, saved: Any) -> Any:
         if isinstance(live, torch.Generator):
@@ -74,7 +85,10 @@ class InPlace:
         return {**state, **{key: self.restored(held[key], state[key]) for key in objects}}
 
     def _fill(self, live: dict[Any, Any], saved: dict[Any, Any]) -> None:
-        items = {k: self.restored(live[k], v) if k in live else v for k, v in saved.items()}
+        items = {
+            k: self.restored(live[k], v) if k in live else self._reattached(v)
+            for k, v in saved.items()
+        }
         live.clear()
         for key, value in items.items():
             live[key] = value
@@ -88,6 +102,11 @@ class InPlace:
         self._written.add(live.data_ptr())
         live.detach().copy_(saved)
         return live
+
+
+def _layout(optimizer: Any) -> object:
+    groups = optimizer.param_groups
+    return type(optimizer), [(str(g.get("lr")), [p.shape for p in g["params"]]) for g in groups]
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

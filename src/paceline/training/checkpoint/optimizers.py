@@ -1,14 +1,21 @@
 """Save and restore optimizers whole, and let the settings that a user has changed take effect."""
 
+import argparse
 import bisect
+import contextlib
 import copy
+import dataclasses
+import functools
+import inspect
 import math
+import types
 import warnings
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import ChainedScheduler, CyclicLR, OneCycleLR, SequentialLR
+from torch.optim.lr_scheduler import ChainedScheduler, CyclicLR, LambdaLR, OneCycleLR, SequentialLR
 
 from paceline.errors import Changed
 from paceline.training.gradients import parameters_of
@@ -130,6 +137,8 @@ def _on_schedule(scheduler: Any) -> list[Any]:
         active.last_epoch = scheduler.last_epoch - [0, *scheduler._milestones][phase]
         return _on_schedule(active)
     if isinstance(scheduler, ChainedScheduler):
+        if any(isinstance(each, LambdaLR) for each in scheduler._schedulers):
+            return []  # it sets the rate, where the others scale it
         groups, parts = scheduler.optimizer.param_groups, map(_on_schedule, scheduler._schedulers)
         return [
             base and base * math.prod(rate / base for rate in rates)
@@ -137,7 +146,7 @@ def _on_schedule(scheduler: Any) -> list[Any]:
         ]
     if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch > scheduler.total_steps:
         return []
-    if isinstance(scheduler, OneCycleLR | CyclicLR):
+    if isinstance(scheduler, OneCycleLR | CyclicLR | LambdaLR):
         with warnings.catch_warnings():  # torch warns of any call outside `step`
             warnings.simplefilter("ignore", UserWarning)
             return list(scheduler.get_lr())
@@ -159,7 +168,40 @@ def is_scheduler(thing: Any) -> bool:
 def _held(thing: Any) -> list[dict[str, Any]]:
     if isinstance(thing, Optimizer):
         return thing.param_groups
-    return [vars(thing), *(values for inner in inner_schedulers(thing) for values in _held(inner))]
+    schedulers = list(with_inner(thing))
+    functions = (f for each in schedulers if isinstance(each, LambdaLR) for f in each.lr_lambdas)
+    return [*(vars(each) for each in schedulers), *map(_settings_in, functions)]
+
+
+def with_inner(scheduler: Any) -> Iterator[Any]:
+    yield scheduler
+    for inner in inner_schedulers(scheduler):
+        yield from with_inner(inner)
+
+
+def _settings_in(function: Any) -> dict[str, Any]:
+    """Return the numbers that a schedule's function reads, and a digest of its source."""
+    if isinstance(function, functools.partial):
+        given = {f"argument {i}": each for i, each in enumerate(function.args, start=1)}
+        return _settings_in(function.func) | _numbers(given | function.keywords)
+    if not isinstance(function, types.FunctionType):
+        return {} if inspect.ismethod(function) else getattr(function, "__dict__", {})
+    read, source = dict[str, Any](), ""
+    with contextlib.suppress(OSError, ValueError):  # no source, or a variable that is not yet set
+        variables = inspect.getclosurevars(function)
+        read = {**variables.globals, **variables.nonlocals}
+        source = inspect.getsource(function).strip()
+    for holder in list(read.values()):  # such as `args.epochs`
+        if isinstance(holder, argparse.Namespace) or dataclasses.is_dataclass(holder):
+            names = function.__code__.co_names
+            read |= {name: getattr(holder, name) for name in names if hasattr(holder, name)}
+    read |= {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    return _numbers(read) | ({"function": zlib.crc32(source.encode())} if source else {})
+
+
+def _numbers(values: dict[str, Any]) -> dict[str, Any]:
+    """Leave out times, which differ in each process."""
+    return {k: v for k, v in values.items() if type(v) in (int, float) and abs(v) < 10**9}
 
 
 def _is_plain(value: Any) -> bool:

@@ -231,7 +231,7 @@ class _Settings(_Scoped):
                 new = self._initial.get(id(thing))
                 for _, key, was, now in optimizers.changes(old, new):
                     name = f"{type(thing).__name__}'s {key.removeprefix('initial_').lstrip('_')}"
-                    if key == "_schedule_phases":  # a list of dicts
+                    if key in ("_schedule_phases", "function"):  # a list of dicts, and a digest
                         named.append(name)
                     elif key != "base_lrs":
                         named.append(f"{name}: {was} -> {now}")
@@ -241,7 +241,8 @@ class _Settings(_Scoped):
             self._scope.accept_change(what, "Training goes on with that.")
 
     def _tuned(self) -> tuple[list[Any], list[Any]]:
-        return self._replica.optimizers, self._replica.schedulers + self._scope.adapter.schedulers()
+        own = filter(optimizers.is_scheduler, self._scope.adapter.helpers())
+        return self._replica.optimizers, [*self._replica.schedulers, *own]
 
 
 class _Modes(_Scoped):

@@ -68,12 +68,15 @@ def notice_drift(replica: Replica) -> None:
                 for each in model.named_parameters()
             )
             name = next((f"'{n}'" for n, p in named if p is parameter), "a parameter")
-            fix = "Every rank must change the weights in the same way."
+            fix = (
+                "Every rank must change the weights and the learning rate in the same way, so "
+                "average a loss over the ranks before a scheduler gets it."
+            )
             if not _is_in_ddp(parameter):
                 fix = "Its model is not wrapped in DDP, so each rank trains its own. Wrap it."
             notice_once(
-                f"the ranks' copies of {name} have drifted apart, so a resume will not be "
-                f"exact. {fix}"
+                f"the ranks' copies of {name} have drifted apart: they no longer train one model, "
+                f"and only rank 0's is saved. {fix}"
             )
             return
 

@@ -8,6 +8,7 @@ from typing import Any
 from zipfile import is_zipfile
 
 import torch
+from torch.nn.utils import prune
 
 from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.common.tensor_files import local_part
@@ -22,6 +23,7 @@ from paceline.training.checkpoint.resume import StartingPoint, download_of
 from paceline.training.checkpoint.slots import Place
 from paceline.training.checkpoint.snapshots import Frozen, OpenedSnapshot
 from paceline.training.current_run import current_run
+from paceline.training.parallel import unwrapped
 from paceline.training.stateful import Saved, Scope, State
 
 _COPIED_BY_TORCH = re.compile(r"/models_state_dict/\d+/(?!.*_extra_state)")
@@ -135,6 +137,11 @@ class TrainingState:
     def _for_this_rank(self, shared: State, where: str, base: Callable[[str], Folder]) -> Saved:
         device, rank = self.replica.device, self.replica.distributed.rank
         ranks = self._of_ranks.get("ranks", [])
+        if not self.adapter.is_framework:
+            for model, weights in zip(
+                self.replica.models, shared.get("models_state_dict") or (), strict=False
+            ):
+                _prune_as_saved(unwrapped(model), weights)
         self.adapter.before_load(shared)
         own_heartbeat().beat(Phase.PREPARING)
         if rank < len(ranks):
@@ -172,6 +179,14 @@ def paths_on_gpu(shared: dict[str, Any]) -> list[str]:
     """Of a frozen state, the tensors that a resume must move back to the GPU itself."""
     on_gpu = (at for at, leaf in leaves(shared).items() if isinstance(leaf, Place) and leaf.on_gpu)
     return [path for path in on_gpu if not _MOVED_BY_TORCH.match(path)]
+
+
+def _prune_as_saved(model: torch.nn.Module, weights: State) -> None:
+    """Give the model the masks that training has added with `torch.nn.utils.prune`."""
+    for key in (key.removesuffix("_orig") for key in weights if key.endswith("_orig")):
+        if f"{key}_mask" in weights and key in dict(model.named_parameters()):
+            path, _, name = key.rpartition(".")
+            prune.identity(model.get_submodule(path), name)
 
 
 def _base_in_this_run(base: str) -> Folder:

@@ -34,21 +34,20 @@ class Feeds:
 
     def for_training(self, loader: Any) -> Feed:
         distributed = self.replica.distributed
-        if not isinstance(loader, Recipe) and self.takes_any_iterable:
-            return StreamFeed(Source(loader, loader), distributed, self.seed, self._weigh)
-        if not isinstance(loader, Recipe):
+        if not isinstance(loader, Recipe) and not self.takes_any_iterable:
             notice_once(
                 "a plain torch loader is used as it is: its order, its sharding and its place "
                 "after a resume are the script's to get right."
             )
             return StreamFeed(PlainSource(loader), distributed, self.seed, self._weigh)
-        if loader.is_iterable:
+        if not isinstance(loader, Recipe) or loader.is_iterable:
             if distributed.size > 1:
                 notice_once(
                     "each rank takes whole batches of a stream, so the rows of a step depend on "
                     "the world size, and a resume is exact only at the same size."
                 )
-            return StreamFeed(RecipeSource(loader), distributed, self.seed, self._weigh)
+            source = RecipeSource(loader) if isinstance(loader, Recipe) else Source(loader, loader)
+            return StreamFeed(source, distributed, self.seed, self._weigh)
         if distributed.size > 1 and loader.has_own_batches:
             notice_once(
                 "the batch sampler's batches are dealt whole to the ranks, so the rows of a step "

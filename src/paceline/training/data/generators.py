@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import pickle
 import random
 import sys
 import types
@@ -11,8 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.training.random_state import GENERATORS, set_state_of, state_of
+from paceline.common.seeds import derive
+from paceline.training.random_state import GENERATORS, seed_with, set_state_of, state_of
 
+_GLOBAL = {
+    "torch": torch.default_generator,
+    "numpy": np.random.mtrand._rand,
+    "random": random._inst,
+}
 _MOST_OBJECTS, _MOST_ITEMS = 2000, 200
 _NOT_ENTERED = (
     type,
@@ -29,11 +36,7 @@ class Generators:
     """The global ones on the CPU, and those that the roots or their modules hold."""
 
     def __init__(self, *roots: object) -> None:
-        self._held: dict[str, Any] = {
-            "torch": torch.default_generator,
-            "numpy": np.random.mtrand._rand,
-            "random": random._inst,
-        }
+        self._held: dict[str, Any] = dict(_GLOBAL)
         self._counters: dict[str, tuple[dict[str, Any], str]] = {}
         modules = {"__main__"}
         for path, thing in _walk(roots):
@@ -58,6 +61,21 @@ class Generators:
     def restore(self, states: States) -> None:
         for path in states.keys() & self._held.keys():
             set_state_of(self._held[path], states[path])
+
+    def reseed(self, seed: int) -> None:
+        """Seed all but the global ones. Those that the script has seeded alike stay alike."""
+        for generator, path in self._own:
+            seed_with(generator, derive(seed, path))
+
+    @functools.cached_property
+    def _own(self) -> list[tuple[Any, str]]:
+        """Each generator, with the path of the first one that has the same state."""
+        paths: dict[bytes, str] = {}
+        return [
+            (each, paths.setdefault(pickle.dumps(state_of(each)), path))
+            for path, each in self._held.items()
+            if not any(each is other for other in _GLOBAL.values())
+        ]
 
     def counters(self) -> dict[str, int]:
         """Return the whole numbers in samplers and datasets, such as an epoch that one counts."""

@@ -1,5 +1,6 @@
 """Loader workers that draw the same random numbers after a resume, and outlive a stop signal."""
 
+import functools
 import os
 import signal
 import threading
@@ -11,6 +12,7 @@ import torch
 from torch.utils import data
 
 from paceline.common.seeds import derive, seed_host
+from paceline.training.data.generators import Generators
 from paceline.training.data.loader import Recipe
 from paceline.training.vote import STOP_SIGNALS
 
@@ -31,7 +33,17 @@ class SeededKeys(list[Any]):
 
 def _arrive(keys: list[Any], seed: int) -> list[Any]:
     seed_host(seed)
+    if data.get_worker_info():
+        _generators_of_worker().reseed(seed)
     return keys
+
+
+@functools.cache
+def _generators_of_worker() -> Generators:
+    """A worker has copies of the dataset's own generators, whose state no save can reach."""
+    worker = data.get_worker_info()
+    assert worker is not None
+    return Generators(worker.dataset)
 
 
 class SignalProofInit:

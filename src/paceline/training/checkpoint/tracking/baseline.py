@@ -9,7 +9,7 @@ import contextlib
 import functools
 import re
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +17,6 @@ import torch
 
 from paceline.common.redaction import looks_secret
 from paceline.training.call_site import is_setting
-from paceline.training.checkpoint import optimizers
 from paceline.training.checkpoint.frozen import has_checksum
 from paceline.training.checkpoint.portable import leaves
 from paceline.training.checkpoint.tracking import contents, pickling
@@ -50,8 +49,12 @@ class Context:
 
     replica: Replica
     weights: Callable[[], Iterable[torch.Tensor]]
+    modules: Container[int]
+    """The ids of the modules that those weights are in."""
     untouched: dict[int, object]
     """Objects that are saved in another way, or that a resume needs as they were at first."""
+    is_saved: Callable[[Any], bool]
+    """Tells whether the session has come to save an optimizer, a scheduler or a scaler."""
     may_be_edited: bool
     is_resized: bool
     edits: dict[Place, str] = field(default_factory=dict)
@@ -62,19 +65,44 @@ class Context:
 class _Node:
     name: str
     thing: Any
-    kind: Kind
-    dataset: str | None = None
-    """The dataset that it is the content or the cache of. That is never saved."""
+    owner: "_Node | None"
+    """The nearest object or scope that holds it."""
+    kind: Kind = Kind.CONSTANT
     summary: Any = None
 
+    @property
+    def is_cache(self) -> bool:
+        """A dataset's lists and dicts hold its rows or its cache, and are never saved."""
+        return self.kind is Kind.CONTAINER and bool(
+            self.owner and isinstance(self.owner.thing, DATA)
+        )
+
     def summarize(self) -> None:
-        is_rows = self.dataset and self.kind is Kind.CONTAINER
-        self.summary = len(self.thing) if is_rows else contents.summary_of(self.thing, self.kind)
+        self.summary = (
+            len(self.thing) if self.is_cache else contents.summary_of(self.thing, self.kind)
+        )
 
     def differs(self) -> bool:
-        if self.dataset and self.kind is Kind.CONTAINER:
+        if self.is_cache:
             return bool(self.summary != len(self.thing))
         return contents.differs(self.thing, self.kind, self.summary)
+
+    def enter(self) -> list[tuple[str, Any, "_Node | None"]]:
+        """Look into the object, and return what it leads to."""
+        self.kind = contents.kind_of(self.thing)
+        if self.owner and isinstance(self.owner.thing, DATA) and issubclass(type(self.thing), dict):
+            self.kind = Kind.CONTAINER
+        self.summarize()
+        is_table = self.kind is Kind.TABLE
+        parts = self.summary.items() if is_table else contents.parts_of(self.thing)
+        is_scope = type(self.thing) is Variables
+        return [
+            (f"{self.name}.{key}", part, self if is_table else self.owner)
+            for key, part in parts
+            if not is_scalar(part)
+            and (is_scope or not issubclass(type(part), type | types.ModuleType))
+            and (not self.is_cache or contents.holds_state(type(part)))
+        ]
 
     def has_content(self, checksum: int) -> bool:
         is_whole = self.kind not in (Kind.TABLE, Kind.CONSTANT)
@@ -90,39 +118,18 @@ class Baseline:
         self._generation: int = earlier._generation + 1 if earlier else 0
         self._nodes: dict[int, _Node] = {}
         named, weights = earlier._nodes if earlier else {}, _by_memory(context.weights())
-        queue = collections.deque((name, thing, "") for name, thing in roots.items())
+        queue = collections.deque[tuple[str, Any, Any]]((k, v, None) for k, v in roots.items())
         while queue and len(self._nodes) < _MOST_OBJECTS:
-            path, thing, dataset = queue.popleft()
+            path, thing, owner = queue.popleft()
             if id(thing) in self._nodes:
                 continue
             old, suffix = named.get(id(thing)), f"@{self._generation}" if earlier else ""
-            node = _Node(old.name if old else path + suffix, thing, Kind.CONSTANT)
-            self._nodes[id(thing)] = node
+            node = self._nodes[id(thing)] = _Node(old.name if old else path + suffix, thing, owner)
             if id(thing) not in context.untouched and _memory_of(thing) not in weights:
-                # An object of any library may be here, and may refuse to be looked at.
-                with contextlib.suppress(Exception):
-                    queue.extend(self._enter(node, dataset))
-
-    def _enter(self, node: _Node, dataset: str) -> list[tuple[str, Any, str]]:
-        thing, kind = node.thing, contents.kind_of(node.thing)
-        if kind is Kind.TABLE and _saves_itself(thing):
-            return []
-        if dataset and issubclass(type(thing), dict):
-            kind = Kind.CONTAINER
-        probe = _Node(
-            node.name, thing, kind, None if kind in (Kind.TABLE, Kind.GENERATOR) else dataset
-        )
-        probe.summarize()
-        node.kind, node.dataset, node.summary = kind, probe.dataset, probe.summary
-        parts = node.summary.items() if kind is Kind.TABLE else contents.parts_of(thing)
-        inside = node.name if isinstance(thing, DATA) else node.dataset or ""
-        return [
-            (f"{node.name}.{key}", part, inside)
-            for key, part in parts
-            if not is_scalar(part)
-            and (type(thing) is Variables or not issubclass(type(part), type | types.ModuleType))
-            and (not node.dataset or contents.holds_state(type(part)))
-        ]
+                try:
+                    queue.extend(node.enter())
+                except Exception:  # an object of any library may refuse to be looked at
+                    node.kind = Kind.CONSTANT
 
     def __contains__(self, thing: object) -> bool:
         return id(thing) in self._nodes
@@ -140,7 +147,7 @@ class Baseline:
         for node in self._nodes.values() if gone else ():
             if node.kind is Kind.TABLE:
                 node.summary = {k: MISSING if id(v) in gone else v for k, v in node.summary.items()}
-            elif node.kind is Kind.CONTAINER and not node.dataset:
+            elif node.kind is Kind.CONTAINER and not node.is_cache:
                 node.summary = [MISSING if id(item) in gone else item for item in node.summary]
 
     def settings(self) -> list[tuple[str, object]]:
@@ -149,7 +156,8 @@ class Baseline:
 
     def changes(self, since: "Baseline | None" = None) -> Changes:
         """Return what has changed since this baseline, or since an earlier one. It is no copy."""
-        values, first = self._changed_values((since or self)._nodes)
+        weights = functools.cache(lambda: _by_memory(self._context.weights()))
+        values, first = self._changed_values((since or self)._nodes, weights)
         changed = {place.name for place in values if place.key is None}
         items = {
             id(item): (node.name, index)
@@ -160,7 +168,6 @@ class Baseline:
             for index, item in enumerate(node.summary)
         }
         free = collections.ChainMap[int, Any](self._nodes, items)
-        weights = functools.cache(lambda: _by_memory(self._context.weights()))
 
         def link_to(thing: Any) -> object:
             if node := self._nodes.get(id(thing)):
@@ -173,7 +180,13 @@ class Baseline:
         if any(cost > most for cost in costs.values()):
             most += 2 * contents.cost_of(list(self._context.weights()), (), set())
         fitting = {place: value for place, value in values.items() if costs[place] <= most}
-        links = pickling.Links(link_to, self._context.untouched, self._context.replica.optimizers)
+        scopes = (node.thing for node in self._nodes.values() if type(node.thing) is Variables)
+        links = pickling.Links(
+            link_to,
+            self._context.untouched,
+            self._context.replica.optimizers,
+            {name for scope in scopes for name in scope.rebound_cells},
+        )
         pickled, refused = pickling.dump(fitting, links)
         saved = [place for place in fitting if place not in refused]
         return {
@@ -183,41 +196,46 @@ class Baseline:
         }
 
     def _changed_values(
-        self, before: Mapping[int, _Node]
+        self, before: Mapping[int, _Node], weights: Callable[[], Container[object]]
     ) -> tuple[dict[Place, Any], dict[Place, Any]]:
         """Return the present value of each place that has changed, and its first if a setting."""
-        values, first, datasets_at_work = dict[Place, Any](), dict[Place, Any](), set[str]()
+        values, first, at_work = dict[Place, Any](), dict[Place, Any](), set[str]()
         for key, node in self._nodes.items():
             old = before.get(key)
-            if node.kind is Kind.CONSTANT or key in self._context.untouched:
+            if node.kind is Kind.CONSTANT or self._is_left_alone(node):
                 continue
-            if node.kind is not Kind.TABLE:
-                if node.dataset and old and old.differs():
-                    datasets_at_work.add(node.dataset)
-                elif not node.dataset and (old.differs() if old else not _is_rows(node)):
+            if node.is_cache:
+                if node.owner and old and old.differs():
+                    at_work.add(node.owner.name)
+            elif node.kind is not Kind.TABLE:
+                if old.differs() if old and old.kind is node.kind else not _is_rows(node):
                     values[Place(node.name, None)] = contents.content_of(node.thing, node.kind)
-                continue
-            table, was = contents.table_of(node.thing), old.summary if old else {}
-            if not isinstance(node.thing, Variables):
-                table |= dict.fromkeys(was.keys() - table.keys(), contents.DELETED)
-            for name, value in table.items():
-                if contents.is_same(value, was.get(name, MISSING)) or _is_secret(name, value):
-                    continue
-                if isinstance(node.thing, DATA) and not (
-                    is_scalar(value) or callable(value) or value in self
-                ):
-                    datasets_at_work.add(node.name)
-                    continue
-                values[place := Place(node.name, name)] = value
-                is_plain = type(was.get(name)) in (int, float, str) and not self._generation
-                if is_plain and is_setting(was[name]):
-                    first[place] = was[name]
-        # A dataset's numbers may tell what its cache holds, or which file it has open.
-        return {
-            place: value
-            for place, value in values.items()
-            if place.name not in datasets_at_work or not is_scalar(value)
-        }, first
+            else:
+                was = old.summary if old and old.kind is Kind.TABLE else {}
+                for name, value in contents.changed_values(node.thing, was):
+                    if id(node.thing) in self._context.modules and _memory_of(value) in weights():
+                        continue  # the checkpoint has it under this name
+                    is_linked = is_scalar(value) or value in self
+                    if isinstance(node.thing, DATA) and not (
+                        is_linked or pickling.is_a_value(type(value))
+                    ):
+                        at_work.add(node.name)
+                    elif not _is_secret(name, value):
+                        values[place := Place(node.name, name)] = value
+                        is_plain = type(was.get(name)) in (int, float, str) and not self._generation
+                        if is_plain and is_setting(was[name]):
+                            first[place] = was[name]
+        # A dataset's other attributes may tell what its cache holds, or which file it has open.
+        unfit = (
+            {
+                n.name
+                for n in self._nodes.values()
+                if _owner_of(n) in at_work and n.kind is not Kind.GENERATOR
+            }
+            if at_work
+            else ()
+        )
+        return {place: value for place, value in values.items() if place.name not in unfit}, first
 
     def apply(self, changes: Changes) -> list[Place]:
         """Make the changes again, and return the places where that is impossible."""
@@ -241,11 +259,13 @@ class Baseline:
             for name, key, checksum in changes["unsaved"]
             if key or name not in nodes or not nodes[name].has_content(checksum)
         ]
-        incomplete = {place.name for place in lost if place.key}
+        incomplete = {_owner_of(nodes[place.name]) for place in lost if place.name in nodes}
         for place, first, value in saved:
             if value is MISSING or place in context.edits:
                 continue
             node = nodes.get(place.name)
+            if node and self._is_left_alone(node):
+                continue
             if node is None or _could_mislead(node, value, incomplete):
                 lost.append(place)
                 continue
@@ -259,6 +279,10 @@ class Baseline:
             except (TypeError, ValueError, AttributeError):  # an edit has put something else here
                 lost.append(place)
         return lost
+
+    def _is_left_alone(self, node: _Node) -> bool:
+        is_saved = node.kind is Kind.STEPPER and self._context.is_saved(node.thing)
+        return is_saved or id(node.thing) in self._context.untouched
 
     def _may_not_fit(self, value: object, now: object) -> bool:
         """A loader may be sharded for the old world size, and a hidden state has a batch's rows."""
@@ -280,16 +304,18 @@ class Baseline:
         return is_edited
 
 
-def _could_mislead(node: _Node, value: object, incomplete: set[str]) -> bool:
-    """A flag, or any number in the same object, could claim that a lost object is there."""
+def _owner_of(node: _Node) -> str | None:
+    """Return the name of the object that a change of this node is a part of."""
+    owner = node if node.kind is Kind.TABLE else node.owner
+    return owner.name if owner else None
+
+
+def _could_mislead(node: _Node, value: object, incomplete: set[str | None]) -> bool:
+    """An object comes back whole or not at all. A flag could claim that what is lost is there."""
     if isinstance(node.thing, Variables):
         return bool(incomplete) and type(value) is bool
-    return node.name in incomplete and is_scalar(value)
-
-
-def _saves_itself(thing: object) -> bool:
-    is_ours = type(thing).__module__.startswith("paceline.") and type(thing) is not Variables
-    return is_ours or optimizers.is_scheduler(thing) or isinstance(thing, torch.amp.GradScaler)
+    is_variable = node.kind is not Kind.TABLE and node.owner and type(node.owner.thing) is Variables
+    return not is_variable and node.kind is not Kind.GENERATOR and _owner_of(node) in incomplete
 
 
 def _is_rows(node: _Node) -> bool:

@@ -9,7 +9,7 @@ import pickle
 import random
 import types
 import zlib
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from torch.utils import data
 from paceline.common.python_code import is_the_scripts
 from paceline.common.tensor_files import is_sharded
 from paceline.training.checkpoint.frozen import checksums, has_checksum
+from paceline.training.checkpoint.optimizers import is_partitioned, is_scheduler, load_in_place
 from paceline.training.checkpoint.tracking.scopes import Variables
 from paceline.training.data.fingerprints import digest
 from paceline.training.random_state import GENERATORS, set_state_of, state_of
@@ -33,6 +34,7 @@ _SEQUENCES = (list, collections.deque, set)
 _MODULE_TABLES = ("_buffers", "_parameters", "_modules")
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module())) - {"training"}
 _MOST_BYTES_SUMMED = 2**22
+_MOST_ROWS_READ = 2**20
 _COST_OF_A_TENSOR = 2**13
 
 
@@ -43,6 +45,8 @@ class Kind(enum.Enum):
     TENSOR = enum.auto()
     ARRAY = enum.auto()
     GENERATOR = enum.auto()
+    STEPPER = enum.auto()
+    """An optimizer, a scheduler or a loss scaler, which goes by its state dict."""
     CONSTANT = enum.auto()
     """It cannot change, as a tuple, or is another library's business."""
 
@@ -68,7 +72,13 @@ def kind_of(thing: Any) -> Kind:
     if issubclass(kind, type | types.ModuleType):
         name = thing.__module__ if issubclass(kind, type) else thing.__name__
         return Kind.TABLE if is_the_scripts(name) else Kind.CONSTANT
-    return Kind.TABLE if kind is Variables or holds_state(kind) else Kind.CONSTANT
+    if kind is Variables:
+        return Kind.TABLE
+    if kind.__module__.startswith("paceline."):
+        return Kind.CONSTANT
+    if issubclass(kind, torch.optim.Optimizer | torch.amp.GradScaler) or is_scheduler(thing):
+        return Kind.CONSTANT if is_partitioned(thing) else Kind.STEPPER
+    return Kind.TABLE if holds_state(kind) else Kind.CONSTANT
 
 
 def holds_state(kind: Any) -> bool:
@@ -148,8 +158,19 @@ def summary_of(thing: Any, kind: Kind) -> Any:
         bits = checksums({"": thing}) if is_small else digest(thing, reads_gpu=True)
         return 0 if thing.is_inference() else thing._version, thing.requires_grad, bits
     if kind is Kind.ARRAY:
-        return zlib.crc32(thing.tobytes()) if thing.nbytes <= _MOST_BYTES_SUMMED else digest(thing)
+        return zlib.crc32(
+            (thing if thing.nbytes <= _MOST_BYTES_SUMMED else _in_each_row(thing)).tobytes()
+        )
+    if kind is Kind.STEPPER:  # an optimizer that has state is always saved
+        is_optimizer = isinstance(thing, torch.optim.Optimizer)
+        return object() if is_optimizer and thing.state else digest(thing.state_dict())
     return pickle.dumps(state_of(thing)) if kind is Kind.GENERATOR else None
+
+
+def _in_each_row(array: Any) -> Any:
+    """Return a few values of each row, which show that one has been written, as in a buffer."""
+    rows = array[:: len(array) // _MOST_ROWS_READ + 1]
+    return rows[(slice(None), *(slice(size // 2, None, size // 3 + 1) for size in array.shape[1:]))]
 
 
 def differs(thing: Any, kind: Kind, summary: Any) -> bool:
@@ -157,6 +178,16 @@ def differs(thing: Any, kind: Kind, summary: Any) -> bool:
     if kind is Kind.CONTAINER:
         return len(now) != len(summary) or not all(map(operator.is_, now, summary))
     return bool(now != summary)
+
+
+def changed_values(thing: Any, before: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the values of a table that are not those of an earlier summary."""
+    table = table_of(thing)
+    for name, value in table.items():
+        if not (name in before and is_same(value, before[name])):
+            yield name, value
+    if not isinstance(thing, Variables):
+        yield from ((name, DELETED) for name in before if name not in table)
 
 
 def is_same(value: object, other: object) -> bool:
@@ -167,6 +198,8 @@ def content_of(thing: Any, kind: Kind) -> Any:
     """Return what `fill` takes. Tables go value by value instead."""
     if kind is Kind.GENERATOR:
         return state_of(thing)
+    if kind is Kind.STEPPER:
+        return thing.state_dict()
     if kind is Kind.TENSOR:
         return thing.detach(), thing.requires_grad
     return thing.copy() if kind is Kind.ARRAY else items_of(thing)
@@ -176,6 +209,10 @@ def fill(thing: Any, kind: Kind, content: Any) -> None:
     """Put saved content into the object itself, so that every reference to it stays good."""
     if kind is Kind.GENERATOR:
         set_state_of(thing, content)
+    elif isinstance(thing, torch.optim.Optimizer):
+        load_in_place(thing, content)
+    elif kind is Kind.STEPPER:
+        thing.load_state_dict(content)
     elif kind is Kind.ARRAY:
         thing[...] = content.reshape(thing.shape)
     elif kind is Kind.TENSOR:

@@ -2,11 +2,15 @@
 
 import collections
 import enum
+import importlib
 import io
+import marshal
 import pickle
+import sys
 import types
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
+from importlib.util import MAGIC_NUMBER
 from typing import Any
 
 import torch
@@ -37,6 +41,8 @@ class Links:
     refused: Container[int]
     saved_optimizers: Iterable[torch.optim.Optimizer]
     """Their state is in the checkpoint already."""
+    rebound_cells: Set[str]
+    """A function that reads one of these variables cannot take its value along."""
 
 
 def dump(values: Mapping[Any, Any], links: Links) -> tuple[dict[str, Any], list[Any]]:
@@ -83,6 +89,8 @@ class _Pickler(pickle.Pickler):
         kind = type(thing)
         if kind in _NEVER_LINKED:
             return None
+        if thing is _make_function:  # not by its path, which may change
+            return "function", None
         if (link := self._links.of(thing)) is not None:
             return "link", link
         if id(thing) in self._saved_states:
@@ -99,12 +107,35 @@ class _Pickler(pickle.Pickler):
         return None
 
     def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is types.FunctionType and "<" in thing.__qualname__:
+            return self._reduce_function(thing)
         if not issubclass(type(thing), torch.optim.Optimizer):
             return NotImplemented
         # Its own pickle lacks a subclass's attributes. Hooks and patched methods cannot be saved.
         kind, held = type(thing), vars(thing).items()
         state = {k: v for k, v in held if not k.endswith("_hooks") and not hasattr(kind, k)}
         return object.__new__, (kind,), state
+
+    def _reduce_function(self, function: types.FunctionType) -> Any:
+        """Take a lambda or an inner function by its code, as the one in a new `LambdaLR`."""
+        module, code = function.__globals__["__name__"], function.__code__
+        is_importable = vars(sys.modules[module]) is function.__globals__
+        if not (is_importable and self._links.rebound_cells.isdisjoint(code.co_freevars)):
+            raise pickle.PicklingError(function.__qualname__)
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        defaults = function.__defaults__, function.__kwdefaults__
+        return _make_function, (MAGIC_NUMBER, marshal.dumps(code), module, cells, *defaults)
+
+
+def _make_function(
+    python: bytes, code: bytes, module: str, cells: list[Any], defaults: Any, keyword_defaults: Any
+) -> Any:
+    if python != MAGIC_NUMBER:
+        raise pickle.UnpicklingError("the code is for another version of Python")
+    held, closure = vars(importlib.import_module(module)), tuple(map(types.CellType, cells))
+    function = types.FunctionType(marshal.loads(code), held, None, defaults, closure)
+    function.__kwdefaults__ = keyword_defaults
+    return function
 
 
 class _Unpickler(pickle.Unpickler):
@@ -125,6 +156,8 @@ class _Unpickler(pickle.Unpickler):
     def _follow(self, kind: str, what: Any) -> Any:
         if kind == "link":
             return self._find(what)
+        if kind == "function":
+            return _make_function
         if kind == "state":
             return collections.defaultdict(dict)
         index, is_parameter, trains, is_cuda = what

@@ -28,6 +28,8 @@ class Variables:
         self.owner: object = frame.f_globals if is_global else frame
         self.clocks = clock_variables(frame)
         """Names whose values come from a clock, and mean nothing in another process."""
+        self.rebound_cells = _cells_assigned_after(frame.f_code, frame.f_lasti)
+        """Names that the loop assigns and inner functions read."""
         self.live: set[str] = set()
         """Names that may be read before they are next assigned. A batch, for one, is not."""
         if is_global:
@@ -184,6 +186,12 @@ def _outside_reads(code: types.CodeType) -> frozenset[str]:
     own = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     inner = frozenset[str]().union(*map(_outside_reads, _inside(code))) - set(code.co_cellvars)
     return inner.union(own, code.co_freevars)
+
+
+@functools.lru_cache(256)
+def _cells_assigned_after(code: types.CodeType, offset: int) -> frozenset[str]:
+    later = (each for each in dis.get_instructions(code) if each.offset > offset)
+    return frozenset(each.argval for each in later if each.opname == "STORE_DEREF")
 
 
 def _inside(code: types.CodeType) -> list[types.CodeType]:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from paceline.common.python_code import is_the_scripts
+from paceline.training.checkpoint.optimizers import inner_schedulers
 from paceline.training.checkpoint.tracking import contents
 from paceline.training.checkpoint.tracking.baseline import Baseline, Changes, Context, Place
 from paceline.training.checkpoint.tracking.scopes import Scopes
@@ -53,7 +54,13 @@ class Tracker(Stateful):
         self._roots = {**roots, **(self._scopes.named if self._scopes else {}), **models}
         untouched = {id(each): each for each in saved_otherwise if not isinstance(each, GENERATORS)}
         self._context = Context(
-            scope.replica, self._weights, untouched, not scope.is_automatic, scope.is_resized
+            scope.replica,
+            self._weights,
+            {id(module) for model in scope.modules() for module in model.modules()},
+            untouched,
+            self._is_saved,
+            not scope.is_automatic,
+            scope.is_resized,
         )
         self._first = Baseline(self._roots, self._context)
         self._script = self._digest_of_script()
@@ -150,6 +157,17 @@ class Tracker(Stateful):
                 "training has made or changed and which cannot be restored. Make each before "
                 "training starts, and keep its state in numbers or tensors."
             )
+
+    def _is_saved(self, thing: object) -> bool:
+        replica, adapter = self._scope.replica, self._scope.adapter
+        saved = [*replica.optimizers, *replica.schedulers, replica.scaler, *adapter.helpers()]
+        for each in filter(None, saved):  # which grows, by wrapped optimizers and schedulers
+            is_optimizer = isinstance(each, torch.optim.Optimizer)
+            inner = [e for e in vars(each).values() if isinstance(e, torch.optim.Optimizer)]
+            saved += [
+                e for e in (inner if is_optimizer else inner_schedulers(each)) if e not in saved
+            ]
+        return any(thing is each for each in saved)
 
     def _weights(self) -> Iterator[torch.Tensor]:
         """Yield the tensors that a checkpoint has anyway."""
