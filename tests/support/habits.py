@@ -18,7 +18,8 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, Subset, WeightedRandomSampler
 from tqdm import tqdm
 
-from support.toy import Points
+from paceline.pytorch import Batch, Loop
+from support.toy import Points, network
 
 HABITS = {}
 UPDATES = 0
@@ -438,3 +439,27 @@ for when in (
     *("with_a_lambda", "that_is_lost"),
 ):
     HABITS[f"a_new_optimizer_{when}"] = functools.partial(fine_tuning, when=when)
+
+
+def carrying_rows(checkpoint):
+    loop = Loop(checkpoint_period=Batch(1), latest_checkpoint=checkpoint)
+    model, steps = loop.wrap_model(network()), 0
+    for _ in loop.epochs(2):
+        hidden = None
+        for batch in loop.batches(DataLoader(Points(8), 4)):
+            outputs = model(batch[1])
+            hidden = outputs if hidden is None else outputs + hidden.detach()
+            hidden.sum().backward()
+            steps += 1
+    return steps, list(hidden.shape)
+
+
+def with_a_bar():
+    loop, inner = Loop(), network()
+    inner.temperature = 2.0
+    model, bar = loop.wrap_model(inner), tqdm(DataLoader(Points(8), 4))
+    for _ in loop.epochs(2):
+        for batch in loop.batches(bar):
+            loss_of(model, batch).backward()
+        model.temperature /= 2
+    return loop.step, inner.temperature

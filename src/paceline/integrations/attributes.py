@@ -7,7 +7,6 @@ training began is saved here. The rest comes from the script, so an edit of it t
 import collections
 import enum
 import io
-import random
 import zlib
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
@@ -15,11 +14,12 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 
-from paceline.common.python_code import is_the_scripts
 from paceline.integrations.objects import DATA, Objects, holds_state, kind_of
 from paceline.training.checkpoint.frozen import checksums, has_checksum
 from paceline.training.checkpoint.in_place import InPlace
 from paceline.training.checkpoint.optimizers import load_in_place
+from paceline.training.checkpoint.tracking.contents import count_hooks
+from paceline.training.random_state import GENERATORS
 
 DATAMODULE = "datamodule"
 """The root whose large tensors are data, and are not compared at each save."""
@@ -27,14 +27,9 @@ DATAMODULE = "datamodule"
 _SCALARS = (type(None), bool, int, float, str, bytes)
 _MAPPINGS = (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
 _SEQUENCES = (list, tuple, collections.deque, set)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _FACTORIES = (None, list, int, float, dict, set)
 _MOST_ITEMS, _MOST_BYTES, _DEEPEST = 10_000, 2**24, 6
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
-_HOOKS = (
-    *("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
-    "_post_accumulate_grad_hooks",
-)
 
 
 class _Slot(NamedTuple):
@@ -100,7 +95,7 @@ class Attributes:
             "gone": sorted(self._initial.keys() - paths),
             "made": [path for path in unsaved if self._initial.get(path) is None],
             "unsaved": {k: None if _advances(v) else kind_of(v) for k, v in unsaved.items()},
-            "hooks": self._hooks(),
+            "hooks": count_hooks(self._model),
         }
 
     def load(self, state: Mapping[str, Any], weights: Iterable[torch.Tensor]) -> list[str]:
@@ -149,7 +144,7 @@ class Attributes:
             self._changed.add(path)
         for slot in (live[path] for path in state.get("gone", ()) if path in live):
             del slot.held[slot.key]
-        now = self._hooks()
+        now = count_hooks(self._model)
         before = state.get("hooks", now)
         others = [name for name in before | now if before.get(name) != now.get(name)]
         return [*dict.fromkeys(lost), *(f"the hooks of {name}" for name in others)]
@@ -185,19 +180,6 @@ class Attributes:
     def _summary(self, slot: _Slot) -> object:
         most = _MOST_BYTES if slot.path.startswith(DATAMODULE) else float("inf")
         return _summary(slot.value, self._known, most)
-
-    def _hooks(self) -> dict[str, int]:
-        """Count the script's hooks on each module and parameter. They cannot be saved."""
-        model, counts = self._model, collections.Counter[str]()
-        for name, holder in (
-            *model.named_modules(prefix="model"),
-            *model.named_parameters("model"),
-        ):
-            for table in filter(None, (getattr(holder, each, None) for each in _HOOKS)):
-                for hook in table.values():
-                    function = getattr(hook, "hook", None) or getattr(hook, "func", hook)
-                    counts[name] += is_the_scripts(getattr(function, "__module__", None))
-        return dict(+counts)
 
 
 def _is_a_config(value: object) -> bool:
@@ -276,7 +258,7 @@ def _is_plain(value: Any, depth: int = _DEEPEST) -> bool:
         return bool(depth) and all(_is_plain(item, depth - 1) for item in value)
     if kind is np.ndarray or isinstance(value, np.generic):
         return bool(value.dtype.kind != "O")
-    return kind in _SCALARS or kind in _GENERATORS or has_checksum(value)
+    return kind in _SCALARS or kind in GENERATORS or has_checksum(value)
 
 
 def _summary(value: Any, known: Container[int], most_bytes: float, depth: int = _DEEPEST) -> object:
@@ -294,4 +276,4 @@ def _summary(value: Any, known: Container[int], most_bytes: float, depth: int = 
         return id(value), len(value)
     if depth and (items := _items(value)) is not None:
         return [(key, _summary(item, known, most_bytes, depth - 1)) for key, item in items]
-    return object() if kind in _GENERATORS or _advances(value) else ("object", id(value))
+    return object() if kind in GENERATORS or _advances(value) else ("object", id(value))

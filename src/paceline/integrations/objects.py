@@ -1,38 +1,23 @@
 """Save the objects that training has made or swapped in, with their links to all others intact."""
 
-import collections
-import enum
 import functools
 import io
 import pickle
-import types
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from paceline.common.python_code import is_the_scripts
+from paceline.training.checkpoint.tracking import contents
+from paceline.training.checkpoint.tracking.pickling import is_a_value
 
 DATA = (torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.utils.data.Sampler)
-_OF_VALUES = frozenset(
-    (
-        *("builtins", "collections", "itertools", "functools", "operator", "types", "argparse"),
-        *("pathlib", "datetime", "decimal", "fractions", "random", "numpy", "torch"),
-    )
-)
-"""Libraries whose objects are values. Those of others may stand for a file or a connection."""
-_NO_VALUES = (*DATA, io.IOBase, torch.utils.hooks.RemovableHandle)
 
 
 @functools.cache
 def holds_state(kind: Any) -> bool:
-    """Return True for modules, for what has a state dict, and for the script's own classes."""
-    if issubclass(kind, torch.nn.Module):
-        return not issubclass(kind, torch.jit.ScriptModule)
-    if issubclass(kind, (torch.optim.Optimizer, enum.Enum, type, *DATA)):
-        return False
-    is_namespace = kind.__name__ in ("Namespace", "SimpleNamespace")
-    return is_namespace or is_the_scripts(kind.__module__) or hasattr(kind, "load_state_dict")
+    """Under a framework, the insides of data are left alone."""
+    return contents.holds_state(kind) and not issubclass(kind, (type, *DATA))
 
 
 def kind_of(value: object) -> str:
@@ -67,7 +52,7 @@ class Objects:
                 trains = thing.requires_grad and thing.is_leaf
                 return index, is_parameter, trains, parameters.get(id(thing))
             kind: Any = type(thing)
-            if not _is_a_value(kind):
+            if issubclass(kind, DATA) or not is_a_value(kind):
                 raise pickle.PicklingError(kind_of(thing))
             return None
 
@@ -95,13 +80,3 @@ class Objects:
 
         kind = type("Unpickler", (pickle.Unpickler,), {"persistent_load": staticmethod(follow)})
         return kind(io.BytesIO(saved["pickle"])).load()
-
-
-@functools.cache
-def _is_a_value(kind: Any) -> bool:
-    if issubclass(kind, _NO_VALUES):
-        return False
-    containers = (dict, list, tuple, set, collections.deque)
-    by_name = (type, enum.Enum, types.FunctionType)
-    is_usual = kind.__module__.partition(".")[0].lstrip("_") in _OF_VALUES
-    return is_usual or issubclass(kind, (*containers, *by_name)) or holds_state(kind)

@@ -22,12 +22,12 @@ from paceline.common.python_code import is_the_scripts
 from paceline.common.tensor_files import local_part
 from paceline.store.traces import Kind, Values
 from paceline.training import random_state
+from paceline.training.checkpoint.tracking.scopes import script_frames
 from paceline.training.data.fingerprints import digest
 from paceline.training.data.loader import Recipe
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _DATA = (data.Dataset, data.DataLoader, data.Sampler, Recipe)
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 _NO_STATE = (str, bytes, type, types.ModuleType, io.IOBase, random.SystemRandom)
@@ -113,21 +113,11 @@ def script_variables(
 
 
 def _in_frames() -> Iterator[tuple[str, object]]:
-    frames, frame = [], sys._getframe().f_back
-    while frame:
-        if is_the_scripts(frame.f_globals.get("__name__")) and not _is_the_launchers(frame):
-            frames.append(frame)
-        frame = frame.f_back
     seen: set[str] = set()
-    for each in frames:
+    for each in script_frames():
         for name, value in _public(each.f_locals):
             yield f"{each.f_code.co_name}:{name}" if name in seen else name, value
             seen.add(name)
-
-
-def _is_the_launchers(frame: types.FrameType) -> bool:
-    """A forked rank still has the frames of the launcher's own `__main__`."""
-    return str(frame.f_globals.get("__package__")).startswith("paceline")
 
 
 def _in_modules() -> Iterator[tuple[str, object]]:
@@ -145,12 +135,6 @@ def _public(held: Mapping[str, object]) -> list[tuple[str, object]]:
 def _of_generator(state: Any) -> str:
     is_pythons = isinstance(state, tuple) and isinstance(state[1], tuple)
     return checksum(repr(state) if is_pythons else state)  # its 625 numbers are slow one by one
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 class _Walk:
@@ -184,8 +168,8 @@ class _Walk:
             return
         if isinstance(value, _NUMBERS):
             note(Kind.NUMBER, str(value))
-        elif isinstance(value, _GENERATORS):
-            self.note(Kind.GENERATOR, name, _of_generator(_state_of(value)))
+        elif isinstance(value, random_state.GENERATORS):
+            self.note(Kind.GENERATOR, name, _of_generator(random_state.state_of(value)))
         elif isinstance(value, torch.Tensor | np.ndarray):
             note(Kind.TENSOR, checksum(value, sampled=True))
         elif isinstance(value, dict) and _is_a_record(value):

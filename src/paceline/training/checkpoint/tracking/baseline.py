@@ -191,9 +191,17 @@ class Baseline:
         saved = [place for place in fitting if place not in refused]
         return {
             **pickled,
+            "iterators": [] if since else [n.name for n in self._nodes.values() if self._moves(n)],
             "saved": [(*place, first.get(place)) for place in saved],
             "unsaved": [(*place, digest(values[place])) for place in values.keys() - set(saved)],
         }
+
+    def _moves(self, node: _Node) -> bool:
+        """Return True for an iterator, whose place can be neither read nor set."""
+        kind = type(node.thing)
+        is_ours = kind is enumerate or kind.__module__.startswith("paceline.")
+        is_iterator = node.kind is Kind.CONSTANT and issubclass(kind, Iterator)
+        return is_iterator and not (is_ours or hasattr(kind, "write") or self._is_left_alone(node))
 
     def _changed_values(
         self, before: Mapping[int, _Node], weights: Callable[[], Container[object]]
@@ -237,7 +245,7 @@ class Baseline:
         )
         return {place: value for place, value in values.items() if place.name not in unfit}, first
 
-    def apply(self, changes: Changes) -> list[Place]:
+    def apply(self, changes: Changes, *, lacks_hooks: bool) -> list[Place]:
         """Make the changes again, and return the places where that is impossible."""
         context, nodes = self._context, {node.name: node for node in self._nodes.values()}
         weights = list(context.weights())
@@ -260,6 +268,8 @@ class Baseline:
             if key or name not in nodes or not nodes[name].has_content(checksum)
         ]
         incomplete = {_owner_of(nodes[place.name]) for place in lost if place.name in nodes}
+        incomplete |= {None} if lacks_hooks else set()
+        lost += [Place(name, None) for name in changes["iterators"]]
         for place, first, value in saved:
             if value is MISSING or place in context.edits:
                 continue
@@ -315,7 +325,11 @@ def _could_mislead(node: _Node, value: object, incomplete: set[str | None]) -> b
     if isinstance(node.thing, Variables):
         return bool(incomplete) and type(value) is bool
     is_variable = node.kind is not Kind.TABLE and node.owner and type(node.owner.thing) is Variables
-    return not is_variable and node.kind is not Kind.GENERATOR and _owner_of(node) in incomplete
+    return (
+        not is_variable
+        and node.kind is not Kind.GENERATOR
+        and _owner_of(node) in incomplete - {None}
+    )
 
 
 def _is_rows(node: _Node) -> bool:

@@ -33,6 +33,10 @@ _SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _SEQUENCES = (list, collections.deque, set)
 _MODULE_TABLES = ("_buffers", "_parameters", "_modules")
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module())) - {"training"}
+_HOOKS = (
+    *("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
+    "_post_accumulate_grad_hooks",
+)
 _MOST_BYTES_SUMMED = 2**22
 _MOST_ROWS_READ = 2**20
 _COST_OF_A_TENSOR = 2**13
@@ -250,3 +254,14 @@ def cost_of(value: Any, free: Container[int], seen: set[int]) -> int:
         return stride * sum(cost_of(item, free, seen) for item in items)
     is_by_name = issubclass(kind, type | types.ModuleType | types.FunctionType)
     return 8 if is_by_name else cost_of(getattr(value, "__dict__", None), free, seen)
+
+
+def count_hooks(model: torch.nn.Module) -> dict[str, int]:
+    """Count the script's hooks on each module and parameter. They cannot be saved."""
+    counts = collections.Counter[str]()
+    for name, holder in (*model.named_modules(prefix="model"), *model.named_parameters("model")):
+        for table in filter(None, (getattr(holder, each, None) for each in _HOOKS)):
+            for hook in table.values():
+                function = getattr(hook, "hook", None) or getattr(hook, "func", hook)
+                counts[name] += is_the_scripts(getattr(function, "__module__", None))
+    return dict(+counts)

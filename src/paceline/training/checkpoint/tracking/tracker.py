@@ -17,7 +17,7 @@ import torch
 from paceline.common.python_code import is_the_scripts
 from paceline.training.checkpoint.optimizers import inner_schedulers
 from paceline.training.checkpoint.tracking import contents
-from paceline.training.checkpoint.tracking.baseline import Baseline, Changes, Context, Place
+from paceline.training.checkpoint.tracking.baseline import Baseline, Changes, Context
 from paceline.training.checkpoint.tracking.scopes import Scopes
 from paceline.training.console import notice
 from paceline.training.random_state import GENERATORS
@@ -42,7 +42,7 @@ class Tracker(Stateful):
         self._saved: State = {}
         self._own: State | None = None
         self._roots: dict[str, object] = {}
-        self._lost: list[Place] = []
+        self._lost: list[str] = []
 
     def begin(
         self, roots: Mapping[str, object], saved_otherwise: Iterable[object], *, in_loop: bool
@@ -85,7 +85,7 @@ class Tracker(Stateful):
         assert self._first is not None
         self._at_top = Baseline(self._roots, self._context, self._first)
         self._first.keep_only(self._at_top)
-        self._epoch = {"top": _lasting(self._first.changes()), "script": self._script}
+        self._epoch = {"top": _lasting(self._changes(self._first)), "script": self._script}
 
     def note_batches(self) -> None:
         """The script's `for` is asking for the epoch's first batch."""
@@ -96,7 +96,7 @@ class Tracker(Stateful):
         if is_unedited and not self._scope.is_resized and (changes := self._saved.get("made")):
             self._apply(self._at_batches, changes)
             self._at_batches.refresh()
-        self._epoch["made"] = _lasting(self._at_batches.changes(since=self._at_top))
+        self._epoch["made"] = _lasting(self._changes(self._at_batches, self._at_top))
         self._at_top = None
 
     def restore_steps(self) -> None:
@@ -108,7 +108,7 @@ class Tracker(Stateful):
     def note_end_of_batches(self, *, is_inside_epoch: bool) -> None:
         """If training ends inside an epoch, a resume with more steps goes on from this moment."""
         if self._at_batches and is_inside_epoch:
-            self._epoch["steps"] = _lasting(self._at_batches.changes())
+            self._epoch["steps"] = _lasting(self._changes(self._at_batches))
         if self._inner:
             self._inner.close()
         self._at_batches = self._inner = None
@@ -123,10 +123,10 @@ class Tracker(Stateful):
     def rank_state(self) -> State:
         own: State = {}
         if self._at_batches:
-            own = {**self._epoch, "steps": self._at_batches.changes()}
+            own = {**self._epoch, "steps": self._changes(self._at_batches)}
         elif self._first:
             is_inside_epoch = self._scope.progress.position.steps > 0
-            own = {**(self._epoch if is_inside_epoch else {}), "whole": self._first.changes()}
+            own = {**(self._epoch if is_inside_epoch else {}), "whole": self._changes(self._first)}
         is_chief = self._scope.replica.distributed.rank == 0
         self._own = own if is_chief else None
         return {KEY: None if is_chief else [own]}
@@ -143,7 +143,18 @@ class Tracker(Stateful):
         return {**self._roots, **(self._inner.named if self._inner else {})}
 
     def _apply(self, baseline: Baseline, changes: Changes) -> None:
-        self._lost += baseline.apply(changes)
+        before, now = changes["hooks"], self._hooks()
+        others = [name for name in before | now if before.get(name) != now.get(name)]
+        self._lost += map(str, baseline.apply(changes, lacks_hooks=bool(others)))
+        self._lost += (f"the hooks of {name}" for name in others)
+
+    def _changes(self, baseline: Baseline, since: Baseline | None = None) -> Changes:
+        return {**baseline.changes(since), "hooks": self._hooks()}
+
+    def _hooks(self) -> dict[str, int]:
+        return {
+            k: v for each in self._scope.modules() for k, v in contents.count_hooks(each).items()
+        }
 
     def _end_restore(self) -> None:
         lost, self._lost, self._saved = self._lost, [], {}
@@ -151,7 +162,7 @@ class Tracker(Stateful):
             self._scope.accept_change("; ".join(edits.values()), "Training goes on with that.")
             edits.clear()
         if lost:
-            names = list(dict.fromkeys(map(str, lost)))[:_MOST_NAMES_SHOWN]
+            names = list(dict.fromkeys(lost))[:_MOST_NAMES_SHOWN]
             notice(
                 f"this resume is not exact if training depends on {', '.join(names)}, which "
                 "training has made or changed and which cannot be restored. Make each before "
@@ -196,6 +207,8 @@ def _lasting(changes: Changes) -> Changes:
 
 def _drawn_on(source: Any, depth: int = 2) -> Iterator[object]:
     """Yield a sampler or a stream, the objects that it holds, and the generators that it names."""
+    if isinstance(source, Iterator):
+        yield source
     if not contents.holds_state(type(source)) or isinstance(source, torch.nn.Module):
         return
     yield source
