@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import re
 import sys
 import threading
@@ -21,7 +22,7 @@ from torch.utils.data import DataLoader
 
 from paceline.pytorch import Batch, Loop
 from paceline.store.runs import Store
-from paceline.training.checkpoint.tracking import baseline
+from paceline.training.checkpoint.tracking import changes
 from paceline.training.checkpoint.tracking.scopes import live_names
 
 
@@ -149,16 +150,18 @@ def test_training_that_ended_inside_an_epoch_goes_on_as_if_it_had_not():
     assert train(script, 6, steps=8)[0] == [10, 26]
 
 
-def test_batches_outputs_unchanged_data_and_secrets_are_not_stored():
+def test_batches_outputs_unchanged_data_and_secrets_are_not_stored(monkeypatch):
     def script(loop, model, loader):
         table, settings = np.ones(2**18), types.SimpleNamespace(api_key=None)
         for _ in loop.epochs(1):
             for batch in loop.batches(loader):
                 outputs = model(batch[1]).repeat(2**17, 1)
                 settings.api_key = f"hunter{loop.step}xyz"
+                settings.headers = [f"Bearer {os.environ['WANDB_API_KEY']}"]
                 (outputs.mean() * table[0]).backward()
             print(outputs.shape)
 
+    monkeypatch.setenv("WANDB_API_KEY", "hunter0123456789abcdef")
     train(script)
     assert len(stored(2)) < 2**17 and b"hunter" not in stored(2)
 
@@ -178,11 +181,51 @@ def test_what_cannot_come_back_is_named_and_its_object_stays_whole(capsys, monke
                 step += 1
         return buffer.size, step
 
-    monkeypatch.setattr(baseline, "_MOST_BYTES_BESIDE_A_MODELS", 2**20)
+    monkeypatch.setattr(changes, "_MOST_BYTES_BESIDE_MODELS", 2**20)
     train(script)
     assert train(script, 6)[0] == (6, 12)
     (notice,) = re.findall("not exact if training depends on (.*), which", capsys.readouterr().err)
     assert {"buffer.rows", "lock", "counter", "the hooks of model.0"} <= set(notice.split(", "))
+
+
+@pytest.mark.parametrize("step", [4, 6])
+def test_the_globals_of_a_helper_module_come_back(step, tmp_path, monkeypatch):
+    def script(loop, model, loader):
+        sys.modules.pop("engine", None)
+        epoch = __import__("engine").epoch
+        for _ in loop.epochs(3):
+            steps = epoch(loop, loader)
+        return steps
+
+    source = """
+        STEPS = 0
+        def epoch(loop, loader):
+            global STEPS
+            for _ in loop.batches(loader):
+                STEPS += 1
+            return STEPS
+    """
+    monkeypatch.syspath_prepend(write(tmp_path / "own/engine.py", source).parent)
+    assert train(script)[0] == train(script, step)[0] == 12
+
+
+def test_objects_that_refuse_to_be_looked_at_do_not_end_training(capsys):
+    class Touchy:
+        def __getattr__(self, name):
+            raise RuntimeError(name)
+
+    def script(loop, model, loader):
+        chain, touchy, steps = None, [Touchy()], 0
+        for _ in loop.epochs(1):
+            for _ in loop.batches(loader):
+                for _ in range(2000):
+                    chain = [chain]
+                touchy.append(Touchy())
+                steps += 1
+        return steps
+
+    assert train(script)[0] == train(script, 2)[0] == 4
+    assert re.search("depends on .*chain", capsys.readouterr().err)
 
 
 def test_what_the_script_drops_is_freed():

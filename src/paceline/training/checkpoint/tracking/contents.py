@@ -26,6 +26,8 @@ from paceline.training.random_state import GENERATORS, set_state_of, state_of
 
 MOST_ITEMS = 1000
 """A longer container is data: its items are not looked into."""
+MISSING = object()
+"""Stands for a value that is not there, or cannot be loaded."""
 DELETED = "__paceline_deleted__"
 DATA = (data.Dataset, data.DataLoader)
 
@@ -73,9 +75,8 @@ def kind_of(thing: Any) -> Kind:
         return Kind.TABLE if is_record else Kind.CONTAINER
     if issubclass(kind, _SEQUENCES):
         return Kind.CONTAINER
-    if issubclass(kind, type | types.ModuleType):
-        name = thing.__module__ if issubclass(kind, type) else thing.__name__
-        return Kind.TABLE if is_the_scripts(name) else Kind.CONSTANT
+    if issubclass(kind, type):
+        return Kind.TABLE if is_the_scripts(thing.__module__) else Kind.CONSTANT
     if kind is Variables:
         return Kind.TABLE
     if kind.__module__.startswith("paceline."):
@@ -102,7 +103,7 @@ def table_of(thing: Any) -> dict[str, Any]:
     if isinstance(thing, dict):
         return dict(thing)
     held = dict(getattr(thing, "__dict__", ()))
-    if isinstance(thing, type | types.ModuleType):
+    if isinstance(thing, type):
         return {k: v for k, v in held.items() if k[0] != "_" and not hasattr(type(v), "__get__")}
     held |= {k: getattr(thing, k) for k in getattr(thing, "__slots__", ()) if hasattr(thing, k)}
     is_torchs = type(thing).__module__.startswith("torch.")  # whose private parts it keeps itself

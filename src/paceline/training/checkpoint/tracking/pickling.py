@@ -15,11 +15,9 @@ from typing import Any
 
 import torch
 
+from paceline.common.redaction import holds_a_credential
 from paceline.training.checkpoint.frozen import has_checksum
-from paceline.training.checkpoint.tracking.contents import holds_state
-
-MISSING = object()
-"""Stands for a value that cannot be loaded."""
+from paceline.training.checkpoint.tracking.contents import MISSING, holds_state
 
 _OF_VALUES = frozenset(
     (
@@ -31,6 +29,7 @@ _OF_VALUES = frozenset(
 """Libraries whose objects are values. Those of others may stand for a file or a connection."""
 _NO_VALUES = (io.IOBase, torch.utils.hooks.RemovableHandle)
 _BY_VALUE = (dict, list, tuple, set, collections.deque, type, enum.Enum, types.FunctionType)
+_SHORTEST_SECRET = 16
 _NEVER_LINKED = frozenset((type(None), bool, int, float, str, bytes))
 
 
@@ -55,7 +54,7 @@ def dump(values: Mapping[Any, Any], links: Links) -> tuple[dict[str, Any], list[
         pickler = _Pickler(file := io.BytesIO(), links)
         for key in (key for key in values if key not in left_out):
             try:
-                pickler.dump(values[key])
+                pickler.dump_without_secrets(values[key])
             except Exception:  # a class of the script's may raise anything
                 left_out.append(key)
                 break  # later values could refer to the half that it has written
@@ -84,10 +83,19 @@ class _Pickler(pickle.Pickler):
         self._links, self._places = links, dict[int, int]()
         self._saved_states = {id(each.state): i for i, each in enumerate(links.saved_optimizers)}
         self.tensors: list[torch.Tensor] = []
+        self._texts: list[str] = []
+
+    def dump_without_secrets(self, value: object) -> None:
+        self._texts.clear()
+        self.dump(value)
+        if self._texts and holds_a_credential("\n".join(self._texts)):
+            raise pickle.PicklingError("a secret")
 
     def persistent_id(self, thing: Any) -> object:
         kind = type(thing)
         if kind in _NEVER_LINKED:
+            if kind is str and len(thing) >= _SHORTEST_SECRET:
+                self._texts.append(thing)
             return None
         if thing is _make_function:  # not by its path, which may change
             return "function", None

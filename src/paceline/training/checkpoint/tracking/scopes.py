@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from paceline.common.python_code import count_as_the_scripts, is_the_scripts
@@ -23,43 +23,42 @@ _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 class Variables:
     """The locals of one call, or the globals of one module."""
 
-    def __init__(self, frame: types.FrameType, *, is_global: bool) -> None:
-        self._frame, self._globals = None if is_global else frame, frame.f_globals
-        self.owner: object = frame.f_globals if is_global else frame
-        self.clocks = clock_variables(frame)
-        """Names whose values come from a clock, and mean nothing in another process."""
-        self.rebound_cells = _cells_assigned_after(frame.f_code, frame.f_lasti)
-        """Names that the loop assigns and inner functions read."""
+    def __init__(self, owner: types.FrameType | dict[str, Any]) -> None:
+        self.owner = owner
         self.live: set[str] = set()
         """Names that may be read before they are next assigned. A batch, for one, is not."""
-        if is_global:
-            self.live.update(*map(_outside_reads, _functions_in(frame.f_globals)))
+        self.clocks: set[str] = set()
+        """Names whose values come from a clock, and mean nothing in another process."""
+        self.rebound_cells: set[str] = set()
+        """Names that the loop assigns and inner functions read."""
+        if isinstance(owner, dict):
+            self.live.update(*map(_outside_reads, _functions_in(owner)))
 
-    def is_of(self, frame: types.FrameType) -> bool:
-        return self.owner is frame or self.owner is frame.f_globals
-
-    def read_by(self, frame: types.FrameType, *, enters: bool) -> frozenset[str]:
-        if self._frame is None and _is_call(frame):
-            return _outside_reads(frame.f_code)
-        return live_names(frame.f_code, frame.f_lasti, enters=enters)
+    def note_frame(self, frame: types.FrameType, *, enters: bool) -> None:
+        """Add what a running frame goes on to do with these variables."""
+        if self.owner is frame.f_globals and _is_call(frame):
+            self.live |= _outside_reads(frame.f_code)
+        elif self.owner is frame or self.owner is frame.f_globals:
+            self.live |= live_names(frame.f_code, frame.f_lasti, enters=enters)
+            self.clocks |= clock_variables(frame)
+            self.rebound_cells |= _cells_assigned_after(frame.f_code, frame.f_lasti)
 
     def read(self) -> dict[str, Any]:
-        if self._frame is None:
-            return self._globals.copy()
-        held = self._frame.f_locals
-        values = dict(held)
+        if isinstance(self.owner, dict):
+            return self.owner.copy()
+        values = dict(held := self.owner.f_locals)
         if isinstance(held, dict):  # a copy, which would keep the last step's tensors alive
             held.clear()
         return values
 
     def write(self, name: str, value: object) -> None:
-        if self._frame is None:
-            self._globals[name] = value
+        if isinstance(self.owner, dict):
+            self.owner[name] = value
             return
-        held = self._frame.f_locals
+        held = self.owner.f_locals
         held[name] = value
         if isinstance(held, dict):  # before Python 3.13
-            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self._frame), ctypes.c_int(0))
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.owner), ctypes.c_int(0))
             held.clear()
 
 
@@ -77,21 +76,38 @@ class Scopes:
         count = next((index + 1 for index, each in enumerate(stack) if each in ends), None)
         self.frames: list[types.FrameType] = stack[:count]
         for frame in reversed(self.frames):
-            for is_global in (False, True) if _is_call(frame) else (True,):
-                self._add(Variables(frame, is_global=is_global))
+            owners = [each.owner for each in self.named.values()]
+            if _is_call(frame) and not any(frame is each for each in owners):
+                calls = sum(not isinstance(each, dict) for each in owners)
+                self.named[f"<call {calls}>"] = Variables(frame)
+            if (name := f"<{frame.f_globals['__name__']}>") not in self.named:
+                self.named[name] = Variables(frame.f_globals)
         for scope in self.named.values():
-            for frame in filter(scope.is_of, stack):
-                enters = outer is not None and frame is stack[0]
-                scope.live |= scope.read_by(frame, enters=enters)
+            for frame in stack:
+                scope.note_frame(frame, enters=outer is not None and frame is stack[0])
+        if outer is None:
+            values = (v for e in self.named.values() for k, v in e.read().items() if k in e.live)
+            self.named = {**self.named, **modules_behind(values, self.named)}
 
     def close(self) -> None:
         """Give the outer scopes their own live names again."""
         for scope, live in self._before:
             scope.live = live
 
-    def _add(self, scope: Variables) -> None:
-        if not any(scope.owner is each.owner for each in self.named.values()):
-            self.named[f"<scope {len(self.named)}>"] = scope
+
+def modules_behind(values: Iterable[Any], known: Container[str] = ()) -> dict[str, Variables]:
+    """Return the globals of the script's modules that are among the values, or define them."""
+    found: dict[str, Variables] = {}
+    for value in list(values):
+        kind = type(value)
+        is_module = kind is types.ModuleType
+        definition = value if kind is types.FunctionType or issubclass(kind, type) else kind
+        module = value if is_module else sys.modules.get(str(definition.__module__))
+        if module and is_the_scripts(module.__name__) and f"<{module.__name__}>" not in known:
+            if (name := f"<{module.__name__}>") not in found:
+                found[name] = Variables(vars(module))
+            found[name].live.update(each for each in vars(module) if is_module and each[0] != "_")
+    return dict(sorted(found.items()))
 
 
 def _module_with_the_loop() -> str:

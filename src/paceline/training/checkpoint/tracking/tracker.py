@@ -17,8 +17,9 @@ import torch
 from paceline.common.python_code import is_the_scripts
 from paceline.training.checkpoint.optimizers import inner_schedulers
 from paceline.training.checkpoint.tracking import contents
-from paceline.training.checkpoint.tracking.baseline import Baseline, Changes, Context
-from paceline.training.checkpoint.tracking.scopes import Scopes
+from paceline.training.checkpoint.tracking.baseline import Baseline, Context
+from paceline.training.checkpoint.tracking.changes import Changes, apply, collect
+from paceline.training.checkpoint.tracking.scopes import Scopes, modules_behind
 from paceline.training.console import notice
 from paceline.training.random_state import GENERATORS
 from paceline.training.stateful import Saved, Scope, State, Stateful
@@ -51,7 +52,8 @@ class Tracker(Stateful):
         scope = self._scope
         self._scopes = Scopes() if in_loop else None
         models = {f"model{i or ''}": each for i, each in enumerate(scope.modules())}
-        self._roots = {**roots, **(self._scopes.named if self._scopes else {}), **models}
+        scopes = self._scopes.named if self._scopes else modules_behind(roots.values())
+        self._roots = {**roots, **scopes, **models}
         untouched = {id(each): each for each in saved_otherwise if not isinstance(each, GENERATORS)}
         self._context = Context(
             scope.replica,
@@ -145,11 +147,11 @@ class Tracker(Stateful):
     def _apply(self, baseline: Baseline, changes: Changes) -> None:
         before, now = changes["hooks"], self._hooks()
         others = [name for name in before | now if before.get(name) != now.get(name)]
-        self._lost += map(str, baseline.apply(changes, lacks_hooks=bool(others)))
+        self._lost += map(str, apply(baseline, changes, lacks_hooks=bool(others)))
         self._lost += (f"the hooks of {name}" for name in others)
 
     def _changes(self, baseline: Baseline, since: Baseline | None = None) -> Changes:
-        return {**baseline.changes(since), "hooks": self._hooks()}
+        return {**collect(baseline, since), "hooks": self._hooks()}
 
     def _hooks(self) -> dict[str, int]:
         return {

@@ -1,0 +1,233 @@
+"""Collect what has changed since a baseline, and make the same changes in a restarted script.
+
+A change is saved for the one object that it is in, with links to the others, so aliases stay.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from paceline.common.redaction import looks_secret
+from paceline.training.call_site import is_setting
+from paceline.training.checkpoint.portable import leaves
+from paceline.training.checkpoint.tracking import contents, pickling
+from paceline.training.checkpoint.tracking.baseline import Baseline, Node, Place, memory_of
+from paceline.training.checkpoint.tracking.contents import (
+    DATA,
+    MISSING,
+    MOST_ITEMS,
+    Kind,
+    is_same,
+    is_scalar,
+)
+from paceline.training.checkpoint.tracking.scopes import Variables
+from paceline.training.data.fingerprints import digest
+
+Changes = dict[str, Any]
+
+_MOST_BYTES_BESIDE_MODELS = 2**26
+
+
+def collect(baseline: Baseline, since: Baseline | None = None) -> Changes:
+    """Return what has changed since the baseline, or since an earlier one. It is no copy."""
+    return _Collector(baseline).collect(since)
+
+
+class _Collector:
+    def __init__(self, baseline: Baseline) -> None:
+        self._baseline, self._context = baseline, baseline.context
+        self._nodes = [n for n in baseline.nodes.values() if not self._context.leaves_alone(n)]
+        self._values: dict[Place, Any] = {}
+        self._first: dict[Place, Any] = {}
+        """The value that the script began with, where that may be a setting."""
+        self._items: dict[int, tuple[str, int]] = {}
+        """A link for each row of the long containers that have changed, as by a shuffle."""
+        self._datasets_at_work: set[str] = set()
+        """Their other attributes may tell what a cache holds, or which file is open."""
+
+    def collect(self, since: Baseline | None) -> Changes:
+        before, unsaved = (since or self._baseline).nodes, dict[Place, int | None]()
+        for node in self._nodes:
+            old = before.get(id(node.thing))
+            try:
+                self._compare(node, old if old and old.kind is node.kind else None)
+            except Exception:  # the script's objects must never make a save fail
+                unsaved[Place(node.name, None)] = None
+        unfit = {each.name for each in self._nodes if _goes_with(each, self._datasets_at_work)}
+        values = {place: value for place, value in self._values.items() if place.name not in unfit}
+        fitting = {place: value for place, value in values.items() if self._fits(value)}
+        scopes = (each.thing for each in self._nodes if type(each.thing) is Variables)
+        cells = {name for scope in scopes for name in scope.rebound_cells}
+        context = self._context
+        links = pickling.Links(self._link_to, context.untouched, context.replica.optimizers, cells)
+        pickled, refused = pickling.dump(fitting, links)
+        unsaved |= dict.fromkeys(refused)
+        unsaved |= {place: _checksum(values[place]) for place in values if place not in fitting}
+        return {
+            **pickled,
+            "saved": [(*each, self._first.get(each)) for each in fitting if each not in refused],
+            "unsaved": [(*place, checksum) for place, checksum in unsaved.items()],
+            "iterators": [] if since else [each.name for each in self._nodes if _moves(each)],
+        }
+
+    def _compare(self, node: Node, old: Node | None) -> None:
+        if node.kind is Kind.TABLE:
+            self._compare_table(node, old.summary if old else {})
+        elif node.is_cache:
+            if node.holder and old and old.differs():
+                self._datasets_at_work.add(node.holder.name)
+        elif node.kind is not Kind.CONSTANT:
+            is_long = node.kind is Kind.CONTAINER and len(node.summary) > MOST_ITEMS
+            has_rows = is_long and not is_scalar(node.summary[-1])
+            if old.differs() if old else not has_rows:
+                self._values[Place(node.name, None)] = contents.content_of(node.thing, node.kind)
+                rows = enumerate(node.summary if has_rows else ())
+                self._items |= {id(row): (node.name, index) for index, row in rows}
+
+    def _compare_table(self, node: Node, was: dict[str, Any]) -> None:
+        for key, value in contents.changed_values(node.thing, was):
+            is_weight = (
+                id(node.thing) in self._context.modules and memory_of(value) in self._weights
+            )
+            first = was.get(key)
+            if is_weight or any(type(e) is str and looks_secret(key, e) for e in (value, first)):
+                continue
+            is_savable = value in self._baseline or pickling.is_a_value(type(value))
+            if isinstance(node.thing, DATA) and not (is_savable or type(value) is torch.Tensor):
+                self._datasets_at_work.add(node.name)
+                continue
+            self._values[place := Place(node.name, key)] = value
+            is_first = not self._baseline.generation and type(first) in (int, float, str)
+            if is_first and is_setting(first):
+                self._first[place] = first
+
+    def _fits(self, value: object) -> bool:
+        if is_scalar(value) and type(value) not in (str, bytes):
+            return True
+        try:
+            linked = collections.ChainMap[int, Any](self._baseline.nodes, self._items)
+            beyond = contents.cost_of(value, linked, set()) - _MOST_BYTES_BESIDE_MODELS
+        except Exception:  # such as a chain too deep to follow
+            return False
+        return beyond <= 0 or beyond <= 2 * self._cost_of_models
+
+    def _link_to(self, thing: Any) -> object:
+        if node := self._baseline.nodes.get(id(thing)):
+            return node.name
+        if id(thing) in self._items or not issubclass(type(thing), torch.Tensor):
+            return self._items.get(id(thing))
+        return self._weights.get(memory_of(thing))
+
+    @functools.cached_property
+    def _weights(self) -> dict[object, int]:
+        return self._context.weights_by_memory()
+
+    @functools.cached_property
+    def _cost_of_models(self) -> int:
+        return sum(contents.cost_of(each, (), set()) for each in self._context.weights())
+
+
+def apply(baseline: Baseline, changes: Changes, *, lacks_hooks: bool) -> list[Place]:
+    """Make the changes again, and return the places where that is impossible."""
+    context, nodes = baseline.context, {node.name: node for node in baseline.nodes.values()}
+    weights = list(context.weights())
+
+    def follow(link: Any) -> Any:
+        with contextlib.suppress(LookupError, TypeError):
+            if isinstance(link, str):
+                return nodes[link].thing
+            if isinstance(link, int):
+                return weights[link].detach()
+            return nodes[link[0]].summary[link[1]]
+        return MISSING
+
+    loaded = pickling.load(changes, follow, context.replica.device)
+    saved = [(Place(*place), first, next(loaded)) for *place, first in changes["saved"]]
+    lost = [place for place, _, value in saved if value is MISSING]
+    for name, key, checksum in changes["unsaved"]:
+        if key or name not in nodes or not _has_content(nodes[name], checksum):
+            lost.append(Place(name, key))
+    # An object comes back whole or not at all, and a flag could claim that what is lost is there.
+    owners = (nodes[place.name].owner for place in lost if place.name in nodes)
+    incomplete, spares_flags = {each.name for each in owners if each}, bool(lost or lacks_hooks)
+    for place, first, value in saved:
+        node = nodes.get(place.name)
+        if value is MISSING or place in context.edits or (node and context.leaves_alone(node)):
+            continue
+        is_flag = node and type(node.thing) is Variables and type(value) is bool
+        if (
+            node is None
+            or _goes_with(node, incomplete)
+            or (is_flag and spares_flags and value is not node.summary.get(place.key))
+            or not _put(baseline, node, place, first, value)
+        ):
+            lost.append(place)
+    return lost + [Place(name, None) for name in changes["iterators"]]
+
+
+def _put(baseline: Baseline, node: Node, place: Place, first: object, value: Any) -> bool:
+    context, is_table = baseline.context, node.kind is Kind.TABLE
+    if is_table == (place.key is None):  # an edit has put another kind of object here
+        return False
+    now = node.summary.get(place.key, MISSING) if is_table else None
+    if is_table and context.is_resized and value not in baseline and _is_for_one_size(value, now):
+        return False
+    if type(node.thing) is Variables and place.key in node.thing.clocks and type(now) is float:
+        return True
+    is_other = first is not None and is_scalar(now) and not is_same(now, first)
+    if is_other and context.may_be_edited and is_setting(now) and not is_same(now, value):
+        context.edits[place] = f"{place}: {first} -> {now}"
+        return True
+    try:
+        if place.key is None:
+            contents.fill(node.thing, node.kind, value)
+        else:
+            contents.assign(node.thing, place.key, value)
+    except Exception:  # the script's own classes may refuse anything
+        return False
+    return True
+
+
+def _goes_with(node: Node, owners: set[str]) -> bool:
+    """A generator's place in its stream says nothing about the rest of its owner."""
+    owner = node.owner if owners and node.kind is not Kind.GENERATOR else None
+    return owner is not None and owner.name in owners
+
+
+def _is_for_one_size(value: object, now: object) -> bool:
+    """A loader may be sharded for the old world size, and a hidden state has a batch's rows."""
+    if isinstance(value, torch.Tensor | tuple):
+        return _shapes(value) not in ([], _shapes(now))
+    return isinstance(value, (torch.utils.data.Sampler, *DATA))
+
+
+def _shapes(value: object) -> list[torch.Size]:
+    tensors = (each for each in leaves(value).values() if isinstance(each, torch.Tensor))
+    return [each.shape for each in tensors if each.dim()]
+
+
+def _moves(node: Node) -> bool:
+    """Return True for an iterator, whose place can be neither read nor set."""
+    kind = type(node.thing)
+    if node.kind is not Kind.CONSTANT or not issubclass(kind, Iterator):
+        return False
+    return not (
+        kind is enumerate or kind.__module__.startswith("paceline.") or hasattr(kind, "write")
+    )
+
+
+def _checksum(content: object) -> int | None:
+    with contextlib.suppress(Exception):
+        return digest(content, reads_gpu=True)
+    return None
+
+
+def _has_content(node: Node, checksum: int | None) -> bool:
+    """What is too large to save may have been made again by the top of the epoch."""
+    if checksum is None or node.kind in (Kind.TABLE, Kind.CONSTANT):
+        return False
+    return _checksum(contents.content_of(node.thing, node.kind)) == checksum
