@@ -66,7 +66,7 @@ def test_tensors_of_every_layout_keep_their_values_and_tied_ones_are_stored_once
 
 
 def test_a_slot_reads_as_empty_unless_its_index_is_whole_and_untried():
-    slot = Slot(file := os.memfd_create("test"))
+    slot = Slot(file := shared_files.memory_file("test"))
     assert slot.read_index() is None
     slot.grow(4096, pin=False)
     slot.seal("index")
@@ -79,6 +79,12 @@ def test_a_slot_reads_as_empty_unless_its_index_is_whole_and_untried():
         slot.seal("index")
         os.pwrite(file, bytes([os.pread(file, 1, offset)[0] ^ 0x40]), offset)
         assert slot.read_index() is None
+
+
+def test_memory_is_lent_also_by_a_python_that_is_built_without_memfd(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert shared_files.SnapshotMemory().variable_for(0, 1, 0)
+    assert not os.get_inheritable(shared_files.memory_file("test"))
 
 
 def test_memory_is_lent_to_one_process_of_the_very_rank(lent):

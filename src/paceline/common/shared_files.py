@@ -5,6 +5,7 @@ the size of /dev/shm does not matter.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import functools
 import json
@@ -13,9 +14,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SNAPSHOTS_VARIABLE = "PACELINE_SNAPSHOT_MEMORY"
+_MFD_CLOEXEC = 1
 _SLOTS = 2  # one stays whole while the other is overwritten
 
 Address = tuple[str, int]
+
+
+def memory_file(name: str) -> int:
+    """Call libc, since conda's Python is built without `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def address_of(descriptor: int) -> Address:
@@ -37,11 +47,12 @@ class SnapshotMemory:
 
     def variable_for(self, rank: int, size: int, attempt: int) -> str:
         """Return the value of the rank's `SNAPSHOTS_VARIABLE`, which is empty without memfd."""
-        if not hasattr(os, "memfd_create"):
-            return ""
         if rank not in self._files:
             names = ["paceline-lock", *["paceline-snapshot"] * _SLOTS]
-            self._files[rank] = [os.memfd_create(name) for name in names]
+            try:
+                self._files[rank] = [memory_file(name) for name in names]
+            except AttributeError:  # not Linux
+                return ""
         return json.dumps([rank, size, attempt, [address_of(file) for file in self._files[rank]]])
 
     @property

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.common.heartbeat import PEER_HAS_GONE
-from paceline.common.shared_files import Address, address_of, open_address
+from paceline.common.shared_files import Address, address_of, memory_file, open_address
 from paceline.errors import InvalidCall
 
 _MOST_RANKS = 16  # each has a pipe to every other
@@ -100,7 +100,7 @@ class Pipes:
             self._from[peer], lent[peer] = os.pipe()
             os.set_blocking(self._from[peer], False)
         if shared_bytes and self.rank == 0:
-            lent[0] = os.memfd_create("paceline")
+            lent[0] = memory_file("paceline")
             os.posix_fallocate(lent[0], 0, shared_bytes)  # or a lack of it would be a SIGBUS later
         return {key: address_of(fd) for key, fd in lent.items()}
 
@@ -132,7 +132,7 @@ def _host() -> tuple[str, int] | None:
 def _or_none(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
-    except (OSError, AttributeError):  # some builds of Python lack memfd_create
+    except (OSError, AttributeError):  # only Linux has memfd_create
         return None
 
 
