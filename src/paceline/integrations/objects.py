@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from paceline.training.checkpoint.tracking import contents
-from paceline.training.checkpoint.tracking.pickling import is_a_value
+from paceline.training.checkpoint.tracking.pickling import PROTOCOL, is_a_value
 
 DATA = (torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.utils.data.Sampler)
 
@@ -57,7 +57,8 @@ class Objects:
             return None
 
         file = io.BytesIO()
-        type("Pickler", (pickle.Pickler,), {"persistent_id": staticmethod(link)})(file).dump(value)
+        pickler = type("Pickler", (pickle.Pickler,), {"persistent_id": staticmethod(link)})
+        pickler(file, PROTOCOL).dump(value)
         return {"pickle": file.getvalue(), "tensors": list(tensors.values())}
 
     def load(self, saved: Mapping[str, Any]) -> Any:

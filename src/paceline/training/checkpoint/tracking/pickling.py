@@ -19,6 +19,9 @@ from paceline.common.redaction import holds_a_credential
 from paceline.training.checkpoint.frozen import has_checksum
 from paceline.training.checkpoint.tracking.contents import MISSING, holds_state
 
+PROTOCOL = 4
+"""In later ones, an array hands the pickler a buffer, which is no value."""
+
 _OF_VALUES = frozenset(
     (
         *("builtins", "collections", "itertools", "functools", "operator", "types", "argparse"),
@@ -79,7 +82,7 @@ def load(
 
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, links: Links) -> None:
-        super().__init__(file)
+        super().__init__(file, PROTOCOL)
         self._links, self._places = links, dict[int, int]()
         self._saved_states = {id(each.state): i for i, each in enumerate(links.saved_optimizers)}
         self.tensors: list[torch.Tensor] = []
