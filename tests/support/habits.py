@@ -109,6 +109,18 @@ def the_best_weights_and_patience(loop, model, loader):
 
 
 @habit
+def a_sum_of_losses_with_their_graphs_beside_a_bar(loop, model, loader):
+    optimizer, own = optim.SGD(model.parameters(), 0.1), types.SimpleNamespace(total=0, token="")
+    for _ in loop.epochs(3):
+        own.bar = tqdm(loop.batches(loader))
+        for batch in own.bar:
+            descend(optimizer, loss := loss_of(model, batch))
+            own.total += loss
+            own.token = own.token or f"tok_{loop.step}"
+    return own.total.item(), own.token
+
+
+@habit
 def best_weights_that_are_no_copy(loop, model, loader):
     optimizer = optim.SGD(model.parameters(), 0.1)
     for epoch in loop.epochs(3):
@@ -463,3 +475,16 @@ def with_a_bar():
             loss_of(model, batch).backward()
         model.temperature /= 2
     return loop.step, inner.temperature
+
+
+def copying_the_wrapper(checkpoint):
+    loop = Loop(checkpoint_period=Batch(1), latest_checkpoint=checkpoint)
+    model = loop.wrap_model(network())
+    optimizer, average = optim.SGD(model.parameters(), 0.1), optim.swa_utils.AveragedModel(model)
+    for epoch in loop.epochs(3):
+        for batch in loop.batches(DataLoader(Points(8), 2)):
+            descend(optimizer, loss_of(model, batch))
+            average.update_parameters(model)
+        if epoch == 0:
+            best = copy.deepcopy(model)
+    return score(average.module.module), score(best.module)

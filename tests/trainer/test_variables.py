@@ -156,7 +156,7 @@ def test_batches_outputs_unchanged_data_and_secrets_are_not_stored(monkeypatch):
         for _ in loop.epochs(1):
             for batch in loop.batches(loader):
                 outputs = model(batch[1]).repeat(2**17, 1)
-                settings.api_key = f"hunter{loop.step}xyz"
+                settings.api_key = f"hunter{loop.step}xyz0123456789"
                 settings.headers = [f"Bearer {os.environ['WANDB_API_KEY']}"]
                 (outputs.mean() * table[0]).backward()
             print(outputs.shape)
@@ -184,7 +184,9 @@ def test_what_cannot_come_back_is_named_and_its_object_stays_whole(capsys, monke
     monkeypatch.setattr(changes, "_MOST_BYTES_BESIDE_MODELS", 2**20)
     train(script)
     assert train(script, 6)[0] == (6, 12)
-    (notice,) = re.findall("not exact if training depends on (.*), which", capsys.readouterr().err)
+    (notice,) = re.findall(
+        r"not exact if training depends on (.*?)\. Training", capsys.readouterr().err
+    )
     assert {"buffer.rows", "lock", "counter", "the hooks of model.0"} <= set(notice.split(", "))
 
 
@@ -226,6 +228,83 @@ def test_objects_that_refuse_to_be_looked_at_do_not_end_training(capsys):
 
     assert train(script)[0] == train(script, 2)[0] == 4
     assert re.search("depends on .*chain", capsys.readouterr().err)
+
+
+def test_a_buffer_that_an_edit_has_resized_starts_anew_and_what_training_made_is_named(capsys):
+    def script(loop, model, loader, size):
+        ring, state = types.SimpleNamespace(rows=torch.zeros(size), count=0), {"size": size}
+        for _ in loop.epochs(2):
+            for _ in loop.batches(loader):
+                ring.rows[ring.count], ring.count = 1, ring.count + 1
+                state = {**state, "step": loop.step}
+        return ring.count, int(ring.rows.sum()), size
+
+    train(script, size=8)
+    assert train(script, 6, size=16)[0] == (2, 2, 16)
+    said = capsys.readouterr().err
+    assert "depends on ring.rows, ring.count." in said and "its arguments: state." in said
+
+
+@pytest.mark.parametrize("step", [4, 6])
+def test_the_flag_that_has_ended_training_does_not_end_a_resume_with_a_higher_limit(step):
+    def script(loop, model, loader, limit):
+        stopper = types.SimpleNamespace(is_done=False)
+        for _ in loop.epochs(4):
+            for _ in loop.batches(loader):
+                if loop.step == limit:
+                    stopper.is_done = True
+                    break
+            if stopper.is_done:
+                break
+        return loop.step
+
+    assert train(script, limit=step)[0] == step
+    assert train(script, step, limit=14)[0] == 14
+
+
+def test_a_fork_and_a_rewind_get_no_name_of_a_file_that_is_not_theirs_to_delete(cli):
+    script = """
+        import os, pathlib, sys, torch
+        from paceline.pytorch import Batch, Loop
+
+        loop, previous = Loop(checkpoint_period=Batch(1)), None
+        model = loop.wrap_model(torch.nn.Linear(1, 1))
+        for epoch in loop.epochs(int(sys.argv[1])):
+            list(loop.batches([torch.ones(1)]))
+            (path := pathlib.Path(os.environ["PACELINE_OUTPUT"], f"{epoch}.pt")).touch()
+            if previous:
+                os.remove(previous)
+            previous = path
+    """
+
+    def files(run):
+        return [e.name for e in Path(os.environ["PACELINE_HOME"], "runs", run, "output").iterdir()]
+
+    cli("run", write("t.py", script), "--", 2)
+    cli("fork", "t", "--name", "fork", "--", 4)
+    assert (files("t"), files("fork")) == (["1.pt"], ["3.pt"])
+    cli("resume", "t", "--", 3)
+    assert files("t") == ["2.pt"]
+    Path(os.environ["PACELINE_HOME"], "runs/t/output/2.pt").unlink()
+    cli("resume", "t", "--", 4)
+    assert files("t") == ["3.pt"]
+
+
+def test_a_copy_of_a_secret_comes_back_from_where_the_script_has_it(monkeypatch):
+    def script(loop, model, loader):
+        args, best = types.SimpleNamespace(api_key="hunter1"), None
+        for _ in loop.epochs(2):
+            for _ in loop.batches(loader):
+                best = best or {"args": dict(vars(args)), "pin": os.environ["DB_PASSWORD"]}
+        return best
+
+    monkeypatch.setenv("DB_PASSWORD", "hunter2")
+    assert train(script) == train(script, 6) and b"hunter" not in stored(2) + stored(4)
+
+
+def test_copies_of_a_wrapped_model_come_back_on_two_ranks():
+    unbroken = results_on_ranks(2, habits.copying_the_wrapper, None)
+    assert results_on_ranks(2, habits.copying_the_wrapper, checkpoints()[6]) == unbroken
 
 
 def test_what_the_script_drops_is_freed():

@@ -1,7 +1,6 @@
 """Exact resume for a loop that you write yourself."""
 
 import contextlib
-import copy
 import os
 import time
 import weakref
@@ -15,6 +14,7 @@ from paceline.common.heartbeat import Phase, own_heartbeat
 from paceline.core.cluster_info import get_cluster_info
 from paceline.errors import InvalidCall, InvalidValue, UnusedValues, did_you_mean
 from paceline.pytorch import frames
+from paceline.pytorch.epoch_top import EpochTop
 from paceline.pytorch.iterators import catch_up_beside
 from paceline.pytorch.loading import describe_trial
 from paceline.pytorch.script_state import ScriptState
@@ -26,7 +26,6 @@ from paceline.pytorch.settings import (
 from paceline.pytorch.startup import join_ranks
 from paceline.pytorch.trial import DataLoader
 from paceline.search.space import unused_values
-from paceline.training import random_state
 from paceline.training.batches import batch_to_device, to_device
 from paceline.training.console import notice_once
 from paceline.training.current_run import current_run
@@ -78,9 +77,6 @@ class Loop:
         self._logged: dict[str, Any] | None = None
         self._open_batches: weakref.ref[Generator[Any, None, None]] | None = None
         self._has_failed = self._is_closing = False
-        self._own_random: tuple[dict[str, Any], int] | None = None
-        self._undo_replay: Callable[[], None] | None = None
-        """Set while the top of an epoch runs a second time, after a resume inside that epoch."""
 
     @property
     def step(self) -> int:
@@ -128,12 +124,9 @@ class Loop:
             return loader  # type: ignore[no-any-return]
         if session.progress.position.epoch != self._epoch:
             raise InvalidCall("this epoch's batches are used up. Call batches once in each epoch.")
-        is_resumed = self._undo_replay is not None
-        self._draw_apart()
-        if self._undo_replay:
-            self._undo_replay()
-            self._undo_replay = None
-        else:
+        is_resumed = self._top.is_replayed
+        self._top.end()
+        if not is_resumed:
             draw_as_torch_would(loader)
         if loader is not self._loader:
             feeds, recipe = self._feeds(loader)
@@ -163,7 +156,7 @@ class Loop:
         """Record metrics: in a step, averaged over ranks and steps, and elsewhere rank 0's."""
         if self._logged is not None:
             self._logged.update(metrics)
-        elif (reporter := self._open_session("log").reporter) and not self._undo_replay:
+        elif (reporter := self._open_session("log").reporter) and not self._top.is_replayed:
             reporter.training(self.step, to_numpy(metrics), [{}])
 
     def set_batch_weight(self, weight: float | torch.Tensor) -> None:
@@ -194,7 +187,7 @@ class Loop:
             with validating(replica):
                 own = evaluate_batches(replica, data, on_batch, only_one=is_test)
                 metrics = reduce_over_ranks(replica, own or [])
-            if session and not self._undo_replay:
+            if session and not self._top.is_replayed:
                 session.note_validation(dict(metrics))
                 if (wanted := session.schedule.objective.metric) and wanted not in metrics:
                     notice_once(
@@ -215,7 +208,7 @@ class Loop:
             cleanup.callback(own_heartbeat().beat, Phase.AFTER_FIT)
             cleanup.callback(self._replica.gradients.release)
             cleanup.enter_context(session.registry.gradients.spent.watching())
-            self._draws_alike = self._ranks_draw_alike()
+            self._top = EpochTop(session, self._script_state)
             session.load(in_train_mode=False)
             cleanup.callback(variables.close)
             self._restore_variables(session)
@@ -225,7 +218,7 @@ class Loop:
             cleanup.callback(setattr, self, "_is_open", False)
             while not (session.is_over or session.must_leave or session.was_stopped):
                 self._epoch = self._script_state.epoch = progress.position.epoch
-                self._prepare_top_of_epoch(session)
+                self._top.begin()
                 variables.note_top_of_epoch()
                 own_heartbeat().beat(Phase.CALLBACKS)
                 try:
@@ -254,59 +247,17 @@ class Loop:
         goes_on = not (session.is_over or session.must_leave or session.was_stopped)
         is_inside_epoch = goes_on and session.progress.position.steps > 0
         modes = session.registry.modes.read()
-        variables.restore(is_inside_epoch=is_inside_epoch)
+        variables.restore(is_inside_epoch=is_inside_epoch, goes_on=goes_on)
         session.registry.modes.apply(modes)
         if not is_inside_epoch:
             state.restore_carried_optimizers()
 
-    def _ranks_draw_alike(self) -> bool:
-        return len(set(self.distributed.allgather(torch.get_rng_state().numpy().tobytes()))) == 1
-
     def _finish(self, session: Session) -> None:
-        """Finish, and let ranks that drew alike do so again, as for the next `random_split`."""
         session.finish()
-        if self._draws_alike and self.distributed.size > 1:
-            random_state.restore(self.distributed.broadcast(random_state.capture()))
-
-    def _draw_alike(self, own: dict[str, Any]) -> None:
-        """Above `batches`, ranks that the script has seeded alike draw as the chief does.
-
-        So a `randperm` up there is one order, whose rows are dealt out.
-        """
-        if self._draws_alike and self.distributed.size > 1:
-            random_state.restore_torchs(self.distributed.broadcast(own), self.device)
-            self._own_random = (own, torch.initial_seed()) if self.distributed.rank else None
-
-    def _draw_apart(self) -> None:
-        """Go back to this rank's own numbers, for dropout, unless the script has just seeded it."""
-        if self._own_random and self._own_random[1] == torch.initial_seed():
-            random_state.restore_torchs(self._own_random[0], self.device)
-        self._own_random = None
-
-    def _prepare_top_of_epoch(self, session: Session) -> None:
-        """After a resume inside an epoch, let the lines above `batches` rerun without effect."""
-        registry, random = session.registry, random_state.capture(self.device)
-        if not session.progress.position.steps:
-            self._draw_alike(random)
-            registry.random.at_epoch_start = random_state.capture(self.device)
-            return
-        # A zero_grad up there must not wipe the gradients that are being accumulated.
-        pending = filter(registry.gradients.spent.is_pending, self._replica.gradients.parameters())
-        gradients = [(parameter, copy.deepcopy(parameter.grad)) for parameter in pending]
-        remembered, modes = self._script_state.remember(), registry.modes.read()
-
-        def undo() -> None:
-            for parameter, gradient in gradients:
-                parameter.grad = gradient
-            self._script_state.undo_since(remembered)
-            registry.modes.apply(modes)
-            random_state.restore(random, self.device)
-
-        self._undo_replay = undo
-        random_state.restore(registry.random.at_epoch_start or random, self.device)
+        self._top.draw_alike_after_training()
 
     def _end_epoch(self, session: Session) -> None:
-        self._draw_apart()
+        self._top.draw_apart()
         if batches := self._open_batches and self._open_batches():
             self._is_closing = True
             batches.close()  # the script has left it, and still holds it

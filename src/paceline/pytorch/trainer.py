@@ -163,7 +163,7 @@ class Fit:
         cleanup.callback(variables.close)
         variables.begin(roots, [*with_own_state, *reducers], in_loop=False)
         variables.leave_to_the_feed(*replayed_by(loader))
-        variables.restore(is_inside_epoch=False)
+        variables.restore()
 
     def _loader(self, purpose: str) -> Any:
         builder = f"build_{purpose}_data_loader"

@@ -86,8 +86,9 @@ class Session:
         is_resized = self.start.machine.get("ranks") != replica.distributed.size
         is_restart = self._launch is not None and self.progress.launch == self._launch
         self.progress.launch = self._launch
+        is_anothers = self.start.is_inherited or bool(self.start.location and not self.start.is_own)
         self.scope = Scope(
-            replica, self._adapter, self.window, self.progress, is_restart, is_resized
+            replica, self._adapter, self.window, self.progress, is_restart, is_resized, is_anothers
         )
         self._state = TrainingState(self.scope)
         self.registry = self._state.registry
@@ -263,6 +264,7 @@ class Session:
     def note_stop(self) -> None:
         """Record the script's stop, so that a restart does not train on, while a `resume` does."""
         self.progress.stopped_in_launch = None if self.is_over else self._launch
+        self.registry.variables.note_stop()
 
     @property
     def was_stopped(self) -> bool:

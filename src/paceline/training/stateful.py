@@ -134,6 +134,8 @@ class Scope:
     is_automatic: bool
     """The start is a restart by the launcher, not a user's `resume`."""
     is_resized: bool
+    is_of_another_run: bool
+    """The start is from the checkpoint of another run, as for a fork."""
 
     def modules(self) -> list[torch.nn.Module]:
         return [*map(unwrapped, self.replica.models), *self.adapter.modules]

@@ -17,6 +17,7 @@ from paceline.training.checkpoint.frozen import has_checksum
 from paceline.training.checkpoint.tracking import contents
 from paceline.training.checkpoint.tracking.contents import DATA, MISSING, Kind, is_scalar
 from paceline.training.checkpoint.tracking.scopes import Variables
+from paceline.training.checkpoint.tracking.texts import Files
 from paceline.training.replica import Replica
 
 _MOST_OBJECTS = 50_000
@@ -46,10 +47,15 @@ class Context:
     """Objects that are saved in another way, or that a resume needs as they were at first."""
     is_saved: Callable[[Any], bool]
     """Tells whether the session has come to save an optimizer, a scheduler or a scaler."""
+    files: Files
     may_be_edited: bool
     is_resized: bool
-    edits: dict[Place, str] = field(default_factory=dict)
-    """First values that the user has changed for this resume. They stay as they are."""
+    is_new_rank: bool
+    """The save had fewer ranks, so this one starts from the chief's state."""
+    spared: set[Place] = field(default_factory=set)
+    """What this resume leaves as the script has set it."""
+    edits: list[str] = field(default_factory=list)
+    """The first values that the user has changed for this resume."""
 
     def weights_by_memory(self) -> dict[object, int]:
         """Return the index of each weight, under a key that a `state_dict`'s view of it has too."""
@@ -151,9 +157,17 @@ class Baseline:
             elif node.kind is Kind.CONTAINER and isinstance(node.summary, list):
                 node.summary = [MISSING if id(item) in gone else item for item in node.summary]
 
+    def tables(self) -> list[tuple[str, dict[str, Any]]]:
+        return [
+            (each.name, each.summary) for each in self.nodes.values() if each.kind is Kind.TABLE
+        ]
+
+    def flags(self) -> dict[Place, bool]:
+        places = ((Place(name, k), v) for name, table in self.tables() for k, v in table.items())
+        return {place: v for place, v in places if type(v) is bool and place.key != "training"}
+
     def settings(self) -> list[tuple[str, object]]:
-        tables = (node.summary for node in self.nodes.values() if node.kind is Kind.TABLE)
-        scalars = ((k, v) for table in tables for k, v in table.items() if is_scalar(v))
+        scalars = ((k, v) for _, table in self.tables() for k, v in table.items() if is_scalar(v))
         return [(name, value) for name, value in scalars if is_setting(value)]
 
 

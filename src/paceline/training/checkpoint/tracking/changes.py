@@ -6,20 +6,20 @@ A change is saved for the one object that it is in, with links to the others, so
 import collections
 import contextlib
 import functools
+import os
+import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from paceline.common.redaction import looks_secret
 from paceline.training.call_site import is_setting
 from paceline.training.checkpoint.portable import leaves
-from paceline.training.checkpoint.tracking import contents, pickling
-from paceline.training.checkpoint.tracking.baseline import Baseline, Node, Place, memory_of
+from paceline.training.checkpoint.tracking import contents, pickling, texts
+from paceline.training.checkpoint.tracking.baseline import Baseline, Context, Node, Place, memory_of
 from paceline.training.checkpoint.tracking.contents import (
     DATA,
     MISSING,
-    MOST_ITEMS,
     Kind,
     is_same,
     is_scalar,
@@ -64,12 +64,15 @@ class _Collector:
         cells = {name for scope in scopes for name in scope.rebound_cells}
         context = self._context
         links = pickling.Links(self._link_to, context.untouched, context.replica.optimizers, cells)
-        pickled, refused = pickling.dump(fitting, links)
-        unsaved |= dict.fromkeys(refused)
+        pickled, saved = pickling.dump(fitting, links)
+        unsaved |= {place: None for place in fitting if place not in saved}
         unsaved |= {place: _checksum(values[place]) for place in values if place not in fitting}
         return {
             **pickled,
-            "saved": [(*each, self._first.get(each)) for each in fitting if each not in refused],
+            "saved": [
+                (*place, self._first.get(place), context.files.among(found))
+                for place, found in saved.items()
+            ],
             "unsaved": [(*place, checksum) for place, checksum in unsaved.items()],
             "iterators": [] if since else [each.name for each in self._nodes if _moves(each)],
         }
@@ -81,12 +84,18 @@ class _Collector:
             if node.holder and old and old.differs():
                 self._datasets_at_work.add(node.holder.name)
         elif node.kind is not Kind.CONSTANT:
-            is_long = node.kind is Kind.CONTAINER and len(node.summary) > MOST_ITEMS
-            has_rows = is_long and not is_scalar(node.summary[-1])
+            is_long = (
+                node.kind is Kind.CONTAINER and node.summary and contents.holds_rows(node.thing)
+            )
+            has_rows = bool(is_long) and not is_scalar(node.summary[-1])
             if old.differs() if old else not has_rows:
-                self._values[Place(node.name, None)] = contents.content_of(node.thing, node.kind)
+                self._values[place := Place(node.name, None)] = contents.content_of(
+                    node.thing, node.kind
+                )
                 rows = enumerate(node.summary if has_rows else ())
                 self._items |= {id(row): (node.name, index) for index, row in rows}
+                if node.kind is Kind.GENERATOR and not self._baseline.generation:
+                    self._first[place] = zlib.crc32(node.summary)
 
     def _compare_table(self, node: Node, was: dict[str, Any]) -> None:
         for key, value in contents.changed_values(node.thing, was):
@@ -94,7 +103,8 @@ class _Collector:
                 id(node.thing) in self._context.modules and memory_of(value) in self._weights
             )
             first = was.get(key)
-            if is_weight or any(type(e) is str and looks_secret(key, e) for e in (value, first)):
+            is_bar = type(value).__module__.startswith("tqdm")  # which no result depends on
+            if is_weight or is_bar or texts.is_a_new_secret(key, value):
                 continue
             is_savable = value in self._baseline or pickling.is_a_value(type(value))
             if isinstance(node.thing, DATA) and not (is_savable or type(value) is torch.Tensor):
@@ -102,7 +112,7 @@ class _Collector:
                 continue
             self._values[place := Place(node.name, key)] = value
             is_first = not self._baseline.generation and type(first) in (int, float, str)
-            if is_first and is_setting(first):
+            if is_first and is_setting(first) and first not in self._secrets:
                 self._first[place] = first
 
     def _fits(self, value: object) -> bool:
@@ -116,11 +126,17 @@ class _Collector:
         return beyond <= 0 or beyond <= 2 * self._cost_of_models
 
     def _link_to(self, thing: Any) -> object:
+        if type(thing) is str:
+            return self._secrets.get(thing)
         if node := self._baseline.nodes.get(id(thing)):
             return node.name
         if id(thing) in self._items or not issubclass(type(thing), torch.Tensor):
             return self._items.get(id(thing))
         return self._weights.get(memory_of(thing))
+
+    @functools.cached_property
+    def _secrets(self) -> dict[Any, tuple[str, str]]:
+        return texts.secrets_in(self._baseline.tables())
 
     @functools.cached_property
     def _weights(self) -> dict[object, int]:
@@ -131,62 +147,90 @@ class _Collector:
         return sum(contents.cost_of(each, (), set()) for each in self._context.weights())
 
 
-def apply(baseline: Baseline, changes: Changes, *, lacks_hooks: bool) -> list[Place]:
-    """Make the changes again, and return the places where that is impossible."""
+class Outcome(NamedTuple):
+    made: list[Place]
+    """Where an object has been put that training had made."""
+    lost: list[Place]
+
+
+def apply(baseline: Baseline, changes: Changes, *, lacks_hooks: bool) -> Outcome:
+    """Make the changes again, where that is possible."""
     context, nodes = baseline.context, {node.name: node for node in baseline.nodes.values()}
-    weights = list(context.weights())
+    find = functools.partial(_follow, nodes, list(context.weights()))
+    loaded = pickling.load(changes, find, context.replica.device)
+    lost, stale, incomplete, pending = list[Place](), list[Place](), set[str](), []
 
-    def follow(link: Any) -> Any:
-        with contextlib.suppress(LookupError, TypeError):
-            if isinstance(link, str):
-                return nodes[link].thing
-            if isinstance(link, int):
-                return weights[link].detach()
-            return nodes[link[0]].summary[link[1]]
-        return MISSING
+    def lose(place: Place, *, with_its_owner: bool) -> None:
+        lost.append(place)
+        if with_its_owner and place.name in nodes and (owner := nodes[place.name].owner):
+            incomplete.add(owner.name)  # as a buffer's count would lead to rows of zeros
 
-    loaded = pickling.load(changes, follow, context.replica.device)
-    saved = [(Place(*place), first, next(loaded)) for *place, first in changes["saved"]]
-    lost = [place for place, _, value in saved if value is MISSING]
     for name, key, checksum in changes["unsaved"]:
         if key or name not in nodes or not _has_content(nodes[name], checksum):
-            lost.append(Place(name, key))
-    # An object comes back whole or not at all, and a flag could claim that what is lost is there.
-    owners = (nodes[place.name].owner for place in lost if place.name in nodes)
-    incomplete, spares_flags = {each.name for each in owners if each}, bool(lost or lacks_hooks)
-    for place, first, value in saved:
-        node = nodes.get(place.name)
-        if value is MISSING or place in context.edits or (node and context.leaves_alone(node)):
+            lose(Place(name, key), with_its_owner=checksum is not None)
+    for (name, key, first, files), value in zip(changes["saved"], loaded, strict=False):
+        place, node = Place(name, key), nodes.get(name)
+        if place in context.spared or (node and context.leaves_alone(node)):
             continue
-        is_flag = node and type(node.thing) is Variables and type(value) is bool
-        if (
-            node is None
-            or _goes_with(node, incomplete)
-            or (is_flag and spares_flags and value is not node.summary.get(place.key))
-            or not _put(baseline, node, place, first, value)
-        ):
+        if not context.files.are_as_they_were(files):
+            stale.append(place)
+        elif node is None or value is MISSING:
+            lose(place, with_its_owner=False)
+        elif node.kind is Kind.TABLE if key else contents.takes(node.thing, node.kind, value):
+            pending.append((node, place, first, value))
+        else:
+            lose(place, with_its_owner=True)
+    made, spares_flags = [], bool(lost or lacks_hooks)
+    for node, place, first, value in pending:
+        # A flag could claim that what is lost is there.
+        is_flag = type(value) is bool and place.key != "training"
+        if is_flag and spares_flags and value is not node.summary.get(place.key):
             lost.append(place)
-    return lost + [Place(name, None) for name in changes["iterators"]]
+        elif _is_the_scripts_to_say(context, node, place, first, value):
+            context.spared.add(place)
+        elif _goes_with(node, incomplete) or not _put(baseline, node, place, value):
+            lost.append(place)
+        elif place.key and not is_scalar(value) and value not in baseline:
+            made.append(place)
+    return Outcome(made, lost + stale + [Place(name, None) for name in changes["iterators"]])
 
 
-def _put(baseline: Baseline, node: Node, place: Place, first: object, value: Any) -> bool:
-    context, is_table = baseline.context, node.kind is Kind.TABLE
-    if is_table == (place.key is None):  # an edit has put another kind of object here
-        return False
-    now = node.summary.get(place.key, MISSING) if is_table else None
-    if is_table and context.is_resized and value not in baseline and _is_for_one_size(value, now):
-        return False
+def _follow(nodes: dict[str, Node], weights: list[torch.Tensor], link: Any) -> Any:
+    with contextlib.suppress(LookupError, TypeError):
+        if isinstance(link, str):
+            return nodes[link].thing
+        if isinstance(link, int):
+            return weights[link].detach()
+        name, key = link
+        return (os.environ if name == texts.ENVIRONMENT else nodes[name].summary)[key]
+    return MISSING
+
+
+def _is_the_scripts_to_say(
+    context: Context, node: Node, place: Place, first: object, value: object
+) -> bool:
+    """Return True for a time, an edited first value, and a generator that is seeded by rank."""
+    if node.kind is Kind.GENERATOR:
+        return context.is_new_rank and first not in (None, zlib.crc32(node.summary))
+    now = node.summary.get(place.key, MISSING) if place.key else MISSING
     if type(node.thing) is Variables and place.key in node.thing.clocks and type(now) is float:
         return True
     is_other = first is not None and is_scalar(now) and not is_same(now, first)
     if is_other and context.may_be_edited and is_setting(now) and not is_same(now, value):
-        context.edits[place] = f"{place}: {first} -> {now}"
+        context.edits.append(f"{place}: {first} -> {now}")
         return True
+    return False
+
+
+def _put(baseline: Baseline, node: Node, place: Place, value: Any) -> bool:
     try:
         if place.key is None:
             contents.fill(node.thing, node.kind, value)
-        else:
-            contents.assign(node.thing, place.key, value)
+            return True
+        is_new = baseline.context.is_resized and value not in baseline
+        if is_new and _is_for_one_size(value, node.summary.get(place.key)):
+            return False
+        contents.assign(node.thing, place.key, value)
     except Exception:  # the script's own classes may refuse anything
         return False
     return True

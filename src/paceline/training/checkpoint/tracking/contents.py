@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
 from paceline.common.python_code import is_the_scripts
@@ -22,10 +23,9 @@ from paceline.training.checkpoint.frozen import checksums, has_checksum
 from paceline.training.checkpoint.optimizers import is_partitioned, is_scheduler, load_in_place
 from paceline.training.checkpoint.tracking.scopes import Variables
 from paceline.training.data.fingerprints import digest
+from paceline.training.parallel import ParallelModel
 from paceline.training.random_state import GENERATORS, set_state_of, state_of
 
-MOST_ITEMS = 1000
-"""A longer container is data: its items are not looked into."""
 MISSING = object()
 """Stands for a value that is not there, or cannot be loaded."""
 DELETED = "__paceline_deleted__"
@@ -40,7 +40,7 @@ _HOOKS = (
     "_post_accumulate_grad_hooks",
 )
 _MOST_BYTES_SUMMED = 2**22
-_MOST_ROWS_READ = 2**20
+_MOST_ITEMS, _MOST_RECORDS, _MOST_ROWS_READ = 1000, 100, 2**15
 _COST_OF_A_TENSOR = 2**13
 
 
@@ -71,7 +71,7 @@ def kind_of(thing: Any) -> Kind:
     if issubclass(kind, GENERATORS):
         return Kind.CONSTANT if kind is random.SystemRandom else Kind.GENERATOR
     if issubclass(kind, dict):
-        is_record = 0 < len(thing) <= MOST_ITEMS and all(type(key) is str for key in thing)
+        is_record = 0 < len(thing) <= _MOST_ITEMS and all(type(key) is str for key in thing)
         return Kind.TABLE if is_record else Kind.CONTAINER
     if issubclass(kind, _SEQUENCES):
         return Kind.CONTAINER
@@ -79,7 +79,7 @@ def kind_of(thing: Any) -> Kind:
         return Kind.TABLE if is_the_scripts(thing.__module__) else Kind.CONSTANT
     if kind is Variables:
         return Kind.TABLE
-    if kind.__module__.startswith("paceline."):
+    if kind.__module__.startswith("paceline.") and kind is not ParallelModel:
         return Kind.CONSTANT
     if issubclass(kind, torch.optim.Optimizer | torch.amp.GradScaler) or is_scheduler(thing):
         return Kind.CONSTANT if is_partitioned(thing) else Kind.STEPPER
@@ -102,6 +102,8 @@ def table_of(thing: Any) -> dict[str, Any]:
         return {name: values[name] for name in sorted(thing.live & values.keys())}
     if isinstance(thing, dict):
         return dict(thing)
+    if isinstance(thing, DistributedDataParallel):  # as in a copy of a wrapped model
+        return {"module": thing.module}
     held = dict(getattr(thing, "__dict__", ()))
     if isinstance(thing, type):
         return {k: v for k, v in held.items() if k[0] != "_" and not hasattr(type(v), "__get__")}
@@ -147,9 +149,16 @@ def items_of(container: Any) -> list[Any]:
 def parts_of(thing: Any) -> Iterable[tuple[object, Any]]:
     """Return a short container's items, each with a key that is the same in every process."""
     is_ordered = issubclass(type(thing), list | tuple | dict | collections.deque)
-    if is_ordered and len(thing) <= MOST_ITEMS:
-        return enumerate(items_of(thing))
-    return ()
+    return enumerate(items_of(thing)) if is_ordered and not holds_rows(thing) else ()
+
+
+def holds_rows(container: Any) -> bool:
+    """Return True for what is long enough to be data, whose items are not looked into."""
+    if len(container) <= _MOST_RECORDS or isinstance(container, dict | set):
+        return len(container) > _MOST_ITEMS
+    first = container[0]
+    is_nested = type(first) is list and len(first) > 0 and not is_scalar(first[0])
+    return len(container) > _MOST_ITEMS or is_nested or type(first) in (dict, tuple)
 
 
 def summary_of(thing: Any, kind: Kind) -> Any:
@@ -206,8 +215,16 @@ def content_of(thing: Any, kind: Kind) -> Any:
     if kind is Kind.STEPPER:
         return thing.state_dict()
     if kind is Kind.TENSOR:
-        return thing.detach(), thing.requires_grad
+        return thing.detach(), thing.requires_grad and thing.is_leaf
     return thing.copy() if kind is Kind.ARRAY else items_of(thing)
+
+
+def takes(thing: Any, kind: Kind, content: Any) -> bool:
+    """Return False if an edit has given a tensor or an array another shape."""
+    saved = content[0] if kind is Kind.TENSOR and type(content) is tuple else content
+    if kind in (Kind.TENSOR, Kind.ARRAY):
+        return bool(getattr(saved, "shape", None) == thing.shape)
+    return kind not in (Kind.TABLE, Kind.CONSTANT)
 
 
 def fill(thing: Any, kind: Kind, content: Any) -> None:
@@ -219,14 +236,11 @@ def fill(thing: Any, kind: Kind, content: Any) -> None:
     elif kind is Kind.STEPPER:
         thing.load_state_dict(content)
     elif kind is Kind.ARRAY:
-        thing[...] = content.reshape(thing.shape)
+        thing[...] = content
     elif kind is Kind.TENSOR:
         saved, trains = content
-        if (saved.shape, saved.dtype) == (thing.shape, thing.dtype):
-            with torch.inference_mode(thing.is_inference()):
-                thing.detach().copy_(saved)
-        else:
-            thing.data = saved.to(thing.device)
+        with torch.inference_mode(thing.is_inference()):
+            thing.detach().copy_(saved)
         if thing.is_leaf:
             thing.requires_grad_(trains)
     elif isinstance(thing, dict):
@@ -248,7 +262,7 @@ def cost_of(value: Any, free: Container[int], seen: set[int]) -> int:
         is_dense = getattr(value, "layout", torch.strided) is torch.strided
         return _COST_OF_A_TENSOR + (value.nbytes if is_dense else 0)
     if issubclass(kind, (dict, tuple, *_SEQUENCES)):
-        stride = len(value) // MOST_ITEMS + 1
+        stride = len(value) // _MOST_ITEMS + 1
         items = itertools.islice(
             value.values() if issubclass(kind, dict) else value, 0, None, stride
         )

@@ -4,6 +4,7 @@ import collections
 import enum
 import importlib
 import io
+import json
 import marshal
 import pickle
 import sys
@@ -11,13 +12,14 @@ import types
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from importlib.util import MAGIC_NUMBER
+from pathlib import PurePath
 from typing import Any
 
 import torch
 
-from paceline.common.redaction import holds_a_credential
 from paceline.training.checkpoint.frozen import has_checksum
 from paceline.training.checkpoint.tracking.contents import MISSING, holds_state
+from paceline.training.checkpoint.tracking.texts import hold_a_secret
 
 PROTOCOL = 4
 """In later ones, an array hands the pickler a buffer, which is no value."""
@@ -32,14 +34,13 @@ _OF_VALUES = frozenset(
 """Libraries whose objects are values. Those of others may stand for a file or a connection."""
 _NO_VALUES = (io.IOBase, torch.utils.hooks.RemovableHandle)
 _BY_VALUE = (dict, list, tuple, set, collections.deque, type, enum.Enum, types.FunctionType)
-_SHORTEST_SECRET = 16
-_NEVER_LINKED = frozenset((type(None), bool, int, float, str, bytes))
+_NEVER_LINKED = frozenset((type(None), bool, int, float, bytes))
 
 
 @dataclass(frozen=True)
 class Links:
     of: Callable[[Any], object]
-    """Returns the link to an object or to the weight that a tensor is a view of, else None."""
+    """Returns the link to an object, a secret, or the weight that a tensor is a view of."""
     refused: Container[int]
     saved_optimizers: Iterable[torch.optim.Optimizer]
     """Their state is in the checkpoint already."""
@@ -47,22 +48,22 @@ class Links:
     """A function that reads one of these variables cannot take its value along."""
 
 
-def dump(values: Mapping[Any, Any], links: Links) -> tuple[dict[str, Any], list[Any]]:
-    """Return the pickle of the values that can be saved, and the keys of the others.
+def dump(values: Mapping[Any, Any], links: Links) -> tuple[dict[str, Any], dict[Any, list[str]]]:
+    """Return the pickle of the values that can be saved, and their keys, with the text in each.
 
     Tensors stay outside the pickle, where snapshots copy them.
     """
-    left_out: list[Any] = []
+    left_out: set[Any] = set()
     while True:
-        pickler = _Pickler(file := io.BytesIO(), links)
+        pickler, texts = _Pickler(file := io.BytesIO(), links), {}
         for key in (key for key in values if key not in left_out):
             try:
-                pickler.dump_without_secrets(values[key])
+                texts[key] = pickler.dump_without_secrets(values[key])
             except Exception:  # a class of the script's may raise anything
-                left_out.append(key)
+                left_out.add(key)
                 break  # later values could refer to the half that it has written
         else:
-            return {"pickle": file.getvalue(), "tensors": pickler.tensors}, left_out
+            return {"pickle": file.getvalue(), "tensors": pickler.tensors}, texts
 
 
 def load(
@@ -88,22 +89,25 @@ class _Pickler(pickle.Pickler):
         self.tensors: list[torch.Tensor] = []
         self._texts: list[str] = []
 
-    def dump_without_secrets(self, value: object) -> None:
-        self._texts.clear()
+    def dump_without_secrets(self, value: object) -> list[str]:
+        self._texts = []
         self.dump(value)
-        if self._texts and holds_a_credential("\n".join(self._texts)):
+        if self._texts and hold_a_secret(self._texts):
             raise pickle.PicklingError("a secret")
+        return self._texts
 
     def persistent_id(self, thing: Any) -> object:
         kind = type(thing)
         if kind in _NEVER_LINKED:
-            if kind is str and len(thing) >= _SHORTEST_SECRET:
-                self._texts.append(thing)
             return None
         if thing is _make_function:  # not by its path, which may change
             return "function", None
         if (link := self._links.of(thing)) is not None:
-            return "link", link
+            return "link", json.dumps(
+                link
+            ).encode()  # bytes, or the names in it would count as text
+        if kind is str or issubclass(kind, PurePath):
+            self._texts.append(str(thing))
         if id(thing) in self._saved_states:
             return "state", self._saved_states[id(thing)]
         if has_checksum(thing) or (kind is torch.Tensor and thing.is_sparse):
@@ -113,6 +117,8 @@ class _Pickler(pickle.Pickler):
                 self.tensors.append(thing)
             trains = thing.requires_grad and thing.is_leaf
             return "tensor", (index, kind is torch.nn.Parameter, trains, thing.is_cuda)
+        if kind is str:
+            return None
         if id(thing) in self._links.refused or not is_a_value(kind):
             raise pickle.PicklingError(kind.__name__)
         return None
@@ -166,7 +172,7 @@ class _Unpickler(pickle.Unpickler):
 
     def _follow(self, kind: str, what: Any) -> Any:
         if kind == "link":
-            return self._find(what)
+            return self._find(json.loads(what))
         if kind == "function":
             return _make_function
         if kind == "state":

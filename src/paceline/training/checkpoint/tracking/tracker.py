@@ -7,6 +7,7 @@ and the changes of the epoch's steps follow last.
 
 import linecache
 import sys
+import time
 import types
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,9 +18,10 @@ import torch
 from paceline.common.python_code import is_the_scripts
 from paceline.training.checkpoint.optimizers import inner_schedulers
 from paceline.training.checkpoint.tracking import contents
-from paceline.training.checkpoint.tracking.baseline import Baseline, Context
+from paceline.training.checkpoint.tracking.baseline import Baseline, Context, Place
 from paceline.training.checkpoint.tracking.changes import Changes, apply, collect
 from paceline.training.checkpoint.tracking.scopes import Scopes, modules_behind
+from paceline.training.checkpoint.tracking.texts import Files
 from paceline.training.console import notice
 from paceline.training.random_state import GENERATORS
 from paceline.training.stateful import Saved, Scope, State, Stateful
@@ -43,7 +45,11 @@ class Tracker(Stateful):
         self._saved: State = {}
         self._own: State | None = None
         self._roots: dict[str, object] = {}
+        self._made: list[str] = []
         self._lost: list[str] = []
+        self._has_restored = self._is_new_rank = False
+        self._flags_at_top: dict[Place, bool] = {}
+        self._flags_of_stop: list[tuple[str, str | None]] = []
 
     def begin(
         self, roots: Mapping[str, object], saved_otherwise: Iterable[object], *, in_loop: bool
@@ -61,15 +67,19 @@ class Tracker(Stateful):
             {id(module) for model in scope.modules() for module in model.modules()},
             untouched,
             self._is_saved,
-            not scope.is_automatic,
-            scope.is_resized,
+            Files(time.time(), scope.is_of_another_run),
+            may_be_edited=not scope.is_automatic,
+            is_resized=scope.is_resized,
+            is_new_rank=self._is_new_rank,
         )
         self._first = Baseline(self._roots, self._context)
         self._script = self._digest_of_script()
 
-    def restore(self, *, is_inside_epoch: bool) -> None:
+    def restore(self, *, is_inside_epoch: bool = False, goes_on: bool = True) -> None:
         """Bring back the state of the save or, inside an epoch, that of the epoch's top."""
         assert self._first is not None
+        if goes_on:  # the user wants more, so a `done = True` must not end it again at once
+            self._context.spared.update(Place(*each) for each in self._saved.get("stop", ()))
         if changes := self._saved.get("top" if is_inside_epoch else "whole"):
             self._apply(self._first, changes)
         if not is_inside_epoch:
@@ -87,15 +97,15 @@ class Tracker(Stateful):
         assert self._first is not None
         self._at_top = Baseline(self._roots, self._context, self._first)
         self._first.keep_only(self._at_top)
-        self._epoch = {"top": _lasting(self._changes(self._first)), "script": self._script}
+        self._epoch = {"top": _lasting(self._changes(self._first))}
+        self._flags_at_top = self._at_top.flags()
 
     def note_batches(self) -> None:
         """The script's `for` is asking for the epoch's first batch."""
         self._inner = Scopes(self._scopes)
         self._at_batches = Baseline(self._all_roots(), self._context, self._at_top)
         # What the top computes from new settings, or from another world size, is to take effect.
-        is_unedited = self._scope.is_automatic or self._saved.get("script") == self._script
-        if is_unedited and not self._scope.is_resized and (changes := self._saved.get("made")):
+        if not (self._is_edited or self._scope.is_resized) and (changes := self._saved.get("made")):
             self._apply(self._at_batches, changes)
             self._at_batches.refresh()
         self._epoch["made"] = _lasting(self._changes(self._at_batches, self._at_top))
@@ -115,6 +125,15 @@ class Tracker(Stateful):
             self._inner.close()
         self._at_batches = self._inner = None
 
+    def note_stop(self) -> None:
+        """The script has ended training itself. Note the flags that its last epoch has turned."""
+        if not self._flags_at_top:
+            return
+        flags = Baseline(self._roots, self._context, self._first).flags().items()
+        self._flags_of_stop = [
+            (*p,) for p, flag in flags if self._flags_at_top.get(p, flag) != flag
+        ]
+
     def held_now(self) -> Baseline:
         return Baseline(self._all_roots(), self._context)
 
@@ -129,6 +148,7 @@ class Tracker(Stateful):
         elif self._first:
             is_inside_epoch = self._scope.progress.position.steps > 0
             own = {**(self._epoch if is_inside_epoch else {}), "whole": self._changes(self._first)}
+        own |= {"script": self._script, "stop": self._flags_of_stop} if own else {}
         is_chief = self._scope.replica.distributed.rank == 0
         self._own = own if is_chief else None
         return {KEY: None if is_chief else [own]}
@@ -140,6 +160,7 @@ class Tracker(Stateful):
     def load_shared(self, saved: Saved) -> None:
         if saved.ranks:  # a warm start takes the weights alone
             self._saved = saved.shared.get(KEY, [None])[0] or {}
+            self._is_new_rank = self._scope.replica.distributed.rank >= len(saved.ranks)
 
     def _all_roots(self) -> dict[str, object]:
         return {**self._roots, **(self._inner.named if self._inner else {})}
@@ -147,8 +168,10 @@ class Tracker(Stateful):
     def _apply(self, baseline: Baseline, changes: Changes) -> None:
         before, now = changes["hooks"], self._hooks()
         others = [name for name in before | now if before.get(name) != now.get(name)]
-        self._lost += map(str, apply(baseline, changes, lacks_hooks=bool(others)))
-        self._lost += (f"the hooks of {name}" for name in others)
+        made, lost = apply(baseline, changes, lacks_hooks=bool(others))
+        self._made += map(str, made)
+        self._lost += [*(f"the hooks of {name}" for name in others), *map(str, lost)]
+        self._has_restored |= any(key != "training" for _, key, *_ in changes["saved"])
 
     def _changes(self, baseline: Baseline, since: Baseline | None = None) -> Changes:
         return {**collect(baseline, since), "hooks": self._hooks()}
@@ -159,17 +182,32 @@ class Tracker(Stateful):
         }
 
     def _end_restore(self) -> None:
-        lost, self._lost, self._saved = self._lost, [], {}
-        if edits := self._context.edits:
-            self._scope.accept_change("; ".join(edits.values()), "Training goes on with that.")
-            edits.clear()
-        if lost:
-            names = list(dict.fromkeys(lost))[:_MOST_NAMES_SHOWN]
+        context, is_edited = self._context, self._is_edited
+        made, lost, self._made, self._lost, self._saved = self._made, self._lost, [], [], {}
+        if context.edits:
+            self._scope.accept_change("; ".join(context.edits), "Training goes on with that.")
+        if made and is_edited:
             notice(
-                f"this resume is not exact if training depends on {', '.join(names)}, which "
-                "training has made or changed and which cannot be restored. Make each before "
-                "training starts, and keep its state in numbers or tensors."
+                "what training has made comes back as it was, whatever has changed in the script "
+                f"or its arguments: {_listed(made)}."
             )
+        if self._has_restored and context.is_resized:
+            notice(
+                "each rank goes on with its own variables, and a new rank with those of rank 0. "
+                "So a sum that the script keeps for each rank is off."
+            )
+        if lost:
+            notice(
+                f"this resume is not exact if training depends on {_listed(lost)}. Training has "
+                "made or changed the first of these, which cannot be restored, and others may be "
+                "left out with it. Make it before training starts or, if it is large, list it in "
+                "`keep` or a callback's state_dict."
+            )
+        context.edits, context.spared, self._has_restored = [], set(), False
+
+    @property
+    def _is_edited(self) -> bool:
+        return not self._scope.is_automatic and self._saved.get("script") != self._script
 
     def _is_saved(self, thing: object) -> bool:
         replica, adapter = self._scope.replica, self._scope.adapter
@@ -196,6 +234,12 @@ class Tracker(Stateful):
         files = [each.f_code.co_filename for each in self._scopes.frames] if self._scopes else []
         script = sys.argv[1:], list(map(linecache.getlines, files)), self._first.settings()
         return zlib.crc32(repr(script).encode(errors="replace"))
+
+
+def _listed(names: Iterable[str]) -> str:
+    (*shown,) = dict.fromkeys(names)
+    more = len(shown) - _MOST_NAMES_SHOWN
+    return ", ".join(shown[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def _lasting(changes: Changes) -> Changes:
