@@ -6,13 +6,17 @@ two ranks, a dataset, a model, and a pointer that was written without a cluster.
 `v1-frameworks/store` has a stopped run of `tuned.py`, written with no least size for frozen
 weights. `v1-serving/store` has a run of `net.py` with its graph, and two versions of its model, the
 second with `handler.py`. `v1-slurm/store` has a run that has ended on Slurm.
+`v1-variables/checkpoint` is from `python counting.py 10`, with the variables of that script.
 Never regenerate them: a new format gets a folder of its own.
 """
 
+import json
 import math
 import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -132,3 +136,13 @@ def test_a_run_on_slurm_is_read_without_slurm():
     assert (run.status().state, run.status().cluster) == ("Succeeded", "slurm")
     assert (record_of(run.files).read().id, run.files.pointer.read().settings["time"]) == ("1", "5")
     assert "on a node" in [line.text for line in run.logs()]
+
+
+def test_a_scripts_variables_come_back_from_their_first_format():
+    folder = V1.with_name("v1-variables")
+
+    def printed(*args):
+        script = [sys.executable, folder / "project/counting.py", "15", *args]
+        return json.loads(subprocess.check_output(script).splitlines()[-1])
+
+    assert printed(shutil.copytree(folder / "checkpoint", "saved")) == pytest.approx(printed())
