@@ -142,7 +142,7 @@ def test_a_scripts_variables_come_back_from_their_first_format():
     folder = V1.with_name("v1-variables")
 
     def printed(*args):
-        script = [sys.executable, folder / "project/counting.py", "15", *args]
+        script = [sys.executable, folder / "checkpoint/code/counting.py", "15", *args]
         return json.loads(subprocess.check_output(script).splitlines()[-1])
 
     assert printed(shutil.copytree(folder / "checkpoint", "saved")) == pytest.approx(printed())

@@ -130,7 +130,8 @@ def test_a_changed_first_value_takes_effect_and_so_does_what_the_top_computes(ca
     assert train(script, 6, heat=64, clip=1)[0] == [(0.5, 2), (0.25, 2)]
     assert "changed" not in capsys.readouterr().err
     assert train(script, 6, heat=8, clip=5)[0] == [(4, 10), (2, 10)]
-    assert "changed since the checkpoint: heat: 64 -> 8" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "changed since the checkpoint: heat: 64 -> 8" in said and "have now computed" in said
 
 
 def test_training_that_ended_inside_an_epoch_goes_on_as_if_it_had_not():

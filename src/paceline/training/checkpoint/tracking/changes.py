@@ -89,9 +89,8 @@ class _Collector:
             )
             has_rows = bool(is_long) and not is_scalar(node.summary[-1])
             if old.differs() if old else not has_rows:
-                self._values[place := Place(node.name, None)] = contents.content_of(
-                    node.thing, node.kind
-                )
+                place = Place(node.name, None)
+                self._values[place] = contents.content_of(node.thing, node.kind)
                 rows = enumerate(node.summary if has_rows else ())
                 self._items |= {id(row): (node.name, index) for index, row in rows}
                 if node.kind is Kind.GENERATOR and not self._baseline.generation:

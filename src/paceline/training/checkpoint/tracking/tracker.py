@@ -23,6 +23,7 @@ from paceline.training.checkpoint.tracking.changes import Changes, apply, collec
 from paceline.training.checkpoint.tracking.scopes import Scopes, modules_behind
 from paceline.training.checkpoint.tracking.texts import Files
 from paceline.training.console import notice
+from paceline.training.data.fingerprints import digest
 from paceline.training.random_state import GENERATORS
 from paceline.training.stateful import Saved, Scope, State, Stateful
 
@@ -105,11 +106,18 @@ class Tracker(Stateful):
         self._inner = Scopes(self._scopes)
         self._at_batches = Baseline(self._all_roots(), self._context, self._at_top)
         # What the top computes from new settings, or from another world size, is to take effect.
-        if not (self._is_edited or self._scope.is_resized) and (changes := self._saved.get("made")):
-            self._apply(self._at_batches, changes)
+        saved, is_anew = self._saved.get("made"), self._is_edited or self._scope.is_resized
+        if saved and not is_anew:
+            self._apply(self._at_batches, saved)
             self._at_batches.refresh()
-        self._epoch["made"] = _lasting(self._changes(self._at_batches, self._at_top))
+        made = self._epoch["made"] = _lasting(self._changes(self._at_batches, self._at_top))
         self._at_top = None
+        if saved and self._is_edited and _digest_of(saved) != _digest_of(made):
+            notice(
+                "the script or its arguments have changed, so training goes on with what the lines "
+                "above `batches` have now computed. That differs from before, by the change or "
+                "since they have seen later weights."
+            )
 
     def restore_steps(self) -> None:
         """Call this once the feed is at its place, and before it reads on."""
@@ -234,6 +242,10 @@ class Tracker(Stateful):
         files = [each.f_code.co_filename for each in self._scopes.frames] if self._scopes else []
         script = sys.argv[1:], list(map(linecache.getlines, files)), self._first.settings()
         return zlib.crc32(repr(script).encode(errors="replace"))
+
+
+def _digest_of(changes: Changes) -> int:
+    return digest(changes["tensors"], zlib.crc32(changes["pickle"]), reads_gpu=True)
 
 
 def _listed(names: Iterable[str]) -> str:

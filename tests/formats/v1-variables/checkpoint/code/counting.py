@@ -20,13 +20,13 @@ optimizer = torch.optim.SGD(model.parameters(), 0.1)
 rows, rng = torch.arange(4.0).double()[:, None], np.random.default_rng(0)
 step, losses, best, average = 0, [], None, torch.zeros(1, 1).double()
 for epoch in loop.epochs(steps=int(sys.argv[1])):
-    order, before = rng.permutation(4), model.weight.item()
+    order, target = rng.permutation(4), epoch / 10
     if epoch == 1:
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
     for index in loop.batches(range(4)):
         step += 1
         optimizer.zero_grad()
-        (loss := (model(rows[order[index]]) - before).square().sum() / step).backward()
+        (loss := (model(rows[order[index]]) - target).square().sum() / step).backward()
         optimizer.step()
         losses.append(loss.item())
         average.lerp_(model.weight.detach(), 0.5)
