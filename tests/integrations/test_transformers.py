@@ -1,5 +1,6 @@
 """Unchanged scripts of Transformers' Trainer, held to that Trainer without paceline."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -78,9 +79,9 @@ def test_a_finished_training_is_not_trained_again_unless_it_is_made_longer():
     (first,), history = job.attempt().results, job.history()
     assert (job.attempt().results, job.history()) == ([first], history)
     for steps in (12, 15):
-        job.options = {"arguments": {"max_steps": steps}}
-        ending = job.attempt()
-        assert ending.results[0]["step"] == steps and len(ending.notices) == 1
+        ending = job.resume_with({"arguments": {"max_steps": steps}})
+        assert ending.results[0]["step"] == steps and len(ending.notices) == 2
+        assert re.search(f"num_training_steps: \\d+ -> {steps}", ending.notices[1])
     rates = {step: each["learning_rate"] for _, step, each in job.history() if "loss" in each}
     assert rates[9] == pytest.approx(0.02 * (1 - 8 / 12))
 

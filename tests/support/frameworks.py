@@ -20,6 +20,7 @@ from types import SimpleNamespace
 
 import paceline
 from paceline.store.attempts import Attempts
+from paceline.store.runs import Store
 from paceline.training import call_site
 from paceline.training.current_run import current_run
 from support.cli import wait_for
@@ -79,6 +80,14 @@ class Job:
             files = [Path(folder, str(rank)) for rank in range(self.ranks)]
             assert kill_at or all(file.exists() for file in files), output
             return Ending([pickle.loads(f.read_bytes()) for f in files if f.exists()], output)
+
+    def resume_with(self, options):
+        """As after `paceline resume`, which unlike a restart takes changes."""
+        self.options, stored = options, Store().run(self.run.name).job
+        job = stored.read()
+        job["plan"]["launch"] += 1
+        stored.write(job)
+        return self.attempt()
 
     def through_stops(self, steps):
         """The ending after a preemption at each of the steps, with the output of all attempts."""

@@ -87,7 +87,7 @@ class Scopes:
                 scope.note_frame(frame, enters=outer is not None and frame is stack[0])
         if outer is None:
             values = (v for e in self.named.values() for k, v in e.read().items() if k in e.live)
-            self.named = {**self.named, **modules_behind(values, self.named)}
+            self.named = {**self.named, **_modules_behind(values, self.named)}
 
     def close(self) -> None:
         """Give the outer scopes their own live names again."""
@@ -95,7 +95,7 @@ class Scopes:
             scope.live = live
 
 
-def modules_behind(values: Iterable[Any], known: Container[str] = ()) -> dict[str, Variables]:
+def _modules_behind(values: Iterable[Any], known: Container[str]) -> dict[str, Variables]:
     """Return the globals of the script's modules that are among the values, or define them."""
     found: dict[str, Variables] = {}
     for value in list(values):

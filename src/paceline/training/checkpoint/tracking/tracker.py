@@ -20,7 +20,7 @@ from paceline.training.checkpoint.optimizers import inner_schedulers
 from paceline.training.checkpoint.tracking import contents
 from paceline.training.checkpoint.tracking.baseline import Baseline, Context, Place
 from paceline.training.checkpoint.tracking.changes import Changes, apply, collect
-from paceline.training.checkpoint.tracking.scopes import Scopes, modules_behind
+from paceline.training.checkpoint.tracking.scopes import Scopes
 from paceline.training.checkpoint.tracking.texts import Files
 from paceline.training.console import notice
 from paceline.training.data.fingerprints import digest
@@ -59,8 +59,7 @@ class Tracker(Stateful):
         scope = self._scope
         self._scopes = Scopes() if in_loop else None
         models = {f"model{i or ''}": each for i, each in enumerate(scope.modules())}
-        scopes = self._scopes.named if self._scopes else modules_behind(roots.values())
-        self._roots = {**roots, **scopes, **models}
+        self._roots = {**roots, **(self._scopes.named if self._scopes else {}), **models}
         untouched = {id(each): each for each in saved_otherwise if not isinstance(each, GENERATORS)}
         self._context = Context(
             scope.replica,
