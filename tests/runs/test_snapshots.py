@@ -76,8 +76,9 @@ def test_under_a_tight_limit_a_run_says_so_and_restarts_from_checkpoints(small_c
     assert "out of memory" not in output
 
 
-def test_once_memory_has_run_out_snapshots_give_theirs_up(small_cgroup, cli):
-    mishaps = [("kill", 0, 7), ("fill_memory", 0, 13), ("kill", 0, 19)]
+@pytest.mark.parametrize("how", ["fill_memory", "starve_launcher"])
+def test_once_memory_has_run_out_snapshots_give_theirs_up(small_cgroup, cli, how):
+    mishaps = [("kill", 0, 7), (how, 0, 13), ("kill", 0, 19)]
     output = in_cgroup(small_cgroup, cli, mishaps=mishaps)
     assert resumes(output) == [(7, "snapshot"), (10, "checkpoint"), (10, "checkpoint")]
     assert "takes no more snapshots" in output

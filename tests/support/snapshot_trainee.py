@@ -94,6 +94,8 @@ def suffer(what, model):
         die()
     elif what == "fill_memory":
         fill_memory()
+    elif what == "starve_launcher":
+        fill_memory(victim=os.getppid())
     elif what == "nan":
         model.head.bias.data.fill_(math.nan)
     elif what == "poison":  # finite, so that it gets into the snapshots

@@ -193,7 +193,7 @@ def bits(weights):
     return {name: value.tobytes() for name, value in weights.items()}
 
 
-def fill_memory():
+def fill_memory(victim="self"):
     """Take twice the limit of `small_cgroup` and no more, so that the machine is never at risk."""
-    Path("/proc/self/oom_score_adj").write_text("1000")
+    Path(f"/proc/{victim}/oom_score_adj").write_text("1000")
     return [bytearray(b"x") * 2**24 for _ in range(128)]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 LIFELINE_VARIABLE = "PACELINE_LIFELINE"
 FIRST_SIGNAL_STATUS = 128
+OUT_OF_MEMORY = "out of memory: the kernel's OOM killer struck"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -41,7 +42,7 @@ def describe_exit(exit_code: int, out_of_memory: bool = False) -> str:
     """`exit_code` is negative for a signal."""
     if exit_code >= 0:
         return f"exited with status {exit_code}"
-    reason = " (out of memory: the kernel's OOM killer struck)" if out_of_memory else ""
+    reason = f" ({OUT_OF_MEMORY})" if out_of_memory else ""
     return f"was killed by {signal_name(-exit_code)}{reason}"
 
 

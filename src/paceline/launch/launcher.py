@@ -13,7 +13,7 @@ from pathlib import Path
 from paceline.common.addresses import reserve_port
 from paceline.common.console import tell
 from paceline.common.hardware import oom_kills
-from paceline.common.process import when_parent_dies
+from paceline.common.process import OUT_OF_MEMORY, when_parent_dies
 from paceline.common.retry import Clock, retry_during_outage
 from paceline.common.shared_files import SnapshotMemory
 from paceline.job import plan as variables
@@ -117,6 +117,8 @@ class Launcher:
         last = history[-1] if history else None
         if last and last.end is None and self._me in last.start.members:
             self._drop_stale_snapshots(history)
+            if plan.snapshots and any(map(self._has_killed_predecessor, history)):
+                self._give_up_snapshots()
             return PodAttempt(self._run, plan, last.start, self._membership)
         if last and last.end and last.end.is_final and last.start.launch == self._launch:
             if last.end.outcome is not Outcome.SUCCEEDED:
@@ -159,9 +161,20 @@ class Launcher:
         attempt.run(self._node.scratch, listeners, snapshots, lambda: self._node.must_leave)
         self._node.attempt = None
         if snapshots and snapshots.is_used and oom_kills() > kills:
+            self._give_up_snapshots()
+
+    def _has_killed_predecessor(self, attempt: Attempt) -> bool:
+        """Return True if memory ran out under an earlier launcher of this pod, which is gone."""
+        cause = attempt.end.cause if attempt.end and attempt.start.launch == self._launch else None
+        if cause is None or self._me in attempt.start.members or OUT_OF_MEMORY not in cause.message:
+            return False
+        return cause.pod == self._me.name or cause.message.startswith(f"pod {self._me.name} ")
+
+    def _give_up_snapshots(self) -> None:
+        if not self._is_short_of_memory:
             tell("memory ran out, so this node takes no more snapshots.")
-            self._is_short_of_memory = True
-            self._snapshots.release()
+        self._is_short_of_memory = True
+        self._snapshots.release()
 
     def _wait_as_outsider(self, start: Start, plan: Plan) -> None:
         """Help to end an open attempt of which this pod is no member, so that it can join."""
