@@ -127,13 +127,11 @@ class CallSite:
             is_inside |= bool(loops)
 
 
-def clock_variables(frame: types.FrameType) -> set[str]:
-    """Return the names that the frame's code assigns a time to, or something as unsteady."""
-    lines, assignments = (
-        {line for *_, line in frame.f_code.co_lines()},
-        _source(_file(frame)).assignments,
-    )
-    return {name for line, name, is_clock in assignments if is_clock and line in lines}
+@functools.lru_cache(256)
+def clock_variables(code: types.CodeType, file: str) -> frozenset[str]:
+    """Return the names that the code assigns a time to, or something as unsteady."""
+    lines, assignments = {line for *_, line in code.co_lines()}, _source(file).assignments
+    return frozenset(name for line, name, is_clock in assignments if is_clock and line in lines)
 
 
 def _stack() -> Iterator[types.FrameType]:
@@ -165,9 +163,8 @@ def _source(file: str) -> _Source:
         for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
             if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
                 targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                for target, value in (
-                    pair for each in targets for pair in _paired(each, node.value)
-                ):
+                pairs = (pair for each in targets for pair in _paired(each, node.value))
+                for target, value in pairs:
                     names = _names_in([target], ast.Store)
                     is_clock = bool(names and _UNSTEADY_CODE.search(ast.unparse(value)))
                     found.assignments.extend((node.lineno, name, is_clock) for name in names)

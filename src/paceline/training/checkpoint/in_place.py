@@ -1,6 +1,5 @@
 """Put saved values into the objects that a script holds, so that its references stay good."""
 
-import random
 from collections import deque
 from collections.abc import Iterable
 from enum import Enum
@@ -11,6 +10,7 @@ import torch
 
 from paceline.common.tensor_files import is_sharded
 from paceline.training.checkpoint.optimizers import is_scheduler, with_inner
+from paceline.training.random_state import GENERATORS, set_state_of, state_of
 
 
 class InPlace:
@@ -43,14 +43,8 @@ class InPlace:
         return saved
 
     def _overwritten(self, live: Any, saved: Any) -> Any:
-        if isinstance(live, torch.Generator):
-            live.set_state(saved.get_state())
-        elif isinstance(live, np.random.Generator):
-            live.bit_generator.state = saved.bit_generator.state
-        elif isinstance(live, np.random.RandomState):
-            live.set_state(saved.get_state())
-        elif isinstance(live, random.Random):
-            live.setstate(saved.getstate())
+        if isinstance(live, GENERATORS):
+            set_state_of(live, state_of(saved))
         elif isinstance(live, torch.optim.Optimizer):
             pass  # a scheduler's state drags it along, and it is restored by itself
         elif isinstance(live, torch.nn.Module):

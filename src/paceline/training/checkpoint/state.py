@@ -138,9 +138,8 @@ class TrainingState:
         device, rank = self.replica.device, self.replica.distributed.rank
         ranks = self._of_ranks.get("ranks", [])
         if not self.adapter.is_framework:
-            for model, weights in zip(
-                self.replica.models, shared.get("models_state_dict") or (), strict=False
-            ):
+            states = shared.get("models_state_dict") or ()
+            for model, weights in zip(self.replica.models, states, strict=False):
                 _prune_as_saved(unwrapped(model), weights)
         self.adapter.before_load(shared)
         own_heartbeat().beat(Phase.PREPARING)

@@ -103,22 +103,20 @@ class _Pickler(pickle.Pickler):
         if thing is _make_function:  # not by its path, which may change
             return "function", None
         if (link := self._links.of(thing)) is not None:
-            return "link", json.dumps(
-                link
-            ).encode()  # bytes, or the names in it would count as text
+            # As bytes, or the names in it would count as the script's text.
+            return "link", json.dumps(link).encode()
         if kind is str or issubclass(kind, PurePath):
             self._texts.append(str(thing))
+        if kind is str:
+            return None
         if id(thing) in self._saved_states:
             return "state", self._saved_states[id(thing)]
         if has_checksum(thing) or (kind is torch.Tensor and thing.is_sparse):
-            if (index := self._places.setdefault(id(thing), len(self.tensors))) == len(
-                self.tensors
-            ):
+            index = self._places.setdefault(id(thing), len(self.tensors))
+            if index == len(self.tensors):
                 self.tensors.append(thing)
             trains = thing.requires_grad and thing.is_leaf
             return "tensor", (index, kind is torch.nn.Parameter, trains, thing.is_cuda)
-        if kind is str:
-            return None
         if id(thing) in self._links.refused or not is_a_value(kind):
             raise pickle.PicklingError(kind.__name__)
         return None

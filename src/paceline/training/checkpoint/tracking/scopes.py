@@ -40,7 +40,7 @@ class Variables:
             self.live |= _outside_reads(frame.f_code)
         elif self.owner is frame or self.owner is frame.f_globals:
             self.live |= live_names(frame.f_code, frame.f_lasti, enters=enters)
-            self.clocks |= clock_variables(frame)
+            self.clocks |= clock_variables(frame.f_code, frame.f_code.co_filename)
             self.rebound_cells |= _cells_assigned_after(frame.f_code, frame.f_lasti)
 
     def read(self) -> dict[str, Any]:

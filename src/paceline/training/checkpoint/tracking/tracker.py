@@ -248,7 +248,7 @@ def _digest_of(changes: Changes) -> int:
 
 
 def _listed(names: Iterable[str]) -> str:
-    (*shown,) = dict.fromkeys(names)
+    shown = list(dict.fromkeys(names))
     more = len(shown) - _MOST_NAMES_SHOWN
     return ", ".join(shown[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
